@@ -1,0 +1,143 @@
+#include "call.h"
+
+#include <ATen/ops/empty.h>
+
+#include "cpu/launch.h"
+#include "cpu/parameters.h"
+
+namespace qdq {
+namespace {
+
+constexpr DTypeList kIntegers = {c10::kByte,  c10::kChar, c10::kUInt16,
+                                 c10::kShort, c10::kInt,  c10::kLong};
+
+bool have_same_memory_order(const at::Tensor& a, const at::Tensor& b) {
+  for (int64_t dim = 0; dim < a.dim(); ++dim) {
+    if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+} // namespace
+
+void check_input(
+    const at::Tensor& input, DTypeList allowed, DTypeList also_allowed) {
+  check_tensor("input", input);
+  check_dtype("input", input.scalar_type(), allowed, also_allowed);
+}
+
+Call::Call(
+    const at::Tensor& input,
+    std::optional<int64_t> axis,
+    std::optional<int64_t> block_size)
+    : grouping_(input, axis, block_size) {
+  operands_.input = grouping_.input().const_data_ptr();
+  operands_.dtypes.input = kernel_dtype(input.scalar_type());
+  operands_.first.constant = 1; // The default scale.
+}
+
+NamedParameter Call::parameter(
+    NamedTensor given, DTypeList allowed, DTypeList also_allowed) {
+  const auto& [name, tensor] = given;
+  check_tensor(name, tensor);
+  check_dtype(name, tensor.scalar_type(), allowed, also_allowed);
+  grouping_.check_parameter_shape(name, tensor);
+
+  Parameter values{
+      .dtype = kernel_dtype(tensor.scalar_type()), .per_group = true};
+  if (tensor.numel() == 1) {
+    values.data = tensor.const_data_ptr();
+    Parameter shared;
+    cpu::read_parameter(values, 0, 1, &shared.constant);
+    return {name, shared};
+  }
+  values.data = kept_alive_.emplace_back(grouping_.in_group_order(tensor))
+                    .const_data_ptr();
+  return {name, values, tensor.sizes()};
+}
+
+void Call::set_range(NamedTensor lo, NamedTensor hi, c10::ScalarType floats) {
+  const NamedParameter lows = parameter(lo, kFloats, kIntegers);
+  const NamedParameter highs = parameter(hi, kFloats, kIntegers);
+  check_range(lows, highs, kernel_dtype(floats));
+  operands_.first = lows.values;
+  operands_.second = highs.values;
+}
+
+void Call::set_scale(const OptionalTensor& scale, c10::ScalarType floats) {
+  if (scale) {
+    const auto scales = parameter({"scale", *scale}, kFloats, kIntegers);
+    check_scale(scales, kernel_dtype(floats));
+    operands_.first = scales.values;
+  }
+}
+
+void Call::set_zero_point(const OptionalTensor& zero_point, CodeRange codes) {
+  const NamedParameter zero_points = is_given(zero_point)
+      ? parameter({"zero_point", *zero_point}, kIntegers, {})
+      : NamedParameter{"zero_point", {}};
+  check_zero_point(zero_points, codes);
+  operands_.second = zero_points.values;
+}
+
+void Call::set_other(NamedTensor other, DTypeList allowed) {
+  const auto& [name, tensor] = other;
+  const at::Tensor& input = grouping_.input();
+  check_tensor(name, tensor);
+  check_dtype(name, tensor.scalar_type(), allowed);
+  TORCH_CHECK_VALUE(
+      tensor.sizes() == input.sizes(), name, " must have the input's shape ",
+      input.sizes(), ", but got ", tensor.sizes());
+  const at::Tensor& aligned = kept_alive_.emplace_back(
+      have_same_memory_order(input, tensor)
+          ? tensor
+          : empty_as(input, tensor.scalar_type()).copy_(tensor));
+  operands_.other = aligned.const_data_ptr();
+  operands_.dtypes.other = kernel_dtype(tensor.scalar_type());
+}
+
+at::Tensor Call::new_output(c10::ScalarType dtype) {
+  at::Tensor output = empty_as(grouping_.input(), dtype);
+  operands_.output = output.mutable_data_ptr();
+  operands_.dtypes.output = kernel_dtype(dtype);
+  return output;
+}
+
+std::pair<at::Tensor, at::Tensor> Call::new_ranges() {
+  const auto options = grouping_.input().options().dtype(c10::kFloat);
+  at::Tensor lows = at::empty(grouping_.shape(), options);
+  at::Tensor highs = at::empty(grouping_.shape(), options);
+  operands_.lows = lows.mutable_data_ptr<float>();
+  operands_.highs = highs.mutable_data_ptr<float>();
+  return {lows, highs};
+}
+
+void Call::run(const Op& op) {
+  const bool needs_groups = std::visit(
+      []<class F>(const F&) { return F::kObservesRange || F::kReportsRange; },
+      op);
+  operands_.layout = needs_groups || groups_differ()
+      ? grouping_.layout()
+      : Layout::per_tensor(grouping_.input().numel());
+  cpu::launch(op, operands_);
+}
+
+at::Tensor Call::run_and_sum(const Op& op) {
+  const auto options = grouping_.input().options().dtype(c10::kDouble);
+  const at::Tensor sums = at::empty(
+      groups_differ() ? grouping_.shape() : at::IntArrayRef{}, options);
+  if (sums.numel() > 0) {
+    operands_.sums = sums.mutable_data_ptr<double>();
+    run(op);
+  }
+  return groups_differ() ? grouping_.from_group_order(sums) : sums;
+}
+
+at::Tensor gradient_of(const at::Tensor& parameter, const at::Tensor& sums) {
+  at::Tensor gradient = at::empty(parameter.sizes(), parameter.options());
+  return gradient.copy_(sums.numel() == gradient.numel() ? sums : sums.sum());
+}
+
+} // namespace qdq

@@ -1,0 +1,69 @@
+// One call of an op, from tensors to a kernel: checks parameters, allocates
+// outputs and launches on the input's device.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "checks.h"
+#include "core/ops.h"
+#include "grouping.h"
+#include "value_checks.h"
+
+namespace qdq {
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+inline bool is_given(const OptionalTensor& tensor) {
+  return tensor && tensor->defined();
+}
+
+struct NamedTensor {
+  const char* name;
+  const at::Tensor& tensor;
+};
+
+void check_input(
+    const at::Tensor& input, DTypeList allowed, DTypeList also_allowed = {});
+
+class Call {
+ public:
+  // The input has passed check_input.
+  Call(
+      const at::Tensor& input,
+      std::optional<int64_t> axis,
+      std::optional<int64_t> block_size = std::nullopt);
+
+  // Arithmetic is in float64 if `floats` is float64, and else in float32.
+  void set_range(NamedTensor lo, NamedTensor hi, c10::ScalarType floats);
+  void set_scale(const OptionalTensor& scale, c10::ScalarType floats);
+  void set_zero_point(const OptionalTensor& zero_point, CodeRange codes);
+
+  // A second operand with the input's shape.
+  void set_other(NamedTensor other, DTypeList allowed);
+
+  at::Tensor new_output(c10::ScalarType dtype);
+  std::pair<at::Tensor, at::Tensor> new_ranges();
+
+  void run(const Op& op);
+
+  // Returns float64 sums: one per group, or a 0-d total if the parameters make
+  // no difference between groups.
+  at::Tensor run_and_sum(const Op& op);
+
+ private:
+  NamedParameter parameter(
+      NamedTensor given, DTypeList allowed, DTypeList also_allowed);
+
+  bool groups_differ() const {
+    return operands_.first.per_group || operands_.second.per_group;
+  }
+
+  Grouping grouping_;
+  Operands operands_;
+  c10::SmallVector<at::Tensor, 3> kept_alive_;
+};
+
+// Reduces the result of run_and_sum to the gradient of a parameter.
+at::Tensor gradient_of(const at::Tensor& parameter, const at::Tensor& sums);
+
+} // namespace qdq

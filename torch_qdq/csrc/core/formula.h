@@ -1,0 +1,51 @@
+// What loops know about an op. A formula is a struct of options with:
+//
+//   Group<V>                      what one group's elements share; all fields V
+//   derive<T>(first, second)      a Group from the group's two parameters
+//   apply<T>(group, x[, other])   one output, or a Summed
+//   select(dtypes, visit)         calls visit with the Signature for the dtypes
+//
+// V is a scalar or a vector of the signature's Carrier. Every operator in a
+// formula is one IEEE operation, and their order is part of the result.
+#pragma once
+
+#include "core/operands.h"
+#include "core/rounding.h"
+
+namespace qdq {
+
+struct Formula {
+  // The two parameters are not given: they are the group's finite extremes.
+  static constexpr bool kObservesRange = false;
+  // apply returns a Summed, and the terms are added up per group.
+  static constexpr bool kSums = false;
+  // The first two fields of each Group are outputs too.
+  static constexpr bool kReportsRange = false;
+};
+
+template <class V>
+struct Summed {
+  V value;
+  V term;
+};
+
+// Arithmetic rounds to Working. Values travel as Carrier, which is wider only
+// where sums of 32-bit codes have to be exact.
+template <class W, class I, class O, class X = Absent, class C = W>
+struct Signature {
+  using Working = W;
+  using Input = I;
+  using Output = O;
+  using Other = X;
+  using Carrier = C;
+};
+
+// Widens lo..hi to take in x, unless x is not finite. Both start at zero.
+template <class V>
+QDQ_INLINE void observe(V x, V& lo, V& hi) {
+  const V finite = is_finite(x) ? x : V{};
+  lo = at_most(lo, finite);
+  hi = at_least(hi, finite);
+}
+
+} // namespace qdq

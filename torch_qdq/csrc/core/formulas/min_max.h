@@ -1,0 +1,145 @@
+// TensorFlow's Quantize and Dequantize, which work in float32 for every dtype.
+#pragma once
+
+#include "core/formula.h"
+
+namespace qdq {
+
+enum class Mode { MinCombined, MinFirst, Scaled };
+
+// SCALED's narrow_range: None, False and True.
+enum class Span { Symmetric, Full, Narrow };
+
+// The scale that takes bound to code, or the largest if their signs differ.
+template <class V>
+QDQ_INLINE V scale_reaching(V code, V bound) {
+  return code * bound > V{} ? code / bound : largest<V>();
+}
+
+struct MinMaxFormula : Formula {
+  CodeRange codes;
+  Mode mode;
+  Span span;
+
+  QDQ_INLINE bool is_signed() const {
+    return codes.min < 0;
+  }
+
+  QDQ_INLINE double intervals() const {
+    return static_cast<double>(codes.max - codes.min);
+  }
+};
+
+struct Quantize : MinMaxFormula {
+  static constexpr bool kReportsRange = true;
+
+  Rounding rounding;
+  float minimum_range;
+
+  template <class V>
+  struct Group {
+    V lo, hi, scale, offset;
+  };
+
+  template <class T, class V>
+  QDQ_INLINE Group<V> derive(V lo, V hi) const {
+    const V reach = at_least(magnitude(lo), magnitude(hi));
+    bool narrow = span == Span::Narrow;
+    if (mode == Mode::Scaled && span == Span::Symmetric) {
+      hi = reach;
+      lo = is_signed() ? -reach : V{};
+      narrow = is_signed();
+    }
+    lo = lo < V{} ? lo : V{};
+    hi = at_least(hi, lo + at_least(reach, splat<V>(1)) * minimum_range);
+    hi = hi > V{} ? hi : V{};
+
+    if (mode == Mode::Scaled) {
+      const V qmin = splat<V>(codes.min + narrow);
+      const V qmax = splat<V>(codes.max);
+      V scale = at_most(scale_reaching(qmin, lo), scale_reaching(qmax, hi));
+      scale = at_most(scale, largest<V>());
+      lo = qmin / scale;
+      lo = magnitude(lo) < smallest_normal<V>() ? V{} : lo;
+      return {lo, qmax / scale, scale, V{}};
+    }
+    V scale = cast<float>(intervals() / cast<double>(hi - lo));
+    scale = is_finite(scale) ? scale : V{}; // Zero makes every code the lowest.
+    return {lo, hi, scale, round_away(lo * scale) - splat<V>(codes.min)};
+  }
+
+  template <class T, class V>
+  QDQ_INLINE V apply(const Group<V>& group, V x) const {
+    const V qmin = splat<V>(codes.min);
+    x = is_number(x) ? x : V{};
+    V code;
+    if (mode == Mode::MinFirst) {
+      code = round_away(x * group.scale) - group.offset;
+    } else if (mode == Mode::Scaled) {
+      code = round_as(rounding, clamp(x, group.lo, group.hi) * group.scale);
+    } else {
+      const V steps = (clamp(x, group.lo, group.hi) - group.lo) * group.scale;
+      code = is_signed() ? round_away(steps + qmin)
+                         : round_as(Rounding::HalfUp, steps);
+    }
+    // MIN_FIRST stops at the last float32 below 2^31.
+    const int64_t top = mode == Mode::MinFirst ? 2147483520 : INT32_MAX;
+    code = qmin < code ? code : qmin; // Also for the NaN of inf * 0.
+    return at_most(code, splat<V>(at_most(codes.max, top)));
+  }
+
+  template <class Visitor>
+  void select(DTypes dtypes, Visitor visit) const {
+    visit_float(dtypes.input, [&]<class Float>() {
+      visit_code(dtypes.output, [&]<class Code>() {
+        visit(Signature<float, Float, Code>{});
+      });
+    });
+  }
+};
+
+struct Dequantize : MinMaxFormula {
+  // All three modes are (code + shift) * step + base. A shift of 0.0 and a base
+  // of -0.0 change no bit.
+  template <class V>
+  struct Group {
+    V shift, step, base;
+  };
+
+  template <class T, class V>
+  QDQ_INLINE Group<V> derive(V lo, V hi) const {
+    const V qmin = splat<V>(codes.min);
+    const V qmax = splat<V>(codes.max);
+    if (mode == Mode::MinCombined) {
+      return {splat<V>(-codes.min), (hi - lo) / (qmax - qmin), lo};
+    }
+    if (mode == Mode::MinFirst) {
+      const V step = cast<float>(cast<double>(hi - lo) / intervals());
+      const V start = step == V{} ? lo : round_away(lo / step) * step;
+      return {V{}, step, start - qmin * step};
+    }
+    V step = hi / qmax;
+    if (span == Span::Symmetric) {
+      step = at_least(magnitude(lo), magnitude(hi)) / qmax;
+    } else if (is_signed()) {
+      step = at_least(lo / splat<V>(codes.min + (span == Span::Narrow)), step);
+    }
+    return {V{}, step, splat<V>(-0.0)};
+  }
+
+  template <class T, class V>
+  QDQ_INLINE V apply(const Group<V>& group, V code) const {
+    return (code + group.shift) * group.step + group.base;
+  }
+
+  template <class Visitor>
+  void select(DTypes dtypes, Visitor visit) const {
+    visit_code(dtypes.input, [&]<class Code>() {
+      visit_float(dtypes.output, [&]<class Float>() {
+        visit(Signature<float, Code, Float>{});
+      });
+    });
+  }
+};
+
+} // namespace qdq

@@ -1,0 +1,37 @@
+// What a kernel is given: raw pointers into dense memory, and their layout.
+#pragma once
+
+#include "core/dtype.h"
+#include "core/layout.h"
+
+namespace qdq {
+
+// One of the two numbers that each group has: a range's minimum and maximum, or
+// a scale and a zero point. They keep the caller's dtype, which saves a copy.
+struct Parameter {
+  const void* data = nullptr; // If null, every group has `constant`.
+  DType dtype = DType::Float64;
+  bool per_group = false;
+  double constant = 0;
+};
+
+struct DTypes {
+  DType input = DType::Float32;
+  DType other = DType::Float32;
+  DType output = DType::Float32;
+};
+
+struct Operands {
+  Layout layout;
+  DTypes dtypes;
+  const void* input = nullptr;
+  const void* other = nullptr; // A gradient or a reference, laid out as input.
+  void* output = nullptr;
+  Parameter first;
+  Parameter second;
+  double* sums = nullptr; // One per group, for Formula::kSums.
+  float* lows = nullptr; // One per group, for Formula::kReportsRange.
+  float* highs = nullptr;
+};
+
+} // namespace qdq

@@ -1,0 +1,27 @@
+// Every formula that a device has to run.
+#pragma once
+
+#include <variant>
+
+#include "core/formulas/affine.h"
+#include "core/formulas/min_max.h"
+#include "core/formulas/numeric_verify.h"
+#include "core/formulas/quantize_and_dequantize.h"
+
+namespace qdq {
+
+using Op = std::variant<
+    QuantizeAndDequantize<Range::Given>,
+    QuantizeAndDequantize<Range::Observed>,
+    QuantizeAndDequantizeBackward,
+    Quantize,
+    Dequantize,
+    QuantizeAffine,
+    DequantizeAffine,
+    DequantizeAffineBackward,
+    FakeQuantizeAffine,
+    FakeQuantizeAffineBackward<Gradients::Input>,
+    FakeQuantizeAffineBackward<Gradients::InputAndScale>,
+    NumericVerify>;
+
+} // namespace qdq

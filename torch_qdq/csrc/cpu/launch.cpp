@@ -1,0 +1,207 @@
+// Runs a formula's loops over a Schedule, on threads.
+#include "cpu/launch.h"
+
+#include <vector>
+
+#include "cpu/kernels.h"
+#include "cpu/parameters.h"
+#include "cpu/runtime.h"
+#include "cpu/schedule.h"
+
+namespace qdq::cpu {
+namespace {
+
+// Sums are scheduled for this many workers whatever the thread count, which
+// fixes the order of their additions.
+constexpr int64_t kSummingWorkers = 32;
+
+// A result per group from each slice, until all slices are done.
+template <class T>
+class Partials {
+ public:
+  Partials(int64_t slices, int64_t groups)
+      : slices_(slices), groups_(groups), values_(slices * groups) {}
+
+  void put(const Task& task, const T* values) {
+    T* row = values_.data() + task.slice * groups_;
+    std::copy_n(values, task.groups.size(), row + task.groups.begin);
+  }
+
+  template <class Merge>
+  void merge_into(T* values, Interval groups, Merge merge) const {
+    const T* row = values_.data() + groups.begin;
+    std::copy_n(row, groups.size(), values);
+    for (int64_t slice = 1; slice < slices_; ++slice) {
+      std::transform(
+          values, values + groups.size(), row + slice * groups_, values, merge);
+    }
+  }
+
+ private:
+  int64_t slices_;
+  int64_t groups_;
+  std::vector<T> values_;
+};
+
+template <class Carrier>
+class Launch {
+ public:
+  Launch(const Op& op, const Operands& operands, Loops<Carrier> loops)
+      : op_(op),
+        operands_(operands),
+        loops_(loops),
+        schedule_(
+            operands.layout, operands.sums ? kSummingWorkers : thread_count()) {
+  }
+
+  void run() const {
+    if (loops_.observe) {
+      run_observing();
+    } else if (operands_.sums) {
+      run_summing();
+    } else {
+      for_each_task([&](const Task& task, Slots<Carrier>& slots) {
+        read_parameters(task, slots);
+        apply(task, slots);
+      });
+    }
+  }
+
+ private:
+  static constexpr auto kLower = [](Carrier a, Carrier b) {
+    return at_most(a, b);
+  };
+  static constexpr auto kHigher = [](Carrier a, Carrier b) {
+    return at_least(a, b);
+  };
+
+  void run_observing() const {
+    if (schedule_.slices() == 1) {
+      for_each_task([&](const Task& task, Slots<Carrier>& slots) {
+        observe(task, slots);
+        apply(task, slots);
+      });
+      return;
+    }
+    Partials<Carrier> lows(schedule_.slices(), operands_.layout.groups());
+    Partials<Carrier> highs = lows;
+    for_each_task([&](const Task& task, Slots<Carrier>& slots) {
+      observe(task, slots);
+      lows.put(task, slots.first);
+      highs.put(task, slots.second);
+    });
+    for_each_task([&](const Task& task, Slots<Carrier>& slots) {
+      lows.merge_into(slots.first, task.groups, kLower);
+      highs.merge_into(slots.second, task.groups, kHigher);
+      apply(task, slots);
+    });
+  }
+
+  void run_summing() const {
+    if (schedule_.slices() == 1) {
+      for_each_task([&](const Task& task, Slots<Carrier>& slots) {
+        apply_and_sum(task, slots);
+        std::copy_n(
+            slots.sums, task.groups.size(), operands_.sums + task.groups.begin);
+      });
+      return;
+    }
+    const int64_t groups = operands_.layout.groups();
+    Partials<double> sums(schedule_.slices(), groups);
+    for_each_task([&](const Task& task, Slots<Carrier>& slots) {
+      apply_and_sum(task, slots);
+      sums.put(task, slots.sums);
+    });
+    sums.merge_into(operands_.sums, {0, groups}, std::plus{});
+  }
+
+  template <class Body>
+  void for_each_task(Body body) const {
+    const auto run_tasks = [&](int64_t begin, int64_t end) {
+      Slots<Carrier> slots;
+      for (int64_t index = begin; index < end; ++index) {
+        body(schedule_.task(index), slots);
+      }
+    };
+    parallel_for(schedule_.tasks(), schedule_.grain(), run_tasks);
+  }
+
+  void read_parameters(const Task& task, Slots<Carrier>& slots) const {
+    const auto [begin, end] = task.groups;
+    read_parameter(operands_.first, begin, end - begin, slots.first);
+    read_parameter(operands_.second, begin, end - begin, slots.second);
+  }
+
+  void observe(const Task& task, Slots<Carrier>& slots) const {
+    std::fill_n(slots.first, task.slot_count + kMostLanes, 0);
+    std::fill_n(slots.second, task.slot_count + kMostLanes, 0);
+    schedule_.for_each_tile(task, [&](const Tile& tile) {
+      loops_.observe(operands_, tile, slots);
+    });
+    schedule_.contract(task, slots.first, kLower);
+    schedule_.contract(task, slots.second, kHigher);
+  }
+
+  void apply(const Task& task, Slots<Carrier>& slots) const {
+    schedule_.expand(task, slots.first);
+    schedule_.expand(task, slots.second);
+    loops_.derive(op_, task.slot_count, slots);
+    schedule_.for_each_tile(task, [&](const Tile& tile) {
+      loops_.apply(op_, operands_, tile, slots);
+    });
+  }
+
+  void apply_and_sum(const Task& task, Slots<Carrier>& slots) const {
+    read_parameters(task, slots);
+    std::fill_n(slots.sums, task.slot_count + kMostLanes, 0);
+    apply(task, slots);
+    schedule_.contract(task, slots.sums, std::plus{});
+  }
+
+  const Op& op_;
+  const Operands& operands_;
+  Loops<Carrier> loops_;
+  Schedule schedule_;
+};
+
+// Apart from the main pass, because an empty input has ranges too.
+template <class Carrier>
+void report_ranges(
+    const Op& op, const Operands& operands, Loops<Carrier> loops) {
+  const auto report = [&](int64_t begin, int64_t end) {
+    Slots<Carrier> slots;
+    for (int64_t group = begin; group < end; group += kMostSlots) {
+      const int64_t count = std::min(kMostSlots, end - group);
+      read_parameter(operands.first, group, count, slots.first);
+      read_parameter(operands.second, group, count, slots.second);
+      loops.derive(op, count, slots);
+      std::copy_n(slots.fields[0], count, operands.lows + group);
+      std::copy_n(slots.fields[1], count, operands.highs + group);
+    }
+  };
+  parallel_for(operands.layout.groups(), kGrain, report);
+}
+
+} // namespace
+
+void launch(const Op& op, const Operands& operands) {
+  const auto run = [&](auto loops) {
+    if (operands.lows) {
+      report_ranges(op, operands, loops);
+    }
+    if (operands.layout.elements() > 0) {
+      Launch(op, operands, loops).run();
+    } else if (operands.sums) {
+      std::fill_n(operands.sums, operands.layout.groups(), 0);
+    }
+  };
+  std::visit(run, active_kernels().loops_for(op, operands.dtypes));
+}
+
+void launch(const TableOperands& operands) {
+  parallel_for(operands.count, kGrain, [&](int64_t begin, int64_t end) {
+    active_kernels().look_up(operands, begin, end);
+  });
+}
+
+} // namespace qdq::cpu

@@ -1,0 +1,197 @@
+// The loops for every formula, for vectors of Isa::kBytes.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/walk.h"
+
+namespace qdq::cpu {
+namespace {
+
+template <class Group, class V, size_t... kField>
+QDQ_INLINE Group column_group(
+    const Slots<Scalar<V>>& slots,
+    int64_t slot,
+    std::index_sequence<kField...>) {
+  return {load<V>(slots.fields[kField] + slot)...};
+}
+
+template <class Group, class V, size_t... kField>
+QDQ_INLINE Group run_group(
+    const Slots<Scalar<V>>& slots,
+    int64_t slot,
+    std::index_sequence<kField...>) {
+  return {splat<V>(slots.fields[kField][slot])...};
+}
+
+// Merges a vector's lanes, half onto half.
+template <class V, class Merge>
+QDQ_INLINE Scalar<V> merge_lanes(V v, Merge merge) {
+  if constexpr (kLanes<V> == 1) {
+    return v;
+  } else {
+    struct Halves {
+      Vec<Scalar<V>, kLanes<V> / 2> low, high;
+    };
+    const auto halves = reinterpret<Halves>(v);
+    return merge_lanes(merge(halves.low, halves.high), merge);
+  }
+}
+
+template <class V>
+QDQ_INLINE void accumulate(double* sums, V terms) {
+  store(sums, load<Like<double, V>>(sums) + cast<double>(terms));
+}
+
+template <class V, class F, class T>
+void derive(const Op& op, int64_t slot_count, Slots<Scalar<V>>& slots) {
+  const F formula = *std::get_if<F>(&op);
+  // A row's last vector may start at the last slot.
+  for (int64_t slot = slot_count; slot < slot_count + 2 * kLanes<V>; ++slot) {
+    slots.first[slot] = slots.second[slot] = 1;
+  }
+  for (int64_t slot = 0; slot < slot_count + kLanes<V>; slot += kLanes<V>) {
+    const auto group = formula.template derive<T>(
+        load<V>(slots.first + slot), load<V>(slots.second + slot));
+    V fields[sizeof group / sizeof(V)];
+    static_assert(sizeof group <= Slots<Scalar<V>>::kMostFields * sizeof(V));
+    memcpy(fields, &group, sizeof group);
+    for (size_t field = 0; field < sizeof group / sizeof(V); ++field) {
+      store(slots.fields[field] + slot, fields[field]);
+    }
+  }
+}
+
+template <class V, class Input>
+void observe_tile(
+    const Operands& operands,
+    const Tile& shared_tile,
+    Slots<Scalar<V>>& slots) {
+  const Tile tile = shared_tile;
+  const auto* input = static_cast<const Input*>(operands.input);
+  if (tile.stride > 1) {
+    walk_columns<V>(tile, [&](int64_t slot, auto step) QDQ_INLINE_LAMBDA {
+      V lo = load<V>(slots.first + slot);
+      V hi = load<V>(slots.second + slot);
+      observe(step.zero_unused(step.read(input)), lo, hi);
+      store(slots.first + slot, lo);
+      store(slots.second + slot, hi);
+    });
+    return;
+  }
+  walk_bands(
+      tile, [&](int64_t slot, int64_t start, int64_t count) QDQ_INLINE_LAMBDA {
+        V lo = splat<V>(slots.first[slot]);
+        V hi = splat<V>(slots.second[slot]);
+        walk_vectors<V>(
+            start, count, tile.end, [&](auto step) QDQ_INLINE_LAMBDA {
+              observe(step.zero_unused(step.read(input)), lo, hi);
+            });
+        slots.first[slot] = merge_lanes(
+            lo, [](auto a, auto b) QDQ_INLINE_LAMBDA { return at_most(a, b); });
+        slots.second[slot] = merge_lanes(
+            hi,
+            [](auto a, auto b) QDQ_INLINE_LAMBDA { return at_least(a, b); });
+      });
+}
+
+// A formula with its operands, copied so that no store can alias them.
+template <class V, class F, class S>
+struct Elementwise {
+  using Group = typename F::template Group<V>;
+
+  F formula;
+  const typename S::Input* input;
+  const typename S::Other* other;
+  typename S::Output* output;
+
+  template <class Step>
+  QDQ_INLINE auto evaluate(const Group& group, Step step) const {
+    using T = typename S::Working;
+    const V x = step.read(input);
+    if constexpr (kIsPresent<typename S::Other>) {
+      return formula.template apply<T>(group, x, step.read(other));
+    } else {
+      return formula.template apply<T>(group, x);
+    }
+  }
+
+  template <class Step>
+  QDQ_INLINE void operator()(
+      const Group& group, Step step, double* sums) const {
+    const auto result = evaluate(group, step);
+    if constexpr (F::kSums) {
+      accumulate(sums, step.zero_unused(result.term));
+      if constexpr (kIsPresent<typename S::Output>) {
+        step.write(output, result.value);
+      }
+    } else {
+      step.write(output, result);
+    }
+  }
+};
+
+template <class V, class F, class S>
+void apply_tile(
+    const Op& op,
+    const Operands& operands,
+    const Tile& shared_tile,
+    Slots<Scalar<V>>& slots) {
+  using Group = typename F::template Group<V>;
+  constexpr std::make_index_sequence<sizeof(Group) / sizeof(V)> kFields;
+  const Tile tile = shared_tile;
+  const Elementwise<V, F, S> apply{
+      *std::get_if<F>(&op),
+      static_cast<const typename S::Input*>(operands.input),
+      static_cast<const typename S::Other*>(operands.other),
+      static_cast<typename S::Output*>(operands.output)};
+
+  if (tile.stride > 1) {
+    walk_columns<V>(tile, [&](int64_t slot, auto step) QDQ_INLINE_LAMBDA {
+      const Group group = column_group<Group, V>(slots, slot, kFields);
+      apply(group, step, slots.sums + slot);
+    });
+    return;
+  }
+  walk_bands(
+      tile, [&](int64_t slot, int64_t start, int64_t count) QDQ_INLINE_LAMBDA {
+        const Group group = run_group<Group, V>(slots, slot, kFields);
+        // The same partial sums for any vector width give the same total.
+        alignas(64) double sums[kMostLanes] = {};
+        walk_vectors<V>(
+            start, count, tile.end, [&](auto step) QDQ_INLINE_LAMBDA {
+              apply(group, step, sums + (step.offset & (kMostLanes - 1)));
+            });
+        if constexpr (F::kSums) {
+          slots.sums[slot] += merge_lanes(
+              load<Vec<double, kMostLanes>>(sums),
+              [](auto a, auto b) QDQ_INLINE_LAMBDA { return a + b; });
+        }
+      });
+}
+
+template <class Isa, class F, class S>
+AnyLoops loops_of() {
+  using Carrier = typename S::Carrier;
+  using V = Vec<Carrier, Isa::kBytes / sizeof(Carrier)>;
+  Loops<Carrier> loops{
+      nullptr, derive<V, F, typename S::Working>, apply_tile<V, F, S>};
+  if constexpr (F::kObservesRange) {
+    loops.observe = observe_tile<V, typename S::Input>;
+  }
+  return loops;
+}
+
+template <class Isa>
+AnyLoops loops_for(const Op& op, DTypes dtypes) {
+  AnyLoops loops;
+  std::visit(
+      [&]<class F>(const F& formula) {
+        formula.select(
+            dtypes, [&]<class S>(S) { loops = loops_of<Isa, F, S>(); });
+      },
+      op);
+  return loops;
+}
+
+} // namespace
+} // namespace qdq::cpu

@@ -1,0 +1,71 @@
+// Table lookup. Isa supplies the two steps that differ by instruction set:
+//
+//   ByteTable(entries).look_up(from, to)   ByteTable::kWidth bytes at once
+//   gather_pairs(table, index)             two neighbouring entries per lane
+#pragma once
+
+#include "core/formulas/table.h"
+#include "cpu/simd/walk.h"
+
+namespace qdq::cpu {
+namespace {
+
+template <class V>
+QDQ_INLINE V gather_pairs_by_lane(const int16_t* table, V index) {
+  V pairs{};
+  for (int lane = 0; lane < kLanes<V>; ++lane) {
+    int32_t pair;
+    memcpy(&pair, table + index[lane], sizeof pair);
+    pairs[lane] = pair;
+  }
+  return pairs;
+}
+
+template <class Isa>
+void look_up_bytes(const TableOperands& operands, int64_t begin, int64_t end) {
+  const auto* input = static_cast<const uint8_t*>(operands.input);
+  const auto* table = static_cast<const uint8_t*>(operands.table);
+  auto* output = static_cast<uint8_t*>(operands.output);
+
+  // Either layout keeps each half of the bytes in order.
+  uint8_t entries[kByteTableSize];
+  for (const uint8_t half : {0, 128}) {
+    memcpy(
+        entries + half, table + byte_table_index(operands.layout, half), 128);
+  }
+  using ByteTable = typename Isa::ByteTable;
+  const ByteTable shuffled(entries);
+  for (; begin + ByteTable::kWidth <= end; begin += ByteTable::kWidth) {
+    shuffled.look_up(input + begin, output + begin);
+  }
+  for (; begin < end; ++begin) {
+    output[begin] = entries[input[begin]];
+  }
+}
+
+template <class Isa, TableLayout kLayout>
+void look_up_int16(const TableOperands& operands, int64_t begin, int64_t end) {
+  using V = Vec<int32_t, Isa::kBytes / sizeof(int32_t)>;
+  const auto* input = static_cast<const int16_t*>(operands.input);
+  const auto* table = static_cast<const int16_t*>(operands.table);
+  auto* output = static_cast<Interpolated<kLayout>*>(operands.output);
+  walk_vectors<V>(begin, end - begin, end, [&](auto step) QDQ_INLINE_LAMBDA {
+    const V code = step.read(input);
+    const V pairs = Isa::gather_pairs(table, int16_table_index(code));
+    step.write(output, interpolate<kLayout>(code, pairs));
+  });
+}
+
+template <class Isa>
+void look_up(const TableOperands& operands, int64_t begin, int64_t end) {
+  if (!operands.interpolates) {
+    look_up_bytes<Isa>(operands, begin, end);
+  } else if (operands.layout == TableLayout::Tosa) {
+    look_up_int16<Isa, TableLayout::Tosa>(operands, begin, end);
+  } else {
+    look_up_int16<Isa, TableLayout::LiteRT>(operands, begin, end);
+  }
+}
+
+} // namespace
+} // namespace qdq::cpu

@@ -1,0 +1,100 @@
+// Steps through a Tile a vector at a time.
+#pragma once
+
+#include "core/storage.h"
+#include "cpu/tile.h"
+
+namespace qdq::cpu {
+namespace {
+
+// Where a vector is, and how much of it belongs to the current run or row.
+// Lanes past `used` are still read and written while they are in the tile: what
+// comes next overwrites them, and that is far cheaper than a partial store.
+template <class V, bool kIsTail>
+struct Step {
+  int64_t element;
+  int64_t offset; // From the start of the run or row.
+  int64_t used;
+  bool at_edge; // A whole vector would reach outside the tile.
+
+  template <class Stored>
+  QDQ_INLINE V read(const Stored* data) const {
+    data += element;
+    Stored padded[kLanes<V>];
+    if (kIsTail && at_edge) {
+      memset(padded, 0, sizeof padded);
+      memcpy(padded, data, used * sizeof(Stored));
+      data = padded;
+    }
+    return load<V>(data);
+  }
+
+  template <class Stored>
+  QDQ_INLINE void write(Stored* data, V v) const {
+    Stored padded[kLanes<V>];
+    const bool is_partial = kIsTail && at_edge;
+    store(is_partial ? padded : data + element, v);
+    if (is_partial) {
+      memcpy(data + element, padded, used * sizeof(Stored));
+    }
+  }
+
+  QDQ_INLINE V zero_unused(V v) const {
+    if constexpr (kIsTail) {
+      static constexpr Scalar<V> kLaneIndex[kMostLanes] = {
+          0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+      return load<V>(kLaneIndex) < splat<V>(used) ? v : V{};
+    }
+    return v;
+  }
+};
+
+#define QDQ_INLINE_LAMBDA __attribute__((always_inline))
+
+// Elements start..start + count, in memory that is ours up to `limit`.
+template <class V, class Visitor>
+QDQ_INLINE void walk_vectors(
+    int64_t start, int64_t count, int64_t limit, Visitor visit) {
+  constexpr int64_t kWidth = kLanes<V>;
+  int64_t offset = 0;
+  for (; offset + kWidth <= count; offset += kWidth) {
+    visit(Step<V, false>{start + offset, offset, kWidth, false});
+  }
+  if (offset < count) {
+    const int64_t element = start + offset;
+    const bool at_edge = element + kWidth > limit;
+    visit(Step<V, true>{element, offset, count - offset, at_edge});
+  }
+}
+
+// Calls visit(band's index, first element, rows).
+template <class Visitor>
+QDQ_INLINE void walk_bands(const Tile& tile, Visitor visit) {
+  int64_t element = tile.start;
+  int64_t rows_left = tile.depth - tile.first_row;
+  for (int64_t band = 0; band < tile.bands; ++band) {
+    const int64_t rows = at_most(tile.band, rows_left);
+    visit(band, element, rows);
+    element += rows * tile.stride;
+    rows_left = rows < rows_left ? rows_left - rows : tile.depth;
+  }
+}
+
+// Calls visit(first slot, step) for each vector of a tile of columns.
+template <class V, class Visitor>
+QDQ_INLINE void walk_columns(const Tile& tile, Visitor visit) {
+  walk_bands(
+      tile, [&](int64_t band, int64_t start, int64_t rows) QDQ_INLINE_LAMBDA {
+        for (; rows > 0; --rows, start += tile.stride) {
+          const int64_t limit =
+              tile.columns == tile.stride ? tile.end : start + tile.columns;
+          walk_vectors<V>(
+              start, tile.columns, limit, [&](auto step) QDQ_INLINE_LAMBDA {
+                visit(band * tile.columns + step.offset, step);
+              });
+        }
+      });
+}
+
+} // namespace
+} // namespace qdq::cpu

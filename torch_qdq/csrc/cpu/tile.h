@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+
+namespace qdq::cpu {
+
+// No instruction set has more lanes. Cuts fall on multiples of it, whichever
+// set runs, so that sums are taken in the same order on all of them.
+constexpr int64_t kMostLanes = 16;
+
+// The parameters of this many runs or columns stay in the L1 cache.
+constexpr int64_t kMostSlots = 1024;
+
+// A piece of a Layout for one call of a loop: consecutive bands, or part of
+// one.
+struct Tile {
+  int64_t start; // The first element.
+  int64_t end; // Past the last row.
+  int64_t bands;
+  int64_t band; // Rows in a band, unless the slab ends sooner.
+  int64_t depth; // Rows in a slab.
+  int64_t first_row; // Within its slab.
+  int64_t columns;
+  int64_t stride; // From row to row; 1 for runs.
+};
+
+} // namespace qdq::cpu

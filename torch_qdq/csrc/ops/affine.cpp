@@ -1,0 +1,183 @@
+#include "call.h"
+#include "registration.h"
+
+namespace qdq {
+namespace {
+
+AffineGrid affine_grid(
+    c10::ScalarType code_dtype,
+    std::optional<int64_t> quant_min,
+    std::optional<int64_t> quant_max,
+    std::string_view round_mode,
+    bool reciprocal) {
+  const CodeRange limits = codes_of(code_dtype);
+  const CodeRange codes{
+      quant_min.value_or(limits.min), quant_max.value_or(limits.max)};
+  for (const auto& [name, code] :
+       {std::pair{"quant_min", codes.min}, {"quant_max", codes.max}}) {
+    TORCH_CHECK_VALUE(
+        limits.min <= code && code <= limits.max, name, " must be within ",
+        dtype_name(code_dtype), "'s ", limits.min, "..", limits.max,
+        ", but got ", code);
+  }
+  TORCH_CHECK_VALUE(
+      codes.min <= codes.max, "quant_min must not exceed quant_max, but got ",
+      codes.min, " > ", codes.max);
+  const Rounding rounding = parse_choice(
+      "round_mode", round_mode, {kHalfToEven, kHalfAwayFromZero, kHalfUp});
+  return {{}, codes, rounding, reciprocal};
+}
+
+at::Tensor quantize_affine(
+    const at::Tensor& input,
+    const at::Tensor& scale,
+    const OptionalTensor& zero_point,
+    c10::ScalarType dtype,
+    std::optional<int64_t> axis,
+    std::optional<int64_t> block_size,
+    std::optional<int64_t> quant_min,
+    std::optional<int64_t> quant_max,
+    std::string_view round_mode,
+    bool reciprocal) {
+  check_input(input, kFloats);
+  check_dtype("dtype", dtype, kCodes);
+  const AffineGrid grid =
+      affine_grid(dtype, quant_min, quant_max, round_mode, reciprocal);
+
+  Call call(input, axis, block_size);
+  call.set_scale(scale, input.scalar_type());
+  call.set_zero_point(zero_point, grid.codes);
+  at::Tensor codes = call.new_output(dtype);
+  call.run(QuantizeAffine{grid});
+  return codes;
+}
+
+at::Tensor dequantize_affine(
+    const at::Tensor& input,
+    const at::Tensor& scale,
+    const OptionalTensor& zero_point,
+    std::optional<int64_t> axis,
+    std::optional<int64_t> block_size,
+    c10::ScalarType dtype) {
+  check_input(input, kCodes, {c10::kHalf});
+  check_dtype("dtype", dtype, kFloats);
+
+  Call call(input, axis, block_size);
+  // float16 is only converted. LiteRT gives such a tensor a scale of 0.
+  if (input.scalar_type() != c10::kHalf) {
+    call.set_scale(scale, dtype);
+    call.set_zero_point(zero_point, codes_of(input.scalar_type()));
+  }
+  at::Tensor output = call.new_output(dtype);
+  call.run(DequantizeAffine{});
+  return output;
+}
+
+at::Tensor dequantize_affine_backward(
+    const at::Tensor& grad,
+    const at::Tensor& input,
+    const at::Tensor& scale,
+    const OptionalTensor& zero_point,
+    std::optional<int64_t> axis,
+    std::optional<int64_t> block_size) {
+  check_input(input, kCodes);
+  Call call(input, axis, block_size);
+  call.set_other({"grad", grad}, kFloats);
+  call.set_scale(scale, grad.scalar_type());
+  call.set_zero_point(zero_point, codes_of(input.scalar_type()));
+  return gradient_of(scale, call.run_and_sum(DequantizeAffineBackward{}));
+}
+
+at::Tensor fake_quantize_affine(
+    const at::Tensor& input,
+    const at::Tensor& scale,
+    const OptionalTensor& zero_point,
+    int64_t quant_min,
+    int64_t quant_max,
+    std::optional<int64_t> axis,
+    std::optional<int64_t> block_size,
+    std::string_view round_mode,
+    bool reciprocal) {
+  check_input(input, kFloats);
+  const AffineGrid grid =
+      affine_grid(c10::kInt, quant_min, quant_max, round_mode, reciprocal);
+
+  Call call(input, axis, block_size);
+  call.set_scale(scale, input.scalar_type());
+  call.set_zero_point(zero_point, grid.codes);
+  at::Tensor output = call.new_output(input.scalar_type());
+  call.run(FakeQuantizeAffine{grid});
+  return output;
+}
+
+// grad_scale is empty unless scale_needs_grad.
+std::tuple<at::Tensor, at::Tensor> fake_quantize_affine_backward(
+    const at::Tensor& grad,
+    const at::Tensor& input,
+    const at::Tensor& scale,
+    const OptionalTensor& zero_point,
+    int64_t quant_min,
+    int64_t quant_max,
+    std::optional<int64_t> axis,
+    std::optional<int64_t> block_size,
+    std::string_view round_mode,
+    bool reciprocal,
+    bool scale_needs_grad) {
+  check_input(input, kFloats);
+  const AffineGrid grid =
+      affine_grid(c10::kInt, quant_min, quant_max, round_mode, reciprocal);
+
+  Call call(input, axis, block_size);
+  call.set_other({"grad", grad}, {input.scalar_type()});
+  call.set_scale(scale, input.scalar_type());
+  call.set_zero_point(zero_point, grid.codes);
+  at::Tensor grad_input = call.new_output(input.scalar_type());
+  if (!scale_needs_grad) {
+    call.run(FakeQuantizeAffineBackward<Gradients::Input>{grid});
+    return {grad_input, scale.new_empty({0})};
+  }
+  const at::Tensor sums = call.run_and_sum(
+      FakeQuantizeAffineBackward<Gradients::InputAndScale>{grid});
+  return {grad_input, gradient_of(scale, sums)};
+}
+
+} // namespace
+
+TORCH_LIBRARY_FRAGMENT(torch_qdq, library) {
+  // A schema has no name for int8; it is ScalarType 1.
+  static_assert(static_cast<int>(c10::kChar) == 1);
+  define_op(
+      library,
+      "quantize_affine(Tensor input, Tensor scale, Tensor? zero_point=None, "
+      "ScalarType dtype=1, *, int? axis=None, int? block_size=None, "
+      "int? quant_min=None, int? quant_max=None, "
+      "str round_mode='HALF_TO_EVEN', bool reciprocal=False) -> Tensor",
+      TORCH_FN(quantize_affine), without_gradient());
+  define_op(
+      library,
+      "dequantize_affine(Tensor input, Tensor scale, Tensor? zero_point=None, "
+      "*, int? axis=None, int? block_size=None, ScalarType dtype=float) "
+      "-> Tensor",
+      TORCH_FN(dequantize_affine), with_gradient());
+  define_op(
+      library,
+      "_dequantize_affine_backward(Tensor grad, Tensor input, Tensor scale, "
+      "Tensor? zero_point, int? axis, int? block_size) -> Tensor",
+      TORCH_FN(dequantize_affine_backward), with_gradient());
+  define_op(
+      library,
+      "fake_quantize_affine(Tensor input, Tensor scale, "
+      "Tensor? zero_point=None, *, int quant_min=-128, int quant_max=127, "
+      "int? axis=None, int? block_size=None, str round_mode='HALF_TO_EVEN', "
+      "bool reciprocal=False) -> Tensor",
+      TORCH_FN(fake_quantize_affine), with_gradient());
+  define_op(
+      library,
+      "_fake_quantize_affine_backward(Tensor grad, Tensor input, Tensor scale, "
+      "Tensor? zero_point, int quant_min, int quant_max, int? axis, "
+      "int? block_size, str round_mode, bool reciprocal, "
+      "bool scale_needs_grad) -> (Tensor grad_input, Tensor grad_scale)",
+      TORCH_FN(fake_quantize_affine_backward), with_gradient());
+}
+
+} // namespace qdq

@@ -1,0 +1,32 @@
+// How an op joins the dispatcher. Gradient formulas are in Python, but a Python
+// kernel on the Autograd key would slow every call, so C++ stands in front.
+#pragma once
+
+#include <torch/library.h>
+
+namespace qdq {
+
+// Sends a call that needs a gradient to the op's twin,
+// `_differentiable_<name>`, which ops/autograd.py defines. Any other call goes
+// straight to the kernel.
+torch::CppFunction with_gradient();
+
+// For ops whose outputs are all integers.
+torch::CppFunction without_gradient();
+
+// Registers an op for every device, as its kernel checks the device itself.
+template <class Kernel>
+void define_op(
+    torch::Library& library,
+    const char* schema,
+    Kernel kernel,
+    torch::CppFunction autograd) {
+  const std::string_view text = schema;
+  const std::string name(text.substr(0, text.find('(')));
+  library.def(schema, {at::Tag::pt2_compliant_tag});
+  library.impl(
+      name.c_str(), c10::DispatchKey::CompositeExplicitAutograd, kernel);
+  library.impl(name.c_str(), c10::DispatchKey::Autograd, std::move(autograd));
+}
+
+} // namespace qdq

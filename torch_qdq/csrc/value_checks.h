@@ -1,0 +1,24 @@
+// Checks the values of parameters that are in host memory.
+#pragma once
+
+#include <c10/util/ArrayRef.h>
+
+#include "core/operands.h"
+
+namespace qdq {
+
+struct NamedParameter {
+  const char* name;
+  Parameter values;
+  c10::IntArrayRef shape = {}; // Empty if all groups have the same value.
+};
+
+// Ranges and scales are judged as the working type holds them.
+void check_range(
+    const NamedParameter& lo, const NamedParameter& hi, DType working);
+
+void check_scale(const NamedParameter& scale, DType working);
+
+void check_zero_point(const NamedParameter& zero_point, CodeRange codes);
+
+} // namespace qdq

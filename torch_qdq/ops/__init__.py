@@ -1,0 +1,5 @@
+"""The public functions, a file for each family of ops. Importing this registers the ops."""
+
+from torch_qdq.ops import autograd, fakes
+
+__all__ = ["autograd", "fakes"]

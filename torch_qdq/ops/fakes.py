@@ -1,0 +1,87 @@
+"""What each op returns, without data: for torch.compile, torch.export and meta tensors.
+
+Arguments are checked in one place, the real kernel, so a bad one raises when the graph runs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_qdq.ops.library import library, ops
+
+
+def _fake_of(*overloads: torch._ops.OpOverload) -> Callable[[Callable[..., Any]], None]:
+    def register(fake: Callable[..., Any]) -> None:
+        for overload in overloads:
+            torch.library.register_fake(overload, fake, lib=library)
+
+    return register
+
+
+@_fake_of(
+    ops.quantize_and_dequantize.default,
+    ops.quantize_and_dequantize.tensor_bits,
+    ops.fake_quantize_affine.default,
+)
+def _like_input(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return torch.empty_like(input)
+
+
+@_fake_of(ops.dequantize.default, ops.dequantize_affine.default, ops.numeric_verify.default)
+def _floats(input: Tensor, *args: Any, dtype: torch.dtype = torch.float32, **kwargs: Any) -> Tensor:
+    return torch.empty_like(input, dtype=dtype)
+
+
+@_fake_of(ops.quantize.default)
+def _quantize(
+    input: Tensor,
+    min_range: Tensor,
+    max_range: Tensor,
+    dtype: torch.dtype,
+    *,
+    axis: int | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    output_min = input.new_empty(() if axis is None else input.size(axis), dtype=torch.float32)
+    return torch.empty_like(input, dtype=dtype), output_min, torch.empty_like(output_min)
+
+
+@_fake_of(ops.quantize_affine.default)
+def _quantize_affine(
+    input: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    dtype: torch.dtype = torch.int8,
+    **kwargs: Any,
+) -> Tensor:
+    return torch.empty_like(input, dtype=dtype)
+
+
+@_fake_of(ops.table.default)
+def _table(input: Tensor, table: Tensor, *, layout: str = "litert") -> Tensor:
+    has_fraction_bits = layout == "tosa" and input.dtype == torch.int16
+    return torch.empty_like(input, dtype=torch.int32 if has_fraction_bits else input.dtype)
+
+
+@_fake_of(ops._quantize_and_dequantize_backward.default)
+def _quantize_and_dequantize_backward(grad: Tensor, input: Tensor, *args: Any) -> Tensor:
+    return torch.empty_like(input)
+
+
+@_fake_of(ops._dequantize_affine_backward.default)
+def _dequantize_affine_backward(grad: Tensor, input: Tensor, scale: Tensor, *args: Any) -> Tensor:
+    return scale.new_empty(scale.shape)
+
+
+@_fake_of(ops._fake_quantize_affine_backward.default)
+def _fake_quantize_affine_backward(
+    grad: Tensor, input: Tensor, scale: Tensor, *args: Any
+) -> tuple[Tensor, Tensor]:
+    scale_needs_grad = args[-1]
+    return torch.empty_like(input), scale.new_empty(scale.shape if scale_needs_grad else 0)
+
+
+# Otherwise a compiled graph drops a check whose result nobody reads.
+torch.fx.node.has_side_effect(ops.numeric_verify.default)

@@ -1,0 +1,58 @@
+"""The registered ops, and the means to add Python kernels to them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import torch_qdq._extension  # noqa: F401  Defines the ops.
+
+ops = torch.ops.torch_qdq
+library = torch.library.Library("torch_qdq", "FRAGMENT")
+
+
+def register_gradient(
+    op: torch._ops.OpOverload,
+    save: Callable[..., None],
+    backward: Callable[..., tuple[torch.Tensor | None, ...]],
+) -> None:
+    """Gives `op` the differentiable twin that csrc/registration.h describes.
+
+    torch.library.register_autograd would do the same at several times the cost per call.
+
+    Args:
+        op: Its differentiable arguments are all positional.
+        save: Called as `save(ctx, output, *positional arguments)`. `ctx.options` holds the
+            keyword-only arguments and `ctx.needs_input_grad` follows the positional ones.
+        backward: Returns gradients for the positional arguments. It may omit trailing Nones.
+    """
+    arguments = op._schema.arguments
+    positional_defaults = [each.default_value for each in arguments if not each.kwarg_only]
+    keyword_defaults = {each.name: each.default_value for each in arguments if each.kwarg_only}
+
+    def forward(ctx: Any, *args_and_options: Any) -> Any:
+        *args, options = args_and_options
+        # Grad mode is off, so this reaches the kernel, and a traced graph holds only `op`.
+        output = op(*args, **options)
+        ctx.options = keyword_defaults | options
+        save(ctx, output, *args)
+        return output
+
+    def padded_backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        given = backward(ctx, *grads)
+        return given + (None,) * (len(ctx.needs_input_grad) - len(given))
+
+    # The class's name shows in grad_fn and in autograd's errors.
+    function: Any = type(
+        op._opname.title().replace("_", ""),
+        (torch.autograd.Function,),
+        {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)},
+    )
+
+    def twin(*args: Any, **options: Any) -> Any:
+        # The dispatcher leaves out arguments that equal their defaults.
+        return function.apply(*args, *positional_defaults[len(args) :], options)
+
+    schema = "_differentiable_" + str(op._schema).removeprefix("torch_qdq::")
+    library.define(schema)
+    library.impl(schema.partition("(")[0], twin, "CompositeImplicitAutograd")

@@ -1,0 +1,151 @@
+"""Activation functions as the lookup tables of LiteRT and TOSA."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torch_qdq.ops.affine import dequantize_affine, quantize_affine
+from torch_qdq.ops.arguments import (
+    Integers,
+    Reals,
+    as_integers,
+    as_reals,
+    check_is_dtype,
+    check_tensor,
+)
+from torch_qdq.ops.library import ops
+
+Activation = Callable[[Tensor], Tensor]
+
+
+def table(input: Tensor, table: Tensor, *, layout: str = "litert") -> Tensor:
+    """Looks each code up in `table`.
+
+    Args:
+        input: uint8, int8 or int16. TOSA has no uint8 table.
+        table: Of the input's dtype: 256 entries for 8 bits, or 513 to interpolate for int16.
+        layout: "litert" or "tosa". They order int8 entries differently, and for int16 TOSA
+            returns int32 with 7 fraction bits.
+    """
+    check_tensor("input", input)
+    check_tensor("table", table)
+    return ops.table.default(input, table, layout=layout)
+
+
+def make_table(
+    fn: Activation,
+    input_scale: Reals,
+    input_zero_point: Integers,
+    output_scale: Reals,
+    output_zero_point: Integers,
+    dtype: torch.dtype = torch.int8,
+    *,
+    layout: str = "litert",
+) -> Tensor:
+    """Returns the table that LiteRT builds for `fn`, on the CPU, for use with `table`.
+
+    Args:
+        fn: An elementwise function. It is called once, with a float64 tensor.
+        input_scale: The scale of the codes that are looked up.
+        input_zero_point: Their zero point.
+        output_scale: The scale of the entries.
+        output_zero_point: Their zero point, which must be 0 for int16.
+        dtype: uint8, int8 or int16.
+        layout: "litert" or "tosa".
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, but got {fn!r}")
+    check_table_dtype(dtype)
+    if layout not in ("litert", "tosa"):
+        raise ValueError(f"layout must be 'litert' or 'tosa', but got {layout!r}")
+    if layout == "tosa" and dtype == torch.uint8:
+        raise TypeError("dtype with layout 'tosa' must be int8 or int16, but got uint8")
+    scale_in = _one_scale("input_scale", input_scale)
+    scale_out = _one_scale("output_scale", output_scale)
+    zero_in = _one_zero_point("input_zero_point", input_zero_point, dtype)
+    zero_out = _one_zero_point("output_zero_point", output_zero_point, dtype)
+
+    if dtype == torch.int16:
+        if zero_out != 0:
+            raise ValueError(f"output_zero_point must be 0 for an int16 table, but got {zero_out}")
+        return _int16_table(fn, scale_in, zero_in, scale_out)
+    positions = torch.arange(256, device="cpu")
+    codes = (positions - 128 if layout == "tosa" else positions).to(dtype)
+    values = _evaluate(fn, dequantize_affine(codes, scale_in, zero_in))
+    return quantize_affine(
+        values, scale_out, zero_out, dtype, round_mode="HALF_AWAY_FROM_ZERO", reciprocal=True
+    )
+
+
+def check_table_dtype(dtype: torch.dtype) -> None:
+    check_is_dtype(dtype)
+    if dtype not in (torch.uint8, torch.int8, torch.int16):
+        raise TypeError(f"dtype must be uint8, int8 or int16, but got {dtype}")
+
+
+def _int16_table(fn: Activation, scale_in: Tensor, zero_in: int, scale_out: Tensor) -> Tensor:
+    end_codes = torch.tensor([-32768, 32767], dtype=torch.int16, device="cpu")
+    first, last = dequantize_affine(end_codes, scale_in, zero_in)
+    step = (last - first) / 512
+    points = first + torch.arange(513, dtype=torch.float32, device="cpu") * step
+    # Not `65536 / span`, which torch computes with a reciprocal.
+    gain = torch.div(torch.full_like(scale_out, 65536), scale_out * 32767 - scale_out * -32768)
+    values = _evaluate(fn, torch.cat([points, points[:-1] + step / 2, last[None]])) * gain
+    at_points, at_middles, at_last = values.split([513, 512, 1])
+
+    # Each entry takes on half of the error that interpolation makes in the middle of its interval.
+    here = _round_away(at_points[:-1])
+    interpolated = _round_away((at_points[1:] + here) / 2)
+    bias = _round_away((interpolated - _round_away(at_middles)) / 2)
+    entries = torch.cat([here - bias.nan_to_num(0, 0, 0), at_last])
+    return quantize_affine(entries, 1.0, 0, torch.int16, round_mode="HALF_AWAY_FROM_ZERO")
+
+
+def _round_away(values: Tensor) -> Tensor:
+    whole = values.trunc()
+    return torch.where((values - whole).abs() >= 0.5, whole + values.sign(), whole)
+
+
+@torch.no_grad()
+def _evaluate(fn: Activation, points: Tensor) -> Tensor:
+    # float64 comes closest to the C library's float32 functions, which LiteRT calls.
+    values = fn(points.double())
+    if not isinstance(values, Tensor) or values.is_complex():
+        found = values.dtype if isinstance(values, Tensor) else type(values).__name__
+        raise TypeError(f"fn must return a tensor of real numbers, but returned {found}")
+    if values.shape != points.shape:
+        raise ValueError(
+            f"fn must keep its argument's shape {list(points.shape)}, "
+            f"but returned {list(values.shape)}"
+        )
+    return values.to("cpu", torch.float32)
+
+
+def _one_value(name: str, values: Tensor) -> Tensor:
+    if values.numel() != 1:
+        raise ValueError(f"{name} must be a single value, but got shape {list(values.shape)}")
+    return values.detach().cpu().reshape(())
+
+
+def _one_scale(name: str, value: Reals) -> Tensor:
+    given = _one_value(name, as_reals(name, value))
+    if given.is_complex() or given.dtype == torch.bool:
+        raise TypeError(f"{name} must be a real number, but got {given.dtype}")
+    scale = given.float()
+    if not 0 < scale < torch.inf:
+        raise ValueError(f"{name} must be positive and finite in float32, but got {scale:g}")
+    return scale
+
+
+def _one_zero_point(name: str, value: Integers, dtype: torch.dtype) -> int:
+    given = as_integers(name, value)
+    zero_point = 0 if given is None else _one_value(name, given).item()
+    if type(zero_point) is not int:
+        raise TypeError(f"{name} must be an integer, but got {zero_point}")
+    codes = torch.iinfo(dtype)
+    if not codes.min <= zero_point <= codes.max:
+        raise ValueError(
+            f"{name} must be within the codes {codes.min}..{codes.max}, but got {zero_point}"
+        )
+    return zero_point
