@@ -1,0 +1,281 @@
+"""docs/numerics.md in plain torch operations, a line for a line. test_reference.py holds it
+to the golden cases, so that it can stand in for the runtimes at other shapes and sizes."""
+
+import math
+
+import torch
+from torch import where
+
+
+def working_type(dtype):
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def away(v):
+    return where((v - v.trunc()).abs() >= 0.5, v.trunc() + v.sign(), v.trunc())
+
+
+ROUND = {
+    "HALF_TO_EVEN": torch.round,
+    "HALF_AWAY_FROM_ZERO": away,
+    "HALF_UP": lambda v: (v + 0.5).floor(),
+}
+
+
+def clamp(v, lo, hi):
+    v = where(v > hi, hi, v)
+    return where(v < lo, lo, v)
+
+
+def side(code, bound):
+    return where(code * bound > 0, code / bound, torch.finfo(bound.dtype).max)
+
+
+def saturate(v, dtype, top=None):
+    codes = torch.iinfo(dtype)
+    return v.double().clamp(codes.min, min(codes.max, top or codes.max)).long().to(dtype)
+
+
+class Groups:
+    """Numbers each element with its group."""
+
+    def __init__(self, input, axis=None, block_size=None):
+        self.shape = ()
+        index = torch.zeros((), dtype=torch.int64)
+        if block_size is not None:
+            self.shape = list(input.shape)
+            self.shape[axis] = -(-input.shape[axis] // block_size)
+            numbers = torch.arange(math.prod(self.shape)).reshape(self.shape)
+            index = numbers.index_select(axis, torch.arange(input.shape[axis]) // block_size)
+        elif axis is not None:
+            self.shape = (input.shape[axis],)
+            along_axis = [1] * input.dim()
+            along_axis[axis] = input.shape[axis]
+            index = torch.arange(input.shape[axis]).reshape(along_axis)
+        self.index = index.expand(input.shape)
+
+    def values(self, parameter, dtype):
+        if not isinstance(parameter, torch.Tensor):
+            parameter = torch.tensor(parameter or 0, dtype=torch.float64)
+        return parameter.detach().to(dtype).expand(self.shape)
+
+    def spread(self, parameter, dtype):
+        return self.values(parameter, dtype).flatten()[self.index]
+
+    def reduce(self, values, how):
+        zeros = values.new_zeros(math.prod(self.shape))
+        reduced = zeros.scatter_reduce(0, self.index.flatten(), values.flatten(), how)
+        return reduced.reshape(self.shape) + 0.0
+
+
+def quantize_and_dequantize(
+    input,
+    input_min=None,
+    input_max=None,
+    *,
+    signed_input=True,
+    num_bits=8,
+    range_given=None,
+    round_mode="HALF_TO_EVEN",
+    narrow_range=False,
+    axis=None,
+    block_size=None,
+):
+    T, groups, bits = working_type(input.dtype), Groups(input, axis, block_size), int(num_bits)
+    x = input.to(T)
+    given = input_min is not None and range_given is not False
+    if not given:
+        finite = where(x.isfinite(), x, 0)
+        input_min, input_max = groups.reduce(finite, "amin"), groups.reduce(finite, "amax")
+    lo, hi = groups.spread(input_min, T), groups.spread(input_max, T)
+    signed_codes = [-(2 ** (bits - 1)) + narrow_range, 2 ** (bits - 1) - 1]
+    qmin, qmax = torch.tensor(signed_codes if signed_input else [0, 2**bits - 1]).to(T)
+
+    a, b = side(qmin, lo), side(qmax, hi)
+    scale, step = where(a < b, a, b), where(a < b, lo / qmin, hi / qmax)
+    has_grid = (scale < torch.finfo(T).max) & (step >= torch.finfo(T).tiny)
+    scale = where(has_grid, scale, 0)
+    step = where(has_grid, step, where(step < 0, -0.0, 0.0))
+    if given:
+        x = clamp(x, where(a < b, lo, qmin * step), where(a < b, qmax * step, hi))
+    return where(x.isinf(), x, ROUND[round_mode](x * scale) * step).to(input.dtype)
+
+
+def _float_limits(dtype):
+    codes = torch.iinfo(dtype)
+    qmin, qmax = torch.tensor([codes.min, codes.max]).float()
+    return qmin, qmax, torch.tensor(codes.max - codes.min).double()
+
+
+def dequantize(
+    input,
+    min_range,
+    max_range,
+    *,
+    mode="MIN_COMBINED",
+    narrow_range=None,
+    axis=None,
+    dtype=torch.float32,
+):
+    groups, q = Groups(input, axis), input.float()
+    lo, hi = groups.spread(min_range, q.dtype), groups.spread(max_range, q.dtype)
+    qmin, qmax, intervals = _float_limits(input.dtype)
+    if mode == "MIN_COMBINED":
+        return ((q - qmin) * ((hi - lo) / (qmax - qmin)) + lo).to(dtype)
+    if mode == "MIN_FIRST":
+        step = ((hi - lo).double() / intervals).float()
+        start = where(step == 0, lo, away(lo / step) * step)
+        return ((start - qmin * step) + q * step).to(dtype)
+    step = hi / qmax
+    if narrow_range is None:
+        step = lo.abs().maximum(hi.abs()) / qmax
+    elif qmin < 0:
+        a = lo / (qmin + narrow_range)
+        step = where(a < step, step, a)
+    return (q * step).to(dtype)
+
+
+def quantize(
+    input,
+    min_range,
+    max_range,
+    dtype,
+    *,
+    mode="MIN_COMBINED",
+    round_mode="HALF_AWAY_FROM_ZERO",
+    narrow_range=None,
+    axis=None,
+    ensure_minimum_range=0.01,
+):
+    groups, x = Groups(input, axis), where(input.isnan(), 0, input).float()
+    lo, hi = groups.values(min_range, x.dtype), groups.values(max_range, x.dtype)
+    qmin, qmax, intervals = _float_limits(dtype)
+    m = lo.abs().maximum(hi.abs())
+    if mode == "SCALED" and narrow_range is None:
+        lo, hi, narrow_range = where(qmin < 0, -m, 0), m, bool(qmin < 0)
+    lo = where(lo < 0, lo, 0)
+    hi = hi.maximum(lo + m.clamp(min=1) * torch.tensor(ensure_minimum_range).float())
+    hi = where(hi > 0, hi, 0)
+    if mode == "SCALED":
+        c = qmin + narrow_range
+        scale = side(c, lo).minimum(side(qmax, hi)).clamp(max=torch.finfo().max)
+        lo, hi = where((c / scale).abs() < torch.finfo().tiny, 0, c / scale), qmax / scale
+    else:
+        scale = (intervals / (hi - lo).double()).float()
+
+    bounds = lo, hi
+    lo, hi, scale = (groups.spread(each, x.dtype) for each in (lo, hi, scale))
+    if mode == "SCALED":
+        return saturate(ROUND[round_mode](clamp(x, lo, hi) * scale), dtype), *bounds
+    if mode == "MIN_FIRST":
+        q = away(x * scale) - (away(lo * scale) - qmin)
+    else:
+        v = (clamp(x, lo, hi) - lo) * scale
+        q = away(v + qmin) if qmin < 0 else (v + 0.5).trunc()
+    q = where((scale == 0) | scale.isinf(), qmin, q)
+    return saturate(q, dtype, top=2147483520 if mode == "MIN_FIRST" else None), *bounds
+
+
+def _unclamped_codes(
+    input,
+    scale,
+    zero_point,
+    axis=None,
+    block_size=None,
+    round_mode="HALF_TO_EVEN",
+    reciprocal=False,
+):
+    T, groups = working_type(input.dtype), Groups(input, axis, block_size)
+    x, scale = input.detach().to(T), groups.spread(scale, T)
+    r = ROUND[round_mode](x * scale.reciprocal() if reciprocal else x / scale)
+    return where(r.isnan(), 0, r).double() + groups.spread(zero_point, torch.float64)
+
+
+def quantize_affine(
+    input, scale, zero_point=None, dtype=torch.int8, *, quant_min=None, quant_max=None, **options
+):
+    codes = _unclamped_codes(input, scale, zero_point, **options)
+    if quant_min is not None or quant_max is not None:
+        codes = codes.clamp(quant_min, quant_max)
+    return saturate(codes, dtype)
+
+
+def dequantize_affine(
+    input, scale, zero_point=None, *, axis=None, block_size=None, dtype=torch.float32
+):
+    if input.dtype == torch.float16:
+        return input.to(dtype)
+    T, groups = working_type(dtype), Groups(input, axis, block_size)
+    steps = input.long() - groups.spread(zero_point, torch.int64)
+    return (steps.to(T) * groups.spread(scale, T)).to(dtype)
+
+
+def fake_quantize_affine(
+    input, scale, zero_point=None, *, quant_min=-128, quant_max=127, **options
+):
+    codes = _unclamped_codes(input, scale, zero_point, **options).clamp(quant_min, quant_max)
+    grouping = {name: options.get(name) for name in ("axis", "block_size")}
+    y = dequantize_affine(codes.long(), scale, zero_point, dtype=input.dtype, **grouping)
+    return where(input.isnan(), input, y)
+
+
+def table(input, table, *, layout="litert"):
+    v, t = input.long(), table.long()
+    if input.dtype != torch.int16:
+        return table[v + 128 if layout == "tosa" else v % 256]
+    i, f = 256 + (v >> 7), v & 127
+    slope = t[i + 1] - t[i]
+    if layout == "tosa":
+        return (t[i] * 128 + slope * f).int()
+    return (t[i] + ((slope.short().long() * f + 64) >> 7)).short()
+
+
+def numeric_verify(input, reference, scale=1.0, zero_point=0, *, axis=None, **ignored):
+    return dequantize_affine(input, scale, zero_point, axis=axis) - reference.float()
+
+
+# Each of these returns the gradients of the op's positional arguments. Sums are in float64.
+
+
+def quantize_and_dequantize_gradients(
+    grad, input, input_min=None, input_max=None, *, axis=None, block_size=None, **options
+):
+    if input_min is None:
+        return (grad,)
+    T, groups = working_type(input.dtype), Groups(input, axis, block_size)
+    if options.get("range_given") is not False:
+        x = input.to(T)
+        grad = grad * ((groups.spread(input_min, T) <= x) & (x <= groups.spread(input_max, T)))
+    return grad, *(torch.zeros_like(torch.as_tensor(bound)) for bound in (input_min, input_max))
+
+
+def _sum_per_group(groups, terms, scale):
+    return groups.reduce(terms.double(), "sum").sum_to_size(torch.as_tensor(scale).shape)
+
+
+def fake_quantize_affine_gradients(
+    grad, input, scale, zero_point=None, *, quant_min=-128, quant_max=127, **options
+):
+    T = working_type(input.dtype)
+    groups = Groups(input, options.get("axis"), options.get("block_size"))
+    codes = _unclamped_codes(input, scale, zero_point, **options)
+    inside = (quant_min <= codes) & (codes <= quant_max) & ~input.isnan()
+    steps = (codes.clamp(quant_min, quant_max) - groups.spread(zero_point, torch.float64)).to(T)
+    slope = where(inside, steps - input.to(T) / groups.spread(scale, T), steps)
+    return grad * inside, _sum_per_group(groups, where(input.isnan(), 0, grad * slope), scale)
+
+
+def dequantize_affine_gradients(
+    grad, input, scale, zero_point=None, *, axis=None, block_size=None, **ignored
+):
+    if input.dtype == torch.float16:
+        return grad.half(), torch.zeros_like(scale)
+    steps = dequantize_affine(
+        input, 1.0, zero_point, axis=axis, block_size=block_size, dtype=working_type(grad.dtype)
+    )
+    return None, _sum_per_group(Groups(input, axis, block_size), grad * steps, scale)
+
+
+def numeric_verify_gradients(grad, input, reference, *parameters, **options):
+    grad_input, grad_scale = dequantize_affine_gradients(grad, input, *parameters, **options)
+    return grad_input, (-grad).to(reference.dtype), grad_scale
