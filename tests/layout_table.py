@@ -37,7 +37,7 @@ LARGE = {
     "many_rows": ((301, 257), {"axis": 0}, None),
     "rows_of_nine": ((8001, 9), {"axis": 0}, None),
     "many_columns": ((301, 257), {"axis": 1}, None),
-    "very_wide": ((90, 2501), {"axis": 1}, None),
+    "very_wide": ((30, 9001), {"axis": 1}, None),
     "one_per_element": ((70_001,), {"axis": 0}, None),
     "three_columns": ((25_001, 3), {"axis": 1}, None),
     "repeated_planes": ((9, 3, 2601), {"axis": 1}, None),
@@ -46,7 +46,7 @@ LARGE = {
     "many_tiny_planes": ((17, 701, 7), {"axis": 1}, None),
     "many_blocks": ((301, 250), {"axis": 1, "block_size": 32}, None),
     "long_blocks": ((170_001,), {"axis": 0, "block_size": 70_000}, None),
-    "wide_blocks": ((67, 1101), {"axis": 0, "block_size": 32}, None),
+    "wide_blocks": ((67, 4101), {"axis": 0, "block_size": 32}, None),
     "narrow_blocks": ((5, 5001, 3), {"axis": 1, "block_size": 301}, None),
     "convolution_blocks": ((120, 70, 3, 3), {"axis": 1, "block_size": 32}, None),
 }

@@ -6,6 +6,9 @@ namespace {
 // A batch of bands stays in the L2 cache between observing and applying.
 constexpr int64_t kBatchElements = 16384;
 
+// And its parameters stay in the L1 cache.
+constexpr int64_t kBatchSlots = 512;
+
 // Below these lengths, partly filled vectors are a large part of the work.
 constexpr int64_t kShortRun = 32;
 constexpr int64_t kNarrowRow = 64;
@@ -34,8 +37,8 @@ Schedule::Schedule(const Layout& layout, int64_t workers) : layout_(layout) {
       layout_.band >= kMostLanes * kLeastReuse) {
     fold_ = kMostLanes;
   } else {
-    bands_per_batch_ = std::clamp<int64_t>(
-        kBatchElements / band_elements, 1, kMostSlots / width);
+    bands_per_batch_ = std::max<int64_t>(
+        std::min(kBatchElements / band_elements, kBatchSlots / width), 1);
   }
   batches_ = ceil_div(layout_.bands(), bands_per_batch_);
 

@@ -8,8 +8,9 @@ namespace qdq::cpu {
 // set runs, so that sums are taken in the same order on all of them.
 constexpr int64_t kMostLanes = 16;
 
-// The parameters of this many runs or columns stay in the L1 cache.
-constexpr int64_t kMostSlots = 1024;
+// Wider rows are cut into strips. Strips much narrower than this would defeat
+// the hardware's prefetching.
+constexpr int64_t kMostSlots = 4096;
 
 // A piece of a Layout for one call of a loop: consecutive bands, or part of
 // one.

@@ -38,7 +38,7 @@ struct Quantize : MinMaxFormula {
 
   template <class V>
   struct Group {
-    V lo, hi, scale, offset;
+    V lo, hi, scale, offset, top_code;
   };
 
   template <class T, class V>
@@ -61,11 +61,14 @@ struct Quantize : MinMaxFormula {
       scale = at_most(scale, largest<V>());
       lo = qmin / scale;
       lo = magnitude(lo) < smallest_normal<V>() ? V{} : lo;
-      return {lo, qmax / scale, scale, V{}};
+      return {lo, qmax / scale, scale, V{}, qmax};
     }
     V scale = cast<float>(intervals() / cast<double>(hi - lo));
     scale = is_finite(scale) ? scale : V{}; // Zero makes every code the lowest.
-    return {lo, hi, scale, round_away(lo * scale) - splat<V>(codes.min)};
+    const V offset = round_away(lo * scale) - splat<V>(codes.min);
+    // MIN_FIRST stops at the last float32 below 2^31.
+    const int64_t top = mode == Mode::MinFirst ? 2147483520 : INT32_MAX;
+    return {lo, hi, scale, offset, splat<V>(at_most(codes.max, top))};
   }
 
   template <class T, class V>
@@ -82,10 +85,8 @@ struct Quantize : MinMaxFormula {
       code = is_signed() ? round_away(steps + qmin)
                          : round_as(Rounding::HalfUp, steps);
     }
-    // MIN_FIRST stops at the last float32 below 2^31.
-    const int64_t top = mode == Mode::MinFirst ? 2147483520 : INT32_MAX;
     code = qmin < code ? code : qmin; // Also for the NaN of inf * 0.
-    return at_most(code, splat<V>(at_most(codes.max, top)));
+    return at_most(code, group.top_code);
   }
 
   template <class Visitor>

@@ -165,12 +165,6 @@ struct Avx2 {
           reinterpret_cast<__m256i*>(to), _mm256_blendv_epi8(low, high, bytes));
     }
   };
-
-  template <class V>
-  static QDQ_INLINE V gather_pairs(const int16_t* table, V index) {
-    return reinterpret<V>(_mm256_i32gather_epi32(
-        reinterpret_cast<const int*>(table), reinterpret<__m256i>(index), 2));
-  }
 };
 
 } // namespace

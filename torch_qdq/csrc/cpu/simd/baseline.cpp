@@ -20,11 +20,6 @@ struct Baseline {
       }
     }
   };
-
-  template <class V>
-  static QDQ_INLINE V gather_pairs(const int16_t* table, V index) {
-    return gather_pairs_by_lane(table, index);
-  }
 };
 
 } // namespace

@@ -110,11 +110,6 @@ struct Neon {
       vst1q_u8(to, found);
     }
   };
-
-  template <class V>
-  static QDQ_INLINE V gather_pairs(const int16_t* table, V index) {
-    return gather_pairs_by_lane(table, index);
-  }
 };
 
 } // namespace

@@ -1,7 +1,4 @@
-// Table lookup. Isa supplies the two steps that differ by instruction set:
-//
-//   ByteTable(entries).look_up(from, to)   ByteTable::kWidth bytes at once
-//   gather_pairs(table, index)             two neighbouring entries per lane
+// Table lookup. Isa::ByteTable(entries).look_up(from, to) does kWidth bytes.
 #pragma once
 
 #include "core/formulas/table.h"
@@ -10,8 +7,9 @@
 namespace qdq::cpu {
 namespace {
 
+// Two neighbouring entries in each lane.
 template <class V>
-QDQ_INLINE V gather_pairs_by_lane(const int16_t* table, V index) {
+QDQ_INLINE V gather_pairs(const int16_t* table, V index) {
   V pairs{};
   for (int lane = 0; lane < kLanes<V>; ++lane) {
     int32_t pair;
@@ -51,7 +49,7 @@ void look_up_int16(const TableOperands& operands, int64_t begin, int64_t end) {
   auto* output = static_cast<Interpolated<kLayout>*>(operands.output);
   walk_vectors<V>(begin, end - begin, end, [&](auto step) QDQ_INLINE_LAMBDA {
     const V code = step.read(input);
-    const V pairs = Isa::gather_pairs(table, int16_table_index(code));
+    const V pairs = gather_pairs(table, int16_table_index(code));
     step.write(output, interpolate<kLayout>(code, pairs));
   });
 }
