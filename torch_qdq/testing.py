@@ -26,8 +26,10 @@ def assert_dequantized_close(
     """
     if atol is not None and not atol >= 0:
         raise ValueError(f"atol must be 0 or more, but got {atol}")
-    actual = dequantize_affine(codes, scale, zero_point, axis=axis, dtype=torch.float64).detach()
-    wanted = as_reals("expected", expected).detach().to(actual)
+    wanted = as_reals("expected", expected).detach()
+    dtype = torch.promote_types(wanted.dtype, torch.float32)
+    actual = dequantize_affine(codes, scale, zero_point, axis=axis, dtype=dtype).detach().double()
+    wanted = wanted.to(actual)
     if wanted.shape != actual.shape:
         raise AssertionError(
             f"codes have shape {list(actual.shape)}, but expected has {list(wanted.shape)}"

@@ -89,7 +89,7 @@ void check_zero_point(const NamedParameter& zero_point, CodeRange codes) {
       [&](double value, double) { return is_valid_zero_point(value, codes); });
   TORCH_CHECK_VALUE(
       !invalid, zero_point.name, " must be within the codes ", codes.min, "..",
-      codes.max, ", but got ", to_text(invalid->front()));
+      codes.max, ", but got ", std::llrint(invalid->front()));
 }
 
 } // namespace qdq

@@ -28,7 +28,7 @@ def as_reals(name: str, value: Reals) -> Tensor:
         return value
     if type(value) in (float, int, torch.SymFloat, torch.SymInt):
         return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")  # type: ignore[arg-type]
-    return _from_array(name, value, torch.float64)
+    return _from_array(name, value, takes_floats=True)
 
 
 def as_integers(name: str, value: Integers | None) -> Tensor | None:
@@ -38,23 +38,20 @@ def as_integers(name: str, value: Integers | None) -> Tensor | None:
         if not -(2**63) <= value < 2**63:  # type: ignore[operator]
             raise ValueError(f"{name} must fit in 64 bits, but got {value}")
         return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")  # type: ignore[arg-type]
-    return _from_array(name, value, torch.int64)
+    return _from_array(name, value, takes_floats=False)
 
 
-def _from_array(name: str, value: object, dtype: torch.dtype) -> Tensor:
-    kind = "real numbers" if dtype.is_floating_point else "integers"
+def _from_array(name: str, value: object, *, takes_floats: bool) -> Tensor:
+    expected = "real numbers" if takes_floats else "integers"
+    problem = f"{name} must be a tensor, a number, or a list or array of {expected}, but got"
     try:
-        # A fresh array has neither the negative strides nor the read-only flag that torch refuses.
-        tensor = torch.from_numpy(np.array(value))
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"{name} must be a tensor, a number, or a list or array of {kind}, but got {value!r}"
-        ) from error
-    # NumPy makes an empty list float64.
-    if tensor.dtype == torch.bool or (tensor.numel() > 0 and _is_too_wide(tensor, dtype)):
-        raise TypeError(f"{name} must hold {kind}, but got {tensor.dtype}")
-    return tensor.to(dtype)
-
-
-def _is_too_wide(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return tensor.is_complex() or (tensor.is_floating_point() and not dtype.is_floating_point)
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{problem} {value!r}") from error
+    if torch.compiler.is_dynamo_compiling():  # There an array is a tensor, which the op checks.
+        return torch.from_numpy(array)
+    # The size matters because NumPy makes an empty list float64.
+    if array.size > 0 and array.dtype.kind not in ("fiu" if takes_floats else "iu"):
+        raise TypeError(f"{problem} {value!r}")
+    # The copy is writable, in native byte order and has positive strides, as torch needs.
+    return torch.from_numpy(array.astype(np.float64 if takes_floats else np.int64, order="C"))

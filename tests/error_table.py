@@ -1,0 +1,147 @@
+"""Bad calls, each with its exception and the words that its message must have."""
+
+import warnings
+
+import numpy as np
+import torch
+
+import torch_qdq as qdq
+from support import INF, NAN
+
+x = torch.zeros(2, 3)
+codes = x.to(torch.int8)
+entries = torch.zeros(256, dtype=torch.int8)
+round_trip, fake, verify = qdq.quantize_and_dequantize, qdq.fake_quantize_affine, qdq.numeric_verify
+ops = torch.ops.torch_qdq
+one = torch.tensor(1.0)
+
+
+def make_table(fn=torch.exp, scale=1.0, zero_point=0, output_zero_point=0, **options):
+    return qdq.make_table(fn, scale, zero_point, 1.0, output_zero_point, **options)
+
+
+def quantize(dtype=torch.int8, **options):
+    return qdq.quantize(x, -1, 1, dtype, **options)
+
+
+def quantized_tensor():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch deprecates these.
+        return torch.quantize_per_tensor(x, 1.0, 0, torch.qint8)
+
+
+BAD_VALUES = [
+    ("Invalid range: input_min 1 > input_max 0", lambda: round_trip(x, 1, 0)),
+    ("Invalid range: input_min 2 > input_max 1", lambda: round_trip(x, [0, 2], 1, axis=0)),
+    ("input_min 1.0000001 > input_max 1", lambda: round_trip(x, 1.0000001, 1)),
+    ("Invalid range: min_range 1 > max_range 0", lambda: qdq.quantize(x, 1, 0, torch.int8)),
+    ("Invalid range: min_range 1 > max_range 0", lambda: qdq.dequantize(codes, 1, 0)),
+    ("Invalid range", lambda: round_trip(x[:0], 1, 0)),
+    ("input_min must be finite", lambda: round_trip(x, NAN, 1)),
+    ("input_max must be finite", lambda: round_trip(x, 0, [1, INF], axis=0)),
+    ("input_max must be finite in float32", lambda: round_trip(x, 0, 1e300)),
+    ("min_range must be finite", lambda: qdq.quantize(x, -INF, 0, torch.int8)),
+    ("max_range must be finite", lambda: qdq.dequantize(codes, 0, NAN)),
+    ("input_max is None", lambda: round_trip(x, -1)),
+    ("input_min is None", lambda: round_trip(x, range_given=True)),
+    ("num_bits", lambda: round_trip(x, num_bits=0)),
+    ("num_bits", lambda: round_trip(x, num_bits=62)),
+    ("num_bits", lambda: round_trip(x, num_bits=63, signed_input=False)),
+    ("num_bits", lambda: round_trip(x, num_bits=torch.tensor(-1))),
+    ("num_bits", lambda: round_trip(x, num_bits=torch.tensor([8]))),
+    ("round_mode", lambda: round_trip(x, round_mode="HALF_AWAY_FROM_ZERO")),
+    ("round_mode", lambda: quantize(round_mode="HALF_TO_EVEN")),
+    ("round_mode", lambda: quantize(mode="SCALED", round_mode="HALF_UP")),
+    ("round_mode", lambda: fake(x, 1.0, round_mode="nearest")),
+    ("'MIN_COMBINED', 'MIN_FIRST' or 'SCALED'", lambda: quantize(mode="scaled")),
+    ("'MIN_COMBINED', 'MIN_FIRST' or 'SCALED'", lambda: qdq.dequantize(codes, 0, 1, mode="")),
+    ("ensure_minimum_range", lambda: quantize(ensure_minimum_range=-1)),
+    ("ensure_minimum_range", lambda: quantize(ensure_minimum_range=NAN)),
+    ("axis", lambda: round_trip(x, axis=2)),
+    ("axis", lambda: round_trip(x, axis=-3)),
+    ("axis", lambda: round_trip(one, axis=0)),
+    ("block_size", lambda: round_trip(x, block_size=2)),
+    ("block_size", lambda: round_trip(x, axis=0, block_size=0)),
+    ("scale", lambda: fake(x, [1, 1, 1])),
+    ("scale", lambda: fake(x, [1, 1, 1], axis=0)),
+    ("scale", lambda: fake(x, [[1], [1]], axis=0)),
+    ("scale", lambda: fake(x, [1, 1], axis=1, block_size=2)),
+    ("zero_point", lambda: fake(x, 1, [0], axis=1)),
+    ("scale must be positive", lambda: fake(x, 0.0)),
+    ("scale must be positive", lambda: fake(x, 1e-50)),
+    ("scale must be positive", lambda: qdq.quantize_affine(x, [1, -1], axis=0)),
+    ("scale must be positive", lambda: qdq.dequantize_affine(codes, NAN)),
+    ("scale must be positive", lambda: verify(codes, x, INF)),
+    ("scale must be positive", lambda: fake(torch.ones(2000), [1] * 1999 + [0], axis=0)),
+    ("zero_point", lambda: qdq.quantize_affine(x, 1, 128)),
+    ("but got 100000", lambda: qdq.quantize_affine(x, 1, 100_000)),
+    ("zero_point", lambda: qdq.quantize_affine(x, 1, quant_min=1)),
+    ("zero_point", lambda: fake(x, 1, [0, 8], quant_min=-8, quant_max=7, axis=0)),
+    ("zero_point", lambda: qdq.dequantize_affine(codes.int(), 1, 2**31)),
+    ("zero_point", lambda: verify(codes.byte(), x, 1, -1)),
+    ("zero_point", lambda: fake(x, 1, 2**70)),
+    ("quant_min", lambda: qdq.quantize_affine(x, 1, dtype=torch.uint8, quant_min=-1)),
+    ("quant_max", lambda: fake(x, 1, quant_max=2**31)),
+    ("quant_min", lambda: fake(x, 1, quant_min=5, quant_max=4)),
+    ("table", lambda: qdq.table(codes, entries[:255])),
+    ("table", lambda: qdq.table(codes.short(), entries.short())),
+    ("layout", lambda: qdq.table(codes, entries, layout="onnx")),
+    ("layout", lambda: make_table(layout="onnx")),
+    ("input_scale", lambda: make_table(scale=0)),
+    ("input_scale", lambda: make_table(scale=[1, 2])),
+    ("input_zero_point", lambda: make_table(zero_point=128)),
+    ("output_zero_point", lambda: make_table(output_zero_point=1, dtype=torch.int16)),
+    ("fn", lambda: make_table(torch.sum)),
+    ("tolerance", lambda: verify(codes, x, tolerance=-1)),
+    ("tolerance", lambda: verify(codes, x, tolerance=NAN)),
+    ("reference", lambda: verify(codes, x.T)),
+    ("grad", lambda: ops._quantize_and_dequantize_backward(x[0], x, one, one, None, None)),
+    ("atol", lambda: qdq.testing.assert_dequantized_close(codes, x, 1, atol=-1)),
+    ("output_min", lambda: qdq.testing.table_tolerance(0, 1, 1, 0, torch.int8)),
+]
+
+BAD_TYPES = [
+    ("input", lambda: round_trip(codes)),
+    ("input", lambda: round_trip([1.0])),
+    ("input", lambda: fake(x.cfloat(), 1)),
+    ("input", lambda: fake(x.to_sparse(), 1)),
+    ("input", lambda: qdq.dequantize(codes.long(), 0, 1)),
+    ("input", lambda: qdq.dequantize_affine(x.bfloat16(), 1)),
+    ("input", lambda: verify(x, x)),
+    ("int_repr", lambda: qdq.dequantize(quantized_tensor(), 0, 1)),
+    ("int_repr", lambda: qdq.dequantize_affine(quantized_tensor(), 1)),
+    ("int_repr", lambda: quantize(torch.quint8)),
+    ("dtype", lambda: quantize(np.int8)),
+    ("dtype", lambda: qdq.quantize_affine(x, 1, 0, torch.float32)),
+    ("dtype", lambda: qdq.dequantize_affine(codes, 1, dtype=torch.int8)),
+    ("num_bits", lambda: round_trip(x, num_bits=torch.tensor(8.0))),
+    ("scale", lambda: fake(x, "0.5")),
+    ("scale", lambda: fake(x, None)),
+    ("scale", lambda: fake(x, True)),
+    ("scale", lambda: fake(x, 1j)),
+    ("scale", lambda: fake(x, [[1], [1, 2]])),
+    ("scale", lambda: fake(x, torch.tensor(True))),
+    ("zero_point", lambda: fake(x, 1, 0.5)),
+    ("zero_point", lambda: fake(x, 1, one)),
+    ("reference", lambda: verify(codes, codes)),
+    ("table", lambda: qdq.table(codes, entries.byte())),
+    ("input", lambda: qdq.table(codes.int(), entries.int())),
+    ("tosa", lambda: qdq.table(codes.byte(), entries.byte(), layout="tosa")),
+    ("tosa", lambda: make_table(dtype=torch.uint8, layout="tosa")),
+    ("dtype", lambda: make_table(dtype=torch.int32)),
+    ("input_zero_point", lambda: make_table(zero_point=one)),
+    ("fn", lambda: make_table("exp")),
+    ("fn", lambda: make_table(lambda points: 1.0)),
+]
+
+MISMATCHES = [
+    ("^Mismatch", lambda: verify(codes + 7, torch.tensor([[3, 3, 0], [3, -9.25, 3]]), 0.5, 1)),
+    ("^Mismatch", lambda: verify(x.half(), torch.tensor([[9, 0, 0], [0, 0, NAN]]), [1, 2], axis=0)),
+    ("^Mismatch", lambda: ops.numeric_verify(torch.tensor(2**31 - 1).int(), one)),
+]
+
+ERRORS = [
+    *((ValueError, *each) for each in BAD_VALUES),
+    *((TypeError, *each) for each in BAD_TYPES),
+    *((RuntimeError, *each) for each in MISMATCHES),
+]

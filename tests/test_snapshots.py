@@ -1,0 +1,139 @@
+"""Schemas and messages, word for word. EXPECTTEST_ACCEPT=1 rewrites them after a wanted change."""
+
+import pytest
+
+from error_table import ERRORS
+from op_table import OPS
+
+expecttest = pytest.importorskip("expecttest", reason="snapshots need expecttest")
+assert_expected_inline = expecttest.assert_expected_inline
+
+
+def test_schemas():
+    schemas = [str(getattr(op.packet, name)._schema) for op in OPS for name in op.packet]
+    assert_expected_inline(
+        "\n".join(schemas),
+        """\
+torch_qdq::quantize_and_dequantize(Tensor input, Tensor? input_min=None, Tensor? input_max=None, *, bool signed_input=True, int num_bits=8, bool? range_given=None, str round_mode="HALF_TO_EVEN", bool narrow_range=False, int? axis=None, int? block_size=None) -> Tensor
+torch_qdq::quantize_and_dequantize.tensor_bits(Tensor input, Tensor? input_min=None, Tensor? input_max=None, *, bool signed_input=True, Tensor num_bits, bool? range_given=None, str round_mode="HALF_TO_EVEN", bool narrow_range=False, int? axis=None, int? block_size=None) -> Tensor
+torch_qdq::quantize(Tensor input, Tensor min_range, Tensor max_range, ScalarType dtype, *, str mode="MIN_COMBINED", str round_mode="HALF_AWAY_FROM_ZERO", bool? narrow_range=None, int? axis=None, float ensure_minimum_range=0.01) -> (Tensor codes, Tensor output_min, Tensor output_max)
+torch_qdq::dequantize(Tensor input, Tensor min_range, Tensor max_range, *, str mode="MIN_COMBINED", bool? narrow_range=None, int? axis=None, ScalarType dtype=6) -> Tensor
+torch_qdq::quantize_affine(Tensor input, Tensor scale, Tensor? zero_point=None, ScalarType dtype=1, *, int? axis=None, int? block_size=None, int? quant_min=None, int? quant_max=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False) -> Tensor
+torch_qdq::dequantize_affine(Tensor input, Tensor scale, Tensor? zero_point=None, *, int? axis=None, int? block_size=None, ScalarType dtype=6) -> Tensor
+torch_qdq::fake_quantize_affine(Tensor input, Tensor scale, Tensor? zero_point=None, *, int quant_min=-128, int quant_max=127, int? axis=None, int? block_size=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False) -> Tensor
+torch_qdq::table(Tensor input, Tensor table, *, str layout="litert") -> Tensor
+torch_qdq::numeric_verify(Tensor input, Tensor reference, Tensor? scale=None, Tensor? zero_point=None, *, float tolerance=5., bool debug_mode=False, int? axis=None) -> Tensor""",
+    )
+
+
+def test_error_messages():
+    messages = []
+    for exception, _, call in ERRORS:
+        with pytest.raises(exception) as caught:
+            call()
+        messages.append(f"{exception.__name__}: {caught.value}")
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+ValueError: Invalid range: input_min 1 > input_max 0
+ValueError: Invalid range: input_min 2 > input_max 1
+ValueError: Invalid range: input_min 1.0000001 > input_max 1
+ValueError: Invalid range: min_range 1 > max_range 0
+ValueError: Invalid range: min_range 1 > max_range 0
+ValueError: Invalid range: input_min 1 > input_max 0
+ValueError: Invalid range: input_min must be finite in float32, but got nan
+ValueError: Invalid range: input_max must be finite in float32, but got inf
+ValueError: Invalid range: input_max must be finite in float32, but got inf
+ValueError: Invalid range: min_range must be finite in float32, but got -inf
+ValueError: Invalid range: max_range must be finite in float32, but got nan
+ValueError: a given range needs both input_min and input_max, but input_max is None
+ValueError: a given range needs both input_min and input_max, but input_min is None
+ValueError: num_bits must be in 1..61 for signed input, but got 0
+ValueError: num_bits must be in 1..61 for signed input, but got 62
+ValueError: num_bits must be in 1..62 for unsigned input, but got 63
+ValueError: num_bits must be in 1..61 for signed input, but got -1
+ValueError: num_bits must be 0-d, but got shape [1]
+ValueError: round_mode must be 'HALF_TO_EVEN' or 'HALF_UP', but got 'HALF_AWAY_FROM_ZERO'
+ValueError: round_mode must be 'HALF_AWAY_FROM_ZERO' for mode 'MIN_COMBINED', but got 'HALF_TO_EVEN'
+ValueError: round_mode must be 'HALF_AWAY_FROM_ZERO' or 'HALF_TO_EVEN', but got 'HALF_UP'
+ValueError: round_mode must be 'HALF_TO_EVEN', 'HALF_AWAY_FROM_ZERO' or 'HALF_UP', but got 'nearest'
+ValueError: mode must be 'MIN_COMBINED', 'MIN_FIRST' or 'SCALED', but got 'scaled'
+ValueError: mode must be 'MIN_COMBINED', 'MIN_FIRST' or 'SCALED', but got ''
+ValueError: ensure_minimum_range must be finite and not negative, but got -1
+ValueError: ensure_minimum_range must be finite and not negative, but got nan
+ValueError: axis must be in -2..1 for an input of shape [2, 3], but got 2
+ValueError: axis must be in -2..1 for an input of shape [2, 3], but got -3
+ValueError: axis must be None for a 0-d input, but got 0
+ValueError: block_size needs an axis to cut into blocks, but axis is None
+ValueError: block_size must be positive, but got 0
+ValueError: scale must be a single value when axis is None, but got shape [3]
+ValueError: scale must be 0-d or have shape [2], a value per index along axis 0 of [2, 3], but got shape [3]
+ValueError: scale must be 0-d or have shape [2], a value per index along axis 0 of [2, 3], but got shape [2, 1]
+ValueError: scale must be 0-d or have shape [2, 2], a value per block of 2 along axis 1 of [2, 3], but got shape [2]
+ValueError: zero_point must be 0-d or have shape [3], a value per index along axis 1 of [2, 3], but got shape [1]
+ValueError: scale must be positive and finite in float32, but got 0
+ValueError: scale must be positive and finite in float32, but got 0
+ValueError: scale must be positive and finite in float32, but got -1
+ValueError: scale must be positive and finite in float32, but got nan
+ValueError: scale must be positive and finite in float32, but got inf
+ValueError: scale must be positive and finite in float32, but got 0
+ValueError: zero_point must be within the codes -128..127, but got 128
+ValueError: zero_point must be within the codes -128..127, but got 100000
+ValueError: zero_point must be within the codes 1..127, but got 0
+ValueError: zero_point must be within the codes -8..7, but got 8
+ValueError: zero_point must be within the codes -2147483648..2147483647, but got 2147483648
+ValueError: zero_point must be within the codes 0..255, but got -1
+ValueError: zero_point must fit in 64 bits, but got 1180591620717411303424
+ValueError: quant_min must be within uint8's 0..255, but got -1
+ValueError: quant_max must be within int32's -2147483648..2147483647, but got 2147483648
+ValueError: quant_min must not exceed quant_max, but got 5 > 4
+ValueError: table must have shape [256] for int8 input, but got [255]
+ValueError: table must have shape [513] for int16 input, but got [256]
+ValueError: layout must be 'litert' or 'tosa', but got 'onnx'
+ValueError: layout must be 'litert' or 'tosa', but got 'onnx'
+ValueError: input_scale must be positive and finite in float32, but got 0
+ValueError: input_scale must be a single value, but got shape [2]
+ValueError: input_zero_point must be within the codes -128..127, but got 128
+ValueError: output_zero_point must be 0 for an int16 table, but got 1
+ValueError: fn must keep its argument's shape [256], but returned []
+ValueError: tolerance must be 0 or more, but got -1
+ValueError: tolerance must be 0 or more, but got nan
+ValueError: reference must have the input's shape [2, 3], but got [3, 2]
+ValueError: grad must have the input's shape [2, 3], but got [3]
+ValueError: atol must be 0 or more, but got -1
+ValueError: Invalid range: output_min and output_max must be finite and in order, but got 1 and 0
+TypeError: input must be float16, bfloat16, float32 or float64, but got int8
+TypeError: input must be a tensor, but got list
+TypeError: input must be float16, bfloat16, float32 or float64, but got complex64
+TypeError: input must be a strided tensor, but got layout Sparse
+TypeError: input must be uint8, int8, uint16, int16 or int32, but got int64
+TypeError: input must be uint8, int8, uint16, int16, int32 or float16, but got bfloat16
+TypeError: input must be uint8, int8, uint16, int16, int32 or float16, but got float32
+TypeError: input must be uint8, int8, uint16, int16 or int32, but got qint8. Codes are plain integers here; int_repr() gives those of a quantized tensor
+TypeError: input must be uint8, int8, uint16, int16, int32 or float16, but got qint8. Codes are plain integers here; int_repr() gives those of a quantized tensor
+TypeError: dtype must be uint8, int8, uint16, int16 or int32, but got quint8. Codes are plain integers here; int_repr() gives those of a quantized tensor
+TypeError: dtype must be a torch.dtype, but got <class 'numpy.int8'>
+TypeError: dtype must be uint8, int8, uint16, int16 or int32, but got float32
+TypeError: dtype must be float16, bfloat16, float32 or float64, but got int8
+TypeError: num_bits must be uint8, int8, uint16, int16, int32 or int64, but got float32
+TypeError: scale must be a tensor, a number, or a list or array of real numbers, but got '0.5'
+TypeError: scale must be a tensor, a number, or a list or array of real numbers, but got None
+TypeError: scale must be a tensor, a number, or a list or array of real numbers, but got True
+TypeError: scale must be a tensor, a number, or a list or array of real numbers, but got 1j
+TypeError: scale must be a tensor, a number, or a list or array of real numbers, but got [[1], [1, 2]]
+TypeError: scale must be float16, bfloat16, float32, float64, uint8, int8, uint16, int16, int32 or int64, but got bool
+TypeError: zero_point must be a tensor, a number, or a list or array of integers, but got 0.5
+TypeError: zero_point must be uint8, int8, uint16, int16, int32 or int64, but got float32
+TypeError: reference must be float16, bfloat16, float32 or float64, but got int8
+TypeError: table must be int8, but got uint8
+TypeError: input must be uint8, int8 or int16, but got int32
+TypeError: input with layout 'tosa' must be int8 or int16, but got uint8
+TypeError: dtype with layout 'tosa' must be int8 or int16, but got uint8
+TypeError: dtype must be uint8, int8 or int16, but got torch.int32
+TypeError: input_zero_point must be an integer, but got 1.0
+TypeError: fn must be callable, but got 'exp'
+TypeError: fn must return a tensor of real numbers, but returned float
+RuntimeError: Mismatch in 2 of 6 elements; the worst is at index [1, 1]: code 7 dequantizes to 3, the reference is -9.25, and the limit on their difference is 2.5
+RuntimeError: Mismatch in 2 of 6 elements; the worst is at index [1, 2]: code 0 dequantizes to 0, the reference is nan, and the limit on their difference is 10
+RuntimeError: Mismatch in 1 of 1 elements; the worst is at index []: code 2147483647 dequantizes to 2147483648, the reference is 1, and the limit on their difference is 5""",
+    )
