@@ -1,0 +1,52 @@
+# Each target sets up what it needs in .venv. `make test TORCH=2.11.0` picks another torch.
+TORCH ?= 2.13.0
+PYTHON ?= python3
+
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
+NATIVE_SOURCES := $(shell find torch_qdq/csrc -type f)
+TORCH_READY := $(VENV)/torch-$(TORCH).ready
+BUILT := torch_qdq/_built_for.txt
+
+.PHONY: build demo test bench lint format clean
+
+build: $(BUILT)
+
+demo: build
+	$(VENV)/bin/python examples/digits.py
+
+test: build
+	$(VENV)/bin/python -m pytest $(ARGS)
+
+bench: build
+	$(VENV)/bin/python bench/cpu.py $(ARGS)
+
+CXX_FILES = $(shell find torch_qdq tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+lint: build
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	@$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	$(VENV)/bin/mypy
+
+format: build
+	$(VENV)/bin/ruff check --fix .
+	$(VENV)/bin/ruff format .
+	@$(VENV)/bin/clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info torch_qdq/_C*.so $(BUILT)
+
+$(TORCH_READY):
+	$(PYTHON) -m venv $(VENV)
+	rm -f $(VENV)/torch-*.ready
+	@echo "Installing torch $(TORCH) in $(VENV)"
+	$(PIP_INSTALL) "torch==$(TORCH)" numpy "setuptools>=77" ninja
+	touch $@
+
+$(BUILT): $(TORCH_READY) setup.py pyproject.toml $(NATIVE_SOURCES)
+	@echo "Building torch_qdq; the first time takes a few minutes"
+	$(PIP_INSTALL) --no-build-isolation --editable ".[demo,test,lint]"
+	$(VENV)/bin/python -m torch_qdq
+	touch $@
