@@ -1,0 +1,19 @@
+"""The Python examples in the README and docs run, each page from top to bottom."""
+
+import re
+
+import pytest
+
+from support import ROOT
+
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = {
+    page.name: examples
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    if (examples := EXAMPLE.findall(page.read_text(encoding="utf-8")))
+}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_examples(page):
+    exec(compile("\n".join(PAGES[page]), page, "exec"), {})
