@@ -3,15 +3,19 @@ TORCH ?= 2.13.0
 PYTHON ?= python3
 
 VENV := .venv
-export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 NATIVE_SOURCES := $(shell find torch_qdq/csrc -type f)
 TORCH_READY := $(VENV)/torch-$(TORCH).ready
-BUILT := torch_qdq/_built_for.txt
+BUILT := $(VENV)/built
 
-.PHONY: build demo test bench lint format clean
+.PHONY: venv build demo test bench gpu-check lint format clean
+
+# For ninja, which the build and torch.compile look for on PATH.
+build demo test bench lint format: export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 build: $(BUILT)
+
+venv: $(TORCH_READY)
 
 demo: build
 	$(VENV)/bin/python examples/digits.py
@@ -21,6 +25,10 @@ test: build
 
 bench: build
 	$(VENV)/bin/python bench/cpu.py $(ARGS)
+
+# Uses the Python and torch that are already there, and no network.
+gpu-check:
+	PYTHON="$(PYTHON)" bash tests/gpu_check.sh
 
 CXX_FILES = $(shell find torch_qdq tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
@@ -36,7 +44,7 @@ format: build
 	@$(VENV)/bin/clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info torch_qdq/_C*.so $(BUILT)
+	rm -rf $(VENV) build dist *.egg-info torch_qdq/_C*.so torch_qdq/_built_for.txt
 
 $(TORCH_READY):
 	$(PYTHON) -m venv $(VENV)

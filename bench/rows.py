@@ -19,13 +19,13 @@ class Row:
     peer: Call | None = None  # torch's fake quantize, at the same granularity.
 
 
-def _torch_per_tensor(x: Tensor) -> Tensor:
+def torch_per_tensor(x: Tensor) -> Tensor:
     return torch.fake_quantize_per_tensor_affine(x, 3 / 127, 0, -128, 127)
 
 
-def _torch_per_channel(x: Tensor, axis: int) -> Call:
-    scale = torch.full((x.size(axis),), 3 / 127)
-    zero_point = torch.zeros(x.size(axis), dtype=torch.int32)
+def torch_per_channel(x: Tensor, axis: int) -> Call:
+    scale = torch.full((x.size(axis),), 3 / 127, device=x.device)
+    zero_point = torch.zeros_like(scale, dtype=torch.int32)
     return partial(torch.fake_quantize_per_channel_affine, x, scale, zero_point, axis, -128, 127)
 
 
@@ -37,7 +37,7 @@ def _reshaped(x: Tensor, *inner: int) -> Tensor:
 def _quantize_and_dequantize_rows(x: Tensor) -> Iterator[Row]:
     op = qdq.quantize_and_dequantize
     for name, data in ("given", x), ("given, bfloat16", x.bfloat16()), ("given, float16", x.half()):
-        yield Row(name, partial(op, data, -3.0, 3.0), data.neg, partial(_torch_per_tensor, data))
+        yield Row(name, partial(op, data, -3.0, 3.0), data.neg, partial(torch_per_tensor, data))
     yield Row("observed", partial(op, x), x.neg)
 
     images = _reshaped(x, 16, 16, 64).permute(0, 3, 1, 2)
@@ -50,7 +50,7 @@ def _quantize_and_dequantize_rows(x: Tensor) -> Iterator[Row]:
     ]:
         bound = torch.full((data.size(axis),), 3.0)
         given = partial(op, data, -bound, bound, axis=axis)
-        yield Row(f"given, {name}", given, data.neg, _torch_per_channel(data, axis))
+        yield Row(f"given, {name}", given, data.neg, torch_per_channel(data, axis))
         yield Row(f"observed, {name}", partial(op, data, axis=axis), data.neg)
     yield Row("observed, blocks of 32", partial(op, x, axis=1, block_size=32), x.neg)
 
@@ -66,7 +66,7 @@ def _training_rows(x: Tensor) -> Iterator[Row]:
         "quantize_and_dequantize, given",
         lambda: torch.autograd.grad(qdq.quantize_and_dequantize(weight, -3.0, 3.0), weight, grad),
         floor,
-        lambda: torch.autograd.grad(_torch_per_tensor(weight), weight, grad),
+        lambda: torch.autograd.grad(torch_per_tensor(weight), weight, grad),
     )
     yield Row(
         "fake_quantize_affine, learned scale per row",
@@ -86,13 +86,13 @@ def _other_rows(x: Tensor) -> Iterator[Row]:
         "fake_quantize_affine",
         partial(qdq.fake_quantize_affine, x, 3 / 127),
         x.neg,
-        partial(_torch_per_tensor, x),
+        partial(torch_per_tensor, x),
     )
     yield Row(
         "fake_quantize_affine, per column",
         partial(qdq.fake_quantize_affine, x, scale, axis=1),
         x.neg,
-        _torch_per_channel(x, 1),
+        torch_per_channel(x, 1),
     )
     yield Row("quantize_affine", partial(qdq.quantize_affine, x, 3 / 127), to_codes)
     yield Row(

@@ -18,9 +18,9 @@ def _seeded_and_threads_restored():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run tests that compile the package")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("compiles for minutes; pass --slow to run it")
+        pytest.skip("takes minutes or gigabytes; pass --slow to run it")

@@ -96,6 +96,7 @@ BAD_VALUES = [
     ("tolerance", lambda: verify(codes, x, tolerance=NAN)),
     ("reference", lambda: verify(codes, x.T)),
     ("grad", lambda: ops._quantize_and_dequantize_backward(x[0], x, one, one, None, None)),
+    ("scale is on the meta device", lambda: fake(x, one.to("meta"))),
     ("atol", lambda: qdq.testing.assert_dequantized_close(codes, x, 1, atol=-1)),
     ("output_min", lambda: qdq.testing.table_tolerance(0, 1, 1, 0, torch.int8)),
 ]

@@ -34,6 +34,8 @@ SMALL = {
 LARGE = {
     "long_tensor": ((100_003,), {}, None),
     "few_long_rows": ((3, 70_001), {"axis": 0}, None),
+    "rows_of_one_large_team": ((9, 8001), {"axis": 0}, None),
+    "rows_that_a_team_revisits": ((3, 40_001), {"axis": 0}, None),
     "many_rows": ((301, 257), {"axis": 0}, None),
     "rows_of_nine": ((8001, 9), {"axis": 0}, None),
     "many_columns": ((301, 257), {"axis": 1}, None),

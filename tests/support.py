@@ -18,6 +18,11 @@ INF = float("inf")
 NAN = float("nan")
 
 
+def thread_counts(device):
+    """CPU threads mean nothing to the CUDA kernels, on a GPU or in the shim."""
+    return (1, 2, 5) if device.type == "cpu" and native.cpu_kernels != "cuda shim" else (1,)
+
+
 def dtype_name(dtype):
     return str(dtype).removeprefix("torch.")
 

@@ -5,7 +5,7 @@ import torch
 
 import torch_qdq as qdq
 from golden_cases import CASES, decode
-from support import MEMORY_LAYOUTS, assert_same_bits, map_tensors, to_device
+from support import MEMORY_LAYOUTS, assert_same_bits, map_tensors, thread_counts, to_device
 
 
 def cases(keep):
@@ -33,7 +33,7 @@ def test_all_cases_are_present():
 
 @cases(lambda case: case["op"] != "make_table")
 def test_op(case, device):
-    for threads in 1, 2:
+    for threads in thread_counts(device)[:2]:
         torch.set_num_threads(threads)
         for name, lay_out in MEMORY_LAYOUTS.items():
             args = map_tensors(lay_out, to_device(decode(case, "args"), device))

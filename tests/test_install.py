@@ -1,5 +1,6 @@
 """Importing a build that does not fit, and installing outside the checkout."""
 
+import os
 import shutil
 import site
 import subprocess
@@ -49,7 +50,9 @@ def test_main_says_what_was_built():
 
 
 def run(*command, cwd):
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    # The CUDA kernels would only add minutes.
+    environment = os.environ | {"TORCH_QDQ_CUDA": "0"}
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout
 

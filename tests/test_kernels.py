@@ -7,14 +7,12 @@ import reference
 import torch_qdq as qdq
 from layout_table import LARGE, SMALL, each_layout, samples_in
 from op_table import DIFFERENTIABLE_OPS, each_op, each_op_and_dtype, random_data
-from support import assert_gradients_match, assert_same_bits, gradients
-
-THREAD_COUNTS = (1, 2, 5)
+from support import assert_gradients_match, assert_same_bits, gradients, thread_counts
 
 
 def check_forward(op, sample, device):
     expected = sample(op.reference)
-    for threads in THREAD_COUNTS:
+    for threads in thread_counts(device):
         torch.set_num_threads(threads)
         assert_same_bits(sample.to(device)(op.function), expected, f"{sample}, {threads} threads")
     torch.set_num_threads(1)
@@ -25,7 +23,7 @@ def check_backward(op, sample, device):
     output = tracked(op.function)
     grad = torch.randn(output.shape).to(output.dtype)
     results = []
-    for threads in THREAD_COUNTS:
+    for threads in thread_counts(device):
         torch.set_num_threads(threads)
         results.append(gradients(output, tracked.args, grad.to(device)))
     torch.set_num_threads(1)

@@ -8,6 +8,14 @@ import torch_qdq
 from torch_qdq._extension import native
 
 
+def _describe_cuda() -> str:
+    if not native.has_cuda:
+        return "not built"
+    if not torch.cuda.is_available():
+        return "built, but no GPU is visible"
+    return f"built, on {torch.cuda.get_device_name()}"
+
+
 def main() -> None:
     facts = {
         "torch_qdq": torch_qdq.__version__,
@@ -15,7 +23,7 @@ def main() -> None:
         "library": native.__file__,
         "CPU kernels": native.cpu_kernels,
         "CPU threads": torch.get_num_threads(),
-        "CUDA kernels": "not built",
+        "CUDA kernels": _describe_cuda(),
     }
     for name, value in facts.items():
         print(f"{name:<14}{value}")

@@ -2,8 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include "cpu/launch.h"
-#include "cpu/parameters.h"
+#include "core/storage.h"
 
 namespace qdq {
 namespace {
@@ -22,6 +21,25 @@ bool have_same_memory_order(const at::Tensor& a, const at::Tensor& b) {
 
 } // namespace
 
+void check_tensor(const char* name, const at::Tensor& tensor) {
+  TORCH_CHECK_TYPE(tensor.defined(), name, " must be a tensor, but got None");
+  TORCH_CHECK_TYPE(
+      !tensor.is_nested(), name,
+      " must be a strided tensor, but got a nested one");
+  TORCH_CHECK_TYPE(
+      tensor.layout() == c10::kStrided, name,
+      " must be a strided tensor, but got layout ", tensor.layout());
+  check_device(name, tensor);
+}
+
+void check_parameter_device(NamedTensor parameter, const at::Tensor& input) {
+  const auto& [name, tensor] = parameter;
+  TORCH_CHECK_VALUE(
+      tensor.is_cpu() || tensor.device() == input.device(), name,
+      " must be on the CPU or on the input's device, ", input.device(),
+      ", but is on ", tensor.device());
+}
+
 void check_input(
     const at::Tensor& input, DTypeList allowed, DTypeList also_allowed) {
   check_tensor("input", input);
@@ -38,48 +56,77 @@ Call::Call(
   operands_.first.constant = 1; // The default scale.
 }
 
-NamedParameter Call::parameter(
+Call::Given Call::parameter(
     NamedTensor given, DTypeList allowed, DTypeList also_allowed) {
   const auto& [name, tensor] = given;
   check_tensor(name, tensor);
+  check_parameter_device(given, grouping_.input());
   check_dtype(name, tensor.scalar_type(), allowed, also_allowed);
   grouping_.check_parameter_shape(name, tensor);
 
-  Parameter values{
-      .dtype = kernel_dtype(tensor.scalar_type()), .per_group = true};
-  if (tensor.numel() == 1) {
-    values.data = tensor.const_data_ptr();
+  const bool per_group = tensor.numel() != 1;
+  at::Tensor ordered = per_group ? grouping_.in_group_order(tensor) : tensor;
+  const Parameter values{
+      ordered.const_data_ptr(), kernel_dtype(tensor.scalar_type()), per_group};
+  if (!per_group && is_on_host(tensor)) {
     Parameter shared;
-    cpu::read_parameter(values, 0, 1, &shared.constant);
-    return {name, shared};
+    visit_any(values.dtype, [&]<class Stored>() {
+      shared.constant = load<double>(static_cast<const Stored*>(values.data));
+    });
+    return {{name, shared}, {}};
   }
-  values.data = kept_alive_.emplace_back(grouping_.in_group_order(tensor))
-                    .const_data_ptr();
-  return {name, values, tensor.sizes()};
+  return {{name, values, tensor.sizes()}, std::move(ordered)};
+}
+
+Parameter Call::for_kernel(const Given& given, Rule rule) {
+  Parameter values = given.values;
+  if (given.is_checked_by_kernel()) {
+    operands_.rule = rule;
+  }
+  if (given.tensor.defined()) {
+    kept_alive_.push_back(moved_to(grouping_.input().device(), given.tensor));
+    values.data = kept_alive_.back().const_data_ptr();
+  }
+  return values;
 }
 
 void Call::set_range(NamedTensor lo, NamedTensor hi, c10::ScalarType floats) {
-  const NamedParameter lows = parameter(lo, kFloats, kIntegers);
-  const NamedParameter highs = parameter(hi, kFloats, kIntegers);
-  check_range(lows, highs, kernel_dtype(floats));
-  operands_.first = lows.values;
-  operands_.second = highs.values;
+  const Given lows = parameter(lo, kFloats, kIntegers);
+  const Given highs = parameter(hi, kFloats, kIntegers);
+  // A host bound whose partner is on a GPU is checked against itself.
+  if (!lows.is_checked_by_kernel() || !highs.is_checked_by_kernel()) {
+    check_range(
+        lows.is_checked_by_kernel() ? highs : lows,
+        highs.is_checked_by_kernel() ? lows : highs, kernel_dtype(floats));
+  }
+  operands_.first = for_kernel(lows, Rule::Range);
+  operands_.second = for_kernel(highs, Rule::Range);
 }
 
 void Call::set_scale(const OptionalTensor& scale, c10::ScalarType floats) {
-  if (scale) {
-    const auto scales = parameter({"scale", *scale}, kFloats, kIntegers);
-    check_scale(scales, kernel_dtype(floats));
-    operands_.first = scales.values;
+  if (!scale) {
+    return;
   }
+  const Given scales = parameter({"scale", *scale}, kFloats, kIntegers);
+  if (!scales.is_checked_by_kernel()) {
+    check_scale(scales, kernel_dtype(floats));
+  }
+  operands_.first = for_kernel(scales, Rule::Affine);
 }
 
 void Call::set_zero_point(const OptionalTensor& zero_point, CodeRange codes) {
-  const NamedParameter zero_points = is_given(zero_point)
+  const Given zero_points = is_given(zero_point)
       ? parameter({"zero_point", *zero_point}, kIntegers, {})
-      : NamedParameter{"zero_point", {}};
-  check_zero_point(zero_points, codes);
-  operands_.second = zero_points.values;
+      : Given{{"zero_point", {}}, {}};
+  if (!zero_points.is_checked_by_kernel()) {
+    check_zero_point(zero_points, codes);
+  }
+  operands_.second = for_kernel(zero_points, Rule::Affine);
+  operands_.zero_points = codes;
+}
+
+void Call::set_device_num_bits(const at::Tensor& num_bits) {
+  operands_.num_bits = parameter({"num_bits", num_bits}, kIntegers, {}).values;
 }
 
 void Call::set_other(NamedTensor other, DTypeList allowed) {
@@ -90,6 +137,10 @@ void Call::set_other(NamedTensor other, DTypeList allowed) {
   TORCH_CHECK_VALUE(
       tensor.sizes() == input.sizes(), name, " must have the input's shape ",
       input.sizes(), ", but got ", tensor.sizes());
+  TORCH_CHECK_VALUE(
+      tensor.device() == input.device(), name,
+      " must be on the input's device, ", input.device(), ", but is on ",
+      tensor.device());
   const at::Tensor& aligned = kept_alive_.emplace_back(
       have_same_memory_order(input, tensor)
           ? tensor
@@ -121,7 +172,7 @@ void Call::run(const Op& op) {
   operands_.layout = needs_groups || groups_differ()
       ? grouping_.layout()
       : Layout::per_tensor(grouping_.input().numel());
-  cpu::launch(op, operands_);
+  launch(grouping_.input().device(), op, operands_);
 }
 
 at::Tensor Call::run_and_sum(const Op& op) {

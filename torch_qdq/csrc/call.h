@@ -6,6 +6,7 @@
 
 #include "checks.h"
 #include "core/ops.h"
+#include "device.h"
 #include "grouping.h"
 #include "value_checks.h"
 
@@ -21,6 +22,12 @@ struct NamedTensor {
   const char* name;
   const at::Tensor& tensor;
 };
+
+// Checks that kernels can take the tensor's layout and device.
+void check_tensor(const char* name, const at::Tensor& tensor);
+
+// Parameters may be on the CPU or on the input's device.
+void check_parameter_device(NamedTensor parameter, const at::Tensor& input);
 
 void check_input(
     const at::Tensor& input, DTypeList allowed, DTypeList also_allowed = {});
@@ -38,6 +45,8 @@ class Call {
   void set_scale(const OptionalTensor& scale, c10::ScalarType floats);
   void set_zero_point(const OptionalTensor& zero_point, CodeRange codes);
 
+  void set_device_num_bits(const at::Tensor& num_bits);
+
   // A second operand with the input's shape.
   void set_other(NamedTensor other, DTypeList allowed);
 
@@ -51,8 +60,17 @@ class Call {
   at::Tensor run_and_sum(const Op& op);
 
  private:
-  NamedParameter parameter(
-      NamedTensor given, DTypeList allowed, DTypeList also_allowed);
+  // A parameter where the caller put it, with its values in group order.
+  struct Given : NamedParameter {
+    at::Tensor tensor; // Undefined for a constant.
+
+    bool is_checked_by_kernel() const {
+      return tensor.defined() && !is_on_host(tensor);
+    }
+  };
+
+  Given parameter(NamedTensor given, DTypeList allowed, DTypeList also_allowed);
+  Parameter for_kernel(const Given& given, Rule rule);
 
   bool groups_differ() const {
     return operands_.first.per_group || operands_.second.per_group;

@@ -8,19 +8,6 @@
 
 namespace qdq {
 
-void check_tensor(const char* name, const at::Tensor& tensor) {
-  TORCH_CHECK_TYPE(tensor.defined(), name, " must be a tensor, but got None");
-  TORCH_CHECK_TYPE(
-      !tensor.is_nested(), name,
-      " must be a strided tensor, but got a nested one");
-  TORCH_CHECK_TYPE(
-      tensor.layout() == c10::kStrided, name,
-      " must be a strided tensor, but got layout ", tensor.layout());
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      tensor.is_cpu(), name, " is on ", tensor.device(),
-      ", but torch_qdq has kernels for the CPU only");
-}
-
 at::Tensor densified(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() ? tensor : tensor.clone();
 }

@@ -7,9 +7,6 @@
 
 namespace qdq {
 
-// Checks that kernels can take the tensor's layout and device.
-void check_tensor(const char* name, const at::Tensor& tensor);
-
 // The tensor itself if its elements fill a piece of memory, else such a copy.
 at::Tensor densified(const at::Tensor& tensor);
 

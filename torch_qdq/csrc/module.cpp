@@ -4,6 +4,12 @@
 #include "cpu/kernels.h"
 #include "cpu/runtime.h"
 
+#ifdef QDQ_WITH_CUDA
+constexpr bool kHasCuda = true;
+#else
+constexpr bool kHasCuda = false;
+#endif
+
 // Spelled out because PyMODINIT_FUNC does not export on every platform.
 extern "C" __attribute__((visibility("default"))) PyObject* PyInit__C() {
   static PyModuleDef definition = {
@@ -20,7 +26,7 @@ extern "C" __attribute__((visibility("default"))) PyObject* PyInit__C() {
   const char* kernels = qdq::cpu::active_kernels().name;
   if (module &&
       (PyModule_AddStringConstant(module, "cpu_kernels", kernels) < 0 ||
-       PyModule_AddIntConstant(module, "has_cuda", false) < 0)) {
+       PyModule_AddIntConstant(module, "has_cuda", kHasCuda) < 0)) {
     Py_CLEAR(module);
   }
   return module;

@@ -20,10 +20,12 @@ void define_op(
     torch::Library& library,
     const char* schema,
     Kernel kernel,
-    torch::CppFunction autograd) {
+    torch::CppFunction autograd,
+    std::vector<at::Tag> tags = {}) {
   const std::string_view text = schema;
   const std::string name(text.substr(0, text.find('(')));
-  library.def(schema, {at::Tag::pt2_compliant_tag});
+  tags.push_back(at::Tag::pt2_compliant_tag);
+  library.def(schema, std::as_const(tags));
   library.impl(
       name.c_str(), c10::DispatchKey::CompositeExplicitAutograd, kernel);
   library.impl(name.c_str(), c10::DispatchKey::Autograd, std::move(autograd));

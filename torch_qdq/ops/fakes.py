@@ -4,6 +4,7 @@ Arguments are checked in one place, the real kernel, so a bad one raises when th
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +13,22 @@ from torch import Tensor
 from torch_qdq.ops.library import library, ops
 
 
+def _run(fake: Callable[..., Any], op: torch._ops.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    # One meta argument brings a call here, and a real input would get uninitialised memory back.
+    names = (argument.name for argument in op._schema.arguments)
+    given = dict(zip(names, args, strict=False)) | kwargs
+    for name, value in given.items():
+        if isinstance(value, Tensor) and value.is_meta and not given["input"].is_meta:
+            raise ValueError(
+                f"{name} is on the meta device, but input is on {given['input'].device}"
+            )
+    return fake(*args, **kwargs)
+
+
 def _fake_of(*overloads: torch._ops.OpOverload) -> Callable[[Callable[..., Any]], None]:
     def register(fake: Callable[..., Any]) -> None:
         for overload in overloads:
-            torch.library.register_fake(overload, fake, lib=library)
+            torch.library.register_fake(overload, partial(_run, fake, overload), lib=library)
 
     return register
 

@@ -21,6 +21,8 @@ struct Formula {
   static constexpr bool kSums = false;
   // The first two fields of each Group are outputs too.
   static constexpr bool kReportsRange = false;
+  // It has a BitWidth `width`, which a kernel may have to read from memory.
+  static constexpr bool kHasBitWidth = false;
 };
 
 template <class V>
@@ -38,6 +40,28 @@ struct Signature {
   using Output = O;
   using Other = X;
   using Carrier = C;
+};
+
+// How the parts of a reduction merge.
+struct Lower {
+  template <class V>
+  QDQ_INLINE V operator()(V a, V b) const {
+    return at_most(a, b);
+  }
+};
+
+struct Higher {
+  template <class V>
+  QDQ_INLINE V operator()(V a, V b) const {
+    return at_least(a, b);
+  }
+};
+
+struct Plus {
+  template <class V>
+  QDQ_INLINE V operator()(V a, V b) const {
+    return a + b;
+  }
 };
 
 // Widens lo..hi to take in x, unless x is not finite. Both start at zero.

@@ -21,6 +21,9 @@ struct DTypes {
   DType output = DType::Float32;
 };
 
+// How a kernel checks parameters that the host cannot see.
+enum class Rule { None, Range, Affine };
+
 struct Operands {
   Layout layout;
   DTypes dtypes;
@@ -29,6 +32,9 @@ struct Operands {
   void* output = nullptr;
   Parameter first;
   Parameter second;
+  Parameter num_bits; // If on a GPU, for Formula::kHasBitWidth.
+  Rule rule = Rule::None;
+  CodeRange zero_points = {0, 0}; // Those that Rule::Affine allows.
   double* sums = nullptr; // One per group, for Formula::kSums.
   float* lows = nullptr; // One per group, for Formula::kReportsRange.
   float* highs = nullptr;

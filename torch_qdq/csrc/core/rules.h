@@ -17,17 +17,10 @@ QDQ_INLINE bool is_valid_scale(T scale) {
   return is_finite(scale) & (scale > 0);
 }
 
-QDQ_INLINE bool is_valid_zero_point(double zero_point, CodeRange codes) {
-  return (double(codes.min) <= zero_point) & (zero_point <= double(codes.max));
-}
-
-// TensorFlow's limits.
-QDQ_INLINE int64_t most_bits(bool is_signed) {
-  return is_signed ? 61 : 62;
-}
-
-QDQ_INLINE bool is_valid_num_bits(int64_t num_bits, bool is_signed) {
-  return 1 <= num_bits && num_bits <= most_bits(is_signed);
+// T must hold the codes exactly.
+template <class T>
+QDQ_INLINE bool is_valid_zero_point(T zero_point, CodeRange codes) {
+  return (T(codes.min) <= zero_point) & (zero_point <= T(codes.max));
 }
 
 } // namespace qdq

@@ -68,13 +68,6 @@ class Launch {
   }
 
  private:
-  static constexpr auto kLower = [](Carrier a, Carrier b) {
-    return at_most(a, b);
-  };
-  static constexpr auto kHigher = [](Carrier a, Carrier b) {
-    return at_least(a, b);
-  };
-
   void run_observing() const {
     if (schedule_.slices() == 1) {
       for_each_task([&](const Task& task, Slots<Carrier>& slots) {
@@ -91,8 +84,8 @@ class Launch {
       highs.put(task, slots.second);
     });
     for_each_task([&](const Task& task, Slots<Carrier>& slots) {
-      lows.merge_into(slots.first, task.groups, kLower);
-      highs.merge_into(slots.second, task.groups, kHigher);
+      lows.merge_into(slots.first, task.groups, Lower{});
+      highs.merge_into(slots.second, task.groups, Higher{});
       apply(task, slots);
     });
   }
@@ -112,7 +105,7 @@ class Launch {
       apply_and_sum(task, slots);
       sums.put(task, slots.sums);
     });
-    sums.merge_into(operands_.sums, {0, groups}, std::plus{});
+    sums.merge_into(operands_.sums, {0, groups}, Plus{});
   }
 
   template <class Body>
@@ -138,8 +131,8 @@ class Launch {
     schedule_.for_each_tile(task, [&](const Tile& tile) {
       loops_.observe(operands_, tile, slots);
     });
-    schedule_.contract(task, slots.first, kLower);
-    schedule_.contract(task, slots.second, kHigher);
+    schedule_.contract(task, slots.first, Lower{});
+    schedule_.contract(task, slots.second, Higher{});
   }
 
   void apply(const Task& task, Slots<Carrier>& slots) const {
@@ -155,7 +148,7 @@ class Launch {
     read_parameters(task, slots);
     std::fill_n(slots.sums, task.slot_count + kMostLanes, 0);
     apply(task, slots);
-    schedule_.contract(task, slots.sums, std::plus{});
+    schedule_.contract(task, slots.sums, Plus{});
   }
 
   const Op& op_;

@@ -112,7 +112,8 @@ TORCH_LIBRARY_FRAGMENT(torch_qdq, library) {
       "numeric_verify(Tensor input, Tensor reference, Tensor? scale=None, "
       "Tensor? zero_point=None, *, float tolerance=5.0, bool debug_mode=False, "
       "int? axis=None) -> Tensor",
-      TORCH_FN(numeric_verify), with_gradient());
+      TORCH_FN(numeric_verify), with_gradient(),
+      {at::Tag::cudagraph_unsafe}); // It waits for the GPU in order to raise.
 }
 
 } // namespace qdq

@@ -1,31 +1,48 @@
 #include "call.h"
-#include "core/rules.h"
 #include "registration.h"
 
 namespace qdq {
 namespace {
 
+void set_num_bits(Call&, BitWidth& width, int64_t num_bits) {
+  width.num_bits = num_bits;
+  TORCH_CHECK_VALUE(
+      width.is_valid(), "num_bits must be in 1..", width.most_bits(), " for ",
+      width.is_signed ? "signed" : "unsigned", " input, but got ", num_bits);
+}
+
+void set_num_bits(Call& call, BitWidth& width, const at::Tensor& num_bits) {
+  check_tensor("num_bits", num_bits);
+  check_dtype("num_bits", num_bits.scalar_type(), kCodes, {c10::kLong});
+  TORCH_CHECK_VALUE(
+      num_bits.dim() == 0, "num_bits must be 0-d, but got shape ",
+      num_bits.sizes());
+  if (is_on_host(num_bits)) {
+    set_num_bits(call, width, num_bits.item<int64_t>());
+  } else {
+    call.set_device_num_bits(num_bits);
+  }
+}
+
+template <class Bits>
 at::Tensor quantize_and_dequantize(
     const at::Tensor& input,
     const OptionalTensor& input_min,
     const OptionalTensor& input_max,
     bool signed_input,
-    int64_t num_bits,
+    Bits num_bits,
     std::optional<bool> range_given,
     std::string_view round_mode,
     bool narrow_range,
     std::optional<int64_t> axis,
     std::optional<int64_t> block_size) {
   check_input(input, kFloats);
-  TORCH_CHECK_VALUE(
-      is_valid_num_bits(num_bits, signed_input), "num_bits must be in 1..",
-      most_bits(signed_input), " for ", signed_input ? "signed" : "unsigned",
-      " input, but got ", num_bits);
-  const CodeRange codes = codes_of_width(num_bits, signed_input, narrow_range);
   const Rounding rounding =
       parse_choice("round_mode", round_mode, {kHalfToEven, kHalfUp});
 
   Call call(input, axis, block_size);
+  BitWidth width{0, signed_input, narrow_range};
+  set_num_bits(call, width, num_bits);
   at::Tensor output = call.new_output(input.scalar_type());
   if (range_given.value_or(is_given(input_min) || is_given(input_max))) {
     TORCH_CHECK_VALUE(
@@ -35,32 +52,11 @@ at::Tensor quantize_and_dequantize(
     call.set_range(
         {"input_min", *input_min}, {"input_max", *input_max},
         input.scalar_type());
-    call.run(QuantizeAndDequantize<Range::Given>{{}, codes, rounding});
+    call.run(QuantizeAndDequantize<Range::Given>{{}, width, rounding});
   } else {
-    call.run(QuantizeAndDequantize<Range::Observed>{{}, codes, rounding});
+    call.run(QuantizeAndDequantize<Range::Observed>{{}, width, rounding});
   }
   return output;
-}
-
-at::Tensor quantize_and_dequantize_tensor_bits(
-    const at::Tensor& input,
-    const OptionalTensor& input_min,
-    const OptionalTensor& input_max,
-    bool signed_input,
-    const at::Tensor& num_bits,
-    std::optional<bool> range_given,
-    std::string_view round_mode,
-    bool narrow_range,
-    std::optional<int64_t> axis,
-    std::optional<int64_t> block_size) {
-  check_tensor("num_bits", num_bits);
-  check_dtype("num_bits", num_bits.scalar_type(), kCodes, {c10::kLong});
-  TORCH_CHECK_VALUE(
-      num_bits.dim() == 0, "num_bits must be 0-d, but got shape ",
-      num_bits.sizes());
-  return quantize_and_dequantize(
-      input, input_min, input_max, signed_input, num_bits.item<int64_t>(),
-      range_given, round_mode, narrow_range, axis, block_size);
 }
 
 at::Tensor quantize_and_dequantize_backward(
@@ -90,7 +86,7 @@ TORCH_LIBRARY_FRAGMENT(torch_qdq, library) {
       "bool? range_given=None, str round_mode='HALF_TO_EVEN', "
       "bool narrow_range=False, int? axis=None, int? block_size=None) "
       "-> Tensor",
-      TORCH_FN(quantize_and_dequantize), with_gradient());
+      TORCH_FN(quantize_and_dequantize<int64_t>), with_gradient());
   define_op(
       library,
       "quantize_and_dequantize.tensor_bits(Tensor input, "
@@ -98,7 +94,7 @@ TORCH_LIBRARY_FRAGMENT(torch_qdq, library) {
       "bool signed_input=True, Tensor num_bits, bool? range_given=None, "
       "str round_mode='HALF_TO_EVEN', bool narrow_range=False, "
       "int? axis=None, int? block_size=None) -> Tensor",
-      TORCH_FN(quantize_and_dequantize_tensor_bits), with_gradient());
+      TORCH_FN(quantize_and_dequantize<const at::Tensor&>), with_gradient());
   define_op(
       library,
       "_quantize_and_dequantize_backward(Tensor grad, Tensor input, "

@@ -1,5 +1,4 @@
 #include "call.h"
-#include "cpu/launch.h"
 #include "registration.h"
 
 namespace qdq {
@@ -19,6 +18,7 @@ at::Tensor table(
     check_dtype("input with layout 'tosa'", dtype, {c10::kChar, c10::kShort});
   }
   check_tensor("table", table);
+  check_parameter_device({"table", table}, input);
   check_dtype("table", table.scalar_type(), {dtype});
   const bool interpolates = dtype == c10::kShort;
   const int64_t size = interpolates ? kInt16TableSize : kByteTableSize;
@@ -27,10 +27,11 @@ at::Tensor table(
       size, "] for ", dtype_name(dtype), " input, but got ", table.sizes());
 
   const at::Tensor codes = densified(input);
-  const at::Tensor entries = table.contiguous();
+  const at::Tensor entries = moved_to(codes.device(), table.contiguous());
   at::Tensor output =
       empty_as(codes, interpolates && is_tosa ? c10::kInt : dtype);
-  cpu::launch(
+  launch(
+      codes.device(),
       {.input = codes.const_data_ptr(),
        .table = entries.const_data_ptr(),
        .output = output.mutable_data_ptr(),

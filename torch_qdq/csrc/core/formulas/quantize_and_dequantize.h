@@ -8,20 +8,35 @@ namespace qdq {
 
 enum class Range { Given, Observed };
 
-QDQ_INLINE CodeRange
-codes_of_width(int64_t num_bits, bool is_signed, bool narrow_range) {
-  if (!is_signed) {
-    return {0, (int64_t{1} << num_bits) - 1};
+struct BitWidth {
+  int64_t num_bits;
+  bool is_signed;
+  bool narrow_range;
+
+  // TensorFlow's limits.
+  QDQ_INLINE int64_t most_bits() const {
+    return is_signed ? 61 : 62;
   }
-  const int64_t half = int64_t{1} << (num_bits - 1);
-  return {-half + narrow_range, half - 1};
-}
+
+  QDQ_INLINE bool is_valid() const {
+    return 1 <= num_bits && num_bits <= most_bits();
+  }
+
+  QDQ_INLINE CodeRange codes() const {
+    if (!is_signed) {
+      return {0, (int64_t{1} << num_bits) - 1};
+    }
+    const int64_t half = int64_t{1} << (num_bits - 1);
+    return {-half + narrow_range, half - 1};
+  }
+};
 
 template <Range kRange>
 struct QuantizeAndDequantize : Formula {
   static constexpr bool kObservesRange = kRange == Range::Observed;
+  static constexpr bool kHasBitWidth = true;
 
-  CodeRange codes;
+  BitWidth width;
   Rounding rounding;
 
   template <class V>
@@ -31,8 +46,8 @@ struct QuantizeAndDequantize : Formula {
 
   template <class T, class V>
   QDQ_INLINE Group<V> derive(V lo, V hi) const {
-    const V qmin = splat<V>(codes.min);
-    const V qmax = splat<V>(codes.max);
+    const V qmin = splat<V>(width.codes().min);
+    const V qmax = splat<V>(width.codes().max);
     const V low_scale = scale_reaching(qmin, lo);
     const V high_scale = scale_reaching(qmax, hi);
     const auto low_rules = low_scale < high_scale;

@@ -86,11 +86,8 @@ void observe_tile(
             start, count, tile.end, [&](auto step) QDQ_INLINE_LAMBDA {
               observe(step.zero_unused(step.read(input)), lo, hi);
             });
-        slots.first[slot] = merge_lanes(
-            lo, [](auto a, auto b) QDQ_INLINE_LAMBDA { return at_most(a, b); });
-        slots.second[slot] = merge_lanes(
-            hi,
-            [](auto a, auto b) QDQ_INLINE_LAMBDA { return at_least(a, b); });
+        slots.first[slot] = merge_lanes(lo, Lower{});
+        slots.second[slot] = merge_lanes(hi, Higher{});
       });
 }
 
@@ -162,9 +159,8 @@ void apply_tile(
               apply(group, step, sums + (step.offset & (kMostLanes - 1)));
             });
         if constexpr (F::kSums) {
-          slots.sums[slot] += merge_lanes(
-              load<Vec<double, kMostLanes>>(sums),
-              [](auto a, auto b) QDQ_INLINE_LAMBDA { return a + b; });
+          slots.sums[slot] +=
+              merge_lanes(load<Vec<double, kMostLanes>>(sums), Plus{});
         }
       });
 }
