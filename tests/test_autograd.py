@@ -94,7 +94,8 @@ def test_raw_op_with_a_gradient_in_any_layout(op, dtype, layout, device):
 def test_only_arguments_are_saved(op, dtype, device):
     for sample in op.typical_samples(dtype):
         tracked = op.requiring_grad(sample.to(device))
-        saved = tracked(op.function).grad_fn.saved_tensors
+        output = tracked(op.function)
+        saved = output.grad_fn.saved_tensors
         assert {id(tensor) for tensor in saved if tensor is not None} <= set(map(id, tracked.args))
 
 
