@@ -17,6 +17,14 @@ def _seeded_and_threads_restored():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    # Cached graphs are not keyed on our gradient formulas or fake kernels.
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 

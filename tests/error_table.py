@@ -80,6 +80,7 @@ BAD_VALUES = [
     ("zero_point", lambda: qdq.dequantize_affine(codes.int(), 1, 2**31)),
     ("zero_point", lambda: verify(codes.byte(), x, 1, -1)),
     ("zero_point", lambda: fake(x, 1, 2**70)),
+    ("zero_point", lambda: fake(x, 1, np.uint64(2**64 - 1))),
     ("quant_min", lambda: qdq.quantize_affine(x, 1, dtype=torch.uint8, quant_min=-1)),
     ("quant_max", lambda: fake(x, 1, quant_max=2**31)),
     ("quant_min", lambda: fake(x, 1, quant_min=5, quant_max=4)),

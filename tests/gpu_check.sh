@@ -5,6 +5,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
+PATH=$PATH:$(dirname "$(command -v "$python")"):${CUDA_HOME:-/usr/local/cuda}/bin
 
 "$python" -c "import torch; print(torch.cuda.get_device_name())" 2>/dev/null || {
   echo "gpu-check needs a GPU that $python's torch can use" >&2
@@ -28,12 +29,16 @@ OMP_NUM_THREADS=2 stage suite "${pytest[@]}" "${workers[@]}" --slow -k cuda \
 
 # Without the caching allocator, each tensor's end is a real boundary.
 for tool in memcheck racecheck; do
+  if ! command -v compute-sanitizer >/dev/null; then
+    failed+=("$tool (no compute-sanitizer)")
+    continue
+  fi
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage "$tool" \
     compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kernel_substring=qdq \
     "${pytest[@]}" tests/test_kernels.py \
     -k "cuda and (three_columns or rows_of_one_large_team or (every_tail and (float32 or int8)))"
 done
 
-stage benchmark "$python" bench/cuda.py
+stage benchmark "$python" bench/gpu.py
 echo "== done at ${SECONDS}s; failed: ${failed[*]:-none}"
 [ ${#failed[@]} -eq 0 ]

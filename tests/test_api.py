@@ -140,6 +140,20 @@ def test_numbers_are_rounded_only_to_the_working_type(device):
     assert_values(tiny, [3 / 1024])
 
 
+def test_a_number_that_is_reused_acts_as_a_new_one():
+    x = torch.tensor([-1.0], requires_grad=True)
+    with torch.inference_mode():
+        qdq.quantize_and_dequantize(x, 0.0, 1.25, signed_input=False)
+    qdq.quantize_and_dequantize(x, 0.0, 1.25, signed_input=False).backward()
+    assert_values(x.grad, [0])
+    codes = torch.zeros(1, dtype=torch.int8)
+    for zero in 0.0, -0.0:
+        assert_values(
+            qdq.dequantize(codes.byte(), zero, zero, mode="SCALED", narrow_range=False), [zero]
+        )
+    assert_values(qdq.dequantize_affine(codes + 1, 2**70), [2.0**70])
+
+
 def test_numbers_ignore_the_default_device_and_dtype():
     x = torch.tensor([1.0])
     expected = qdq.make_table(torch.tanh, 1e-4, 0, 1e-4, 0, torch.int16)

@@ -9,14 +9,7 @@ from op_table import DIFFERENTIABLE_OPS, each_op, each_op_and_dtype, random_data
 from support import assert_same_bits, assert_values, column_major, gradients, with_gaps
 
 ops = torch.ops.torch_qdq
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-    # Cached graphs are not keyed on our gradient formulas or fake kernels.
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def finite(tensor):
@@ -156,9 +149,35 @@ def test_export_with_plain_parameters_and_a_dynamic_batch(device):
 def test_compiled_function_follows_a_changing_number(device):
     compiled = torch.compile(qdq.fake_quantize_affine, fullgraph=True)
     x = torch.randn(50, dtype=torch.float64, device=device) * 20
-    for scale, zero_point in (0.1, 1), (0.2, 2), (0.3, 3):
+    for zero_point in range(1, 13):  # More than the limit on recompiles.
+        scale = zero_point / 10
         expected = qdq.fake_quantize_affine(x, scale, zero_point)
         assert_same_bits(compiled(x, scale, zero_point), expected)
+
+
+def test_compiled_number_keeps_the_sign_of_zero():
+    def step_of(zero):
+        codes = torch.ones(1, dtype=torch.uint8)
+        return qdq.dequantize(codes, zero, zero, mode="SCALED", narrow_range=False)
+
+    assert_values(torch.compile(step_of, fullgraph=True)(-0.0), [-0.0])
+
+
+def test_strict_export_refuses_an_array():
+    with pytest.raises(Exception, match="scale must be a tensor, a number or a list"):
+        torch.export.export(WithPlainParameters(), (torch.ones(4, 3),), strict=True)
+
+
+def test_range_of_a_trained_weight_compiles():
+    def model(weight):
+        return weight * 2, *qdq.quantize(weight, weight.min(), weight.max(), torch.int8)
+
+    weight = torch.tensor([1.0, 3.0], requires_grad=True)
+    compiled = torch.compile(model, fullgraph=True)
+    compiled(weight)[0].sum().backward()
+    assert_values(weight.grad, [2, 2])
+    with pytest.raises(NotImplementedError, match="not differentiable in min_range"):
+        compiled(weight)[3].backward()
 
 
 def test_compiled_graph_still_checks_values():

@@ -100,6 +100,15 @@ def test_device_side_assertion(words):
 
 
 @needs_gpu
+def test_inductors_cuda_graphs_follow_host_parameters(fresh_compiler):
+    compiled = torch.compile(qdq.fake_quantize_affine, mode="reduce-overhead")
+    x = torch.randn(1000, device="cuda")
+    for step in range(1, 9):
+        parameters = torch.tensor(step / 10), step
+        assert_same_bits(compiled(x, *parameters), qdq.fake_quantize_affine(x, *parameters))
+
+
+@needs_gpu
 def test_host_parameters_are_checked_on_the_host():
     x = torch.ones(2, device="cuda")
     with pytest.raises(ValueError, match="scale must be positive"):

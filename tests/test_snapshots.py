@@ -83,7 +83,8 @@ ValueError: zero_point must be within the codes 1..127, but got 0
 ValueError: zero_point must be within the codes -8..7, but got 8
 ValueError: zero_point must be within the codes -2147483648..2147483647, but got 2147483648
 ValueError: zero_point must be within the codes 0..255, but got -1
-ValueError: zero_point must fit in 64 bits, but got 1180591620717411303424
+ValueError: zero_point must fit in int64, but got 1180591620717411303424
+ValueError: zero_point must fit in int64, but got 18446744073709551615
 ValueError: quant_min must be within uint8's 0..255, but got -1
 ValueError: quant_max must be within int32's -2147483648..2147483647, but got 2147483648
 ValueError: quant_min must not exceed quant_max, but got 5 > 4
@@ -100,6 +101,7 @@ ValueError: tolerance must be 0 or more, but got -1
 ValueError: tolerance must be 0 or more, but got nan
 ValueError: reference must have the input's shape [2, 3], but got [3, 2]
 ValueError: grad must have the input's shape [2, 3], but got [3]
+ValueError: scale is on the meta device, but input is on cpu
 ValueError: atol must be 0 or more, but got -1
 ValueError: Invalid range: output_min and output_max must be finite and in order, but got 1 and 0
 TypeError: input must be float16, bfloat16, float32 or float64, but got int8

@@ -29,6 +29,11 @@ def test_atol_replaces_the_default():
         assert_dequantized_close(CODES, CODES + 0.25, 1.0, atol=0.2)
 
 
+def test_infinite_error_fails():
+    with pytest.raises(AssertionError, match="dequantizes to inf"):
+        assert_dequantized_close(CODES * 30, torch.zeros(2, 2), 1e38)
+
+
 def test_nan_and_another_shape_fail():
     with pytest.raises(AssertionError, match="expected is nan"):
         assert_dequantized_close(CODES[0, 0], float("nan"), 1.0)

@@ -42,7 +42,7 @@ def assert_dequantized_close(
     else:
         limit = torch.full_like(actual, atol)
     error = (actual - wanted).abs()
-    too_far = ~(error <= limit)
+    too_far = ~(error.isfinite() & (error <= limit))
     if too_far.any():
         worst = torch.where(too_far, error - limit, -1).argmax()
         index = tuple(int(i) for i in torch.unravel_index(worst, error.shape))

@@ -11,7 +11,11 @@ from torch_qdq.ops.arguments import (
     check_is_dtype,
     check_tensor,
 )
-from torch_qdq.ops.library import ops
+from torch_qdq.ops.library import caller_of, ops
+
+_quantize_affine = caller_of(ops.quantize_affine.default)
+_dequantize_affine = caller_of(ops.dequantize_affine.default)
+_fake_quantize_affine = caller_of(ops.fake_quantize_affine.default)
 
 
 def quantize_affine(
@@ -45,7 +49,7 @@ def quantize_affine(
     """
     check_tensor("input", input)
     check_is_dtype(dtype)
-    return ops.quantize_affine.default(
+    return _quantize_affine(
         input,
         as_reals("scale", scale),
         as_integers("zero_point", zero_point),
@@ -81,7 +85,7 @@ def dequantize_affine(
     """
     check_tensor("input", input)
     check_is_dtype(dtype)
-    return ops.dequantize_affine.default(
+    return _dequantize_affine(
         input,
         as_reals("scale", scale),
         as_integers("zero_point", zero_point),
@@ -110,7 +114,7 @@ def fake_quantize_affine(
     learned step size quantization, with no gradient scaling.
     """
     check_tensor("input", input)
-    return ops.fake_quantize_affine.default(
+    return _fake_quantize_affine(
         input,
         as_reals("scale", scale),
         as_integers("zero_point", zero_point),

@@ -1,15 +1,22 @@
 """Turns what the Python functions accept into what the ops take."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 _Arrays: TypeAlias = Tensor | Sequence[Any] | np.ndarray[Any, Any] | np.number[Any]
 Reals: TypeAlias = _Arrays | float
 Integers: TypeAlias = _Arrays | int
+
+_INTEGER_TYPES = (int, torch.SymInt)
+_REAL_TYPES = (float, torch.SymFloat, *_INTEGER_TYPES)
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -24,34 +31,62 @@ def check_is_dtype(dtype: object) -> None:
 
 def as_reals(name: str, value: Reals) -> Tensor:
     """Numbers become float64, so that the op's conversion is the only rounding."""
+    if type(value) in _REAL_TYPES:
+        return _from_number(value, torch.float64)
     if isinstance(value, Tensor):
         return value
-    if type(value) in (float, int, torch.SymFloat, torch.SymInt):
-        return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")  # type: ignore[arg-type]
     return _from_array(name, value, takes_floats=True)
 
 
 def as_integers(name: str, value: Integers | None) -> Tensor | None:
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} must fit in int64, but got {value}")
+    if type(value) in _INTEGER_TYPES:
+        return _from_number(value, torch.int64)
     if value is None or isinstance(value, Tensor):
         return value
-    if type(value) in (int, torch.SymInt):
-        if not -(2**63) <= value < 2**63:  # type: ignore[operator]
-            raise ValueError(f"{name} must fit in 64 bits, but got {value}")
-        return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")  # type: ignore[arg-type]
     return _from_array(name, value, takes_floats=False)
 
 
+def _from_number(value: Any, dtype: torch.dtype) -> Tensor:
+    if is_dynamo_compiling():  # Unlike a constructor, a product is not recompiled for each value.
+        return torch.ones((), dtype=dtype, device="cpu") * value
+    if _len_torch_dispatch_stack() or _are_functorch_transforms_active():
+        return torch.scalar_tensor(value, dtype=dtype, device="cpu")  # Tracers need their own.
+    return _shared_scalar(value, math.copysign(1, value), dtype)
+
+
+# Making a tensor costs as much as a small op, and a model passes the same numbers on each step.
+# The sign is in the key because -0.0 equals 0.0.
+@functools.lru_cache(maxsize=1024)
+def _shared_scalar(value: float, sign: float, dtype: torch.dtype) -> Tensor:
+    number = float(value) if dtype.is_floating_point else value
+    with torch.inference_mode(False):  # A later call may save it for backward.
+        return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+
+
 def _from_array(name: str, value: object, *, takes_floats: bool) -> Tensor:
+    if is_dynamo_compiling():
+        return _from_traced_array(name, value)
     expected = "real numbers" if takes_floats else "integers"
     problem = f"{name} must be a tensor, a number, or a list or array of {expected}, but got"
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{problem} {value!r}") from error
-    if torch.compiler.is_dynamo_compiling():  # There an array is a tensor, which the op checks.
-        return torch.from_numpy(array)
     # The size matters because NumPy makes an empty list float64.
     if array.size > 0 and array.dtype.kind not in ("fiu" if takes_floats else "iu"):
         raise TypeError(f"{problem} {value!r}")
+    if not takes_floats and array.dtype == np.uint64 and (array >= 2**63).any():
+        raise ValueError(f"{name} must fit in int64, but got {array.max()}")
     # The copy is writable, in native byte order and has positive strides, as torch needs.
     return torch.from_numpy(array.astype(np.float64 if takes_floats else np.int64, order="C"))
+
+
+def _from_traced_array(name: str, value: object) -> Tensor:
+    """torch.compile holds an array as a tensor, whose dtype the op checks."""
+    if isinstance(value, np.ndarray) and torch.compiler.is_exporting():
+        # torch would export a placeholder with no data.
+        raise TypeError(f"{name} must be a tensor, a number or a list for a strict export")
+    tensor = torch.from_numpy(np.asarray(value))
+    return tensor.long() if tensor.dtype == torch.uint32 else tensor

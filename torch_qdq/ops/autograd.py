@@ -85,16 +85,36 @@ def _dequantized_gradients(
     )
 
 
-def _save_quantize(ctx: Any, outputs: tuple[Tensor, ...], *args: Any) -> None:
-    if not any(ctx.needs_input_grad[1:3]):  # The bounds that come out do not depend on the input.
+def _save_range(ctx: Any, outputs: Any, input: Tensor, lo: Tensor, hi: Tensor, *args: Any) -> None:
+    ctx.save_for_backward(lo, hi)
+    # quantize's bounds do not depend on its input.
+    if input.is_floating_point() and not any(ctx.needs_input_grad[1:3]):
         ctx.mark_non_differentiable(*outputs)
 
 
-def _refuse_range_gradient(ctx: Any, *grads: Tensor) -> NoReturn:
-    raise NotImplementedError(
-        "quantize and dequantize are not differentiable in min_range and max_range. Detach them, "
-        "or learn a scale through fake_quantize_affine or dequantize_affine."
+def _range_backward(ctx: Any, *grads: Tensor | None) -> Gradients:
+    floats = [grad for grad in grads if grad is not None and grad.is_floating_point()]
+    bounds = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=False)
+    return None, *(
+        _refuse_range_gradient(floats, bound) if needed else None for bound, needed in bounds
     )
+
+
+# An op, so that it raises when a gradient arrives. torch.compile traces the backward of
+# `quantize(w, w.min(), w.max())` whether or not it is used, and feeds unused outputs zeros.
+@torch.library.custom_op(
+    "torch_qdq::_refuse_range_gradient", mutates_args=(), tags=torch.Tag.cudagraph_unsafe
+)
+def _refuse_range_gradient(grads: list[Tensor], bound: Tensor) -> Tensor:
+    if any(grad.any() for grad in grads):
+        raise NotImplementedError(
+            "quantize and dequantize are not differentiable in min_range and max_range. Detach "
+            "them, or learn a scale through fake_quantize_affine or dequantize_affine."
+        )
+    return torch.zeros_like(bound)
+
+
+_refuse_range_gradient.register_fake(lambda grads, bound: torch.empty_like(bound))
 
 
 # Second derivatives. A straight-through gradient is linear in grad and flat in all else.
@@ -137,8 +157,8 @@ for _overload in ops.quantize_and_dequantize.default, ops.quantize_and_dequantiz
 register_gradient(ops.fake_quantize_affine.default, _save_arguments, _fake_quantize_affine_backward)
 register_gradient(ops.dequantize_affine.default, _save_arguments, _dequantize_affine_backward)
 register_gradient(ops.numeric_verify.default, _save_numeric_verify, _numeric_verify_backward)
-register_gradient(ops.quantize.default, _save_quantize, _refuse_range_gradient)
-register_gradient(ops.dequantize.default, _save_nothing, _refuse_range_gradient)
+register_gradient(ops.quantize.default, _save_range, _range_backward)
+register_gradient(ops.dequantize.default, _save_range, _range_backward)
 register_gradient(
     ops._quantize_and_dequantize_backward.default,
     _save_all_but_grad,

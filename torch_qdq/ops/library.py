@@ -1,14 +1,43 @@
 """The registered ops, and the means to add Python kernels to them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_map_only
 
 import torch_qdq._extension  # noqa: F401  Defines the ops.
 
 ops = torch.ops.torch_qdq
 library = torch.library.Library("torch_qdq", "FRAGMENT")
+
+
+def keyword_defaults(op: torch._ops.OpOverload) -> dict[str, Any]:
+    defaults = {each.name: each.default_value for each in op._schema.arguments if each.kwarg_only}
+    return defaults | {"dtype": torch.float32} if "dtype" in defaults else defaults
+
+
+def caller_of(op: torch._ops.OpOverload) -> Callable[..., Any]:
+    """Calls `op` without the options that equal their defaults, as each is slow to parse."""
+    defaults = keyword_defaults(op)
+
+    def call(*args: Any, **options: Any) -> Any:
+        if is_dynamo_compiling() and args[0].is_cuda:
+            # Inductor may capture the op in a CUDA graph, which would freeze host parameters.
+            move = partial(torch.Tensor.to, device=args[0].device, non_blocking=True)
+            args, options = tree_map_only(torch.Tensor, move, (args, options))
+        if options == defaults:
+            return op(*args)
+        changed = {}
+        for name, value in options.items():
+            default = defaults[name]
+            if value is not default and (type(value) is not type(default) or value != default):
+                changed[name] = value
+        return op(*args, **changed)
+
+    return call
 
 
 def register_gradient(
@@ -28,13 +57,13 @@ def register_gradient(
     """
     arguments = op._schema.arguments
     positional_defaults = [each.default_value for each in arguments if not each.kwarg_only]
-    keyword_defaults = {each.name: each.default_value for each in arguments if each.kwarg_only}
+    defaults = keyword_defaults(op)
 
     def forward(ctx: Any, *args_and_options: Any) -> Any:
         *args, options = args_and_options
         # Grad mode is off, so this reaches the kernel, and a traced graph holds only `op`.
         output = op(*args, **options)
-        ctx.options = keyword_defaults | options
+        ctx.options = defaults | options
         save(ctx, output, *args)
         return output
 

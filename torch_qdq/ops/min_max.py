@@ -4,7 +4,10 @@ import torch
 from torch import Tensor
 
 from torch_qdq.ops.arguments import Reals, as_reals, check_is_dtype, check_tensor
-from torch_qdq.ops.library import ops
+from torch_qdq.ops.library import caller_of, ops
+
+_quantize = caller_of(ops.quantize.default)
+_dequantize = caller_of(ops.dequantize.default)
 
 
 def quantize(
@@ -38,7 +41,7 @@ def quantize(
     """
     check_tensor("input", input)
     check_is_dtype(dtype)
-    return ops.quantize.default(
+    return _quantize(
         input,
         as_reals("min_range", min_range),
         as_reals("max_range", max_range),
@@ -78,7 +81,7 @@ def dequantize(
     """
     check_tensor("input", input)
     check_is_dtype(dtype)
-    return ops.dequantize.default(
+    return _dequantize(
         input,
         as_reals("min_range", min_range),
         as_reals("max_range", max_range),

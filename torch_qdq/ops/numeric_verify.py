@@ -3,7 +3,9 @@
 from torch import Tensor
 
 from torch_qdq.ops.arguments import Integers, Reals, as_integers, as_reals, check_tensor
-from torch_qdq.ops.library import ops
+from torch_qdq.ops.library import caller_of, ops
+
+_numeric_verify = caller_of(ops.numeric_verify.default)
 
 
 def numeric_verify(
@@ -34,7 +36,7 @@ def numeric_verify(
     """
     check_tensor("input", input)
     check_tensor("reference", reference)
-    return ops.numeric_verify.default(
+    return _numeric_verify(
         input,
         reference,
         as_reals("scale", scale),

@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from torch_qdq.ops.arguments import Reals, as_reals, check_tensor
-from torch_qdq.ops.library import ops
+from torch_qdq.ops.library import caller_of, ops
 
-_with_int_bits = ops.quantize_and_dequantize.default
-_with_tensor_bits = ops.quantize_and_dequantize.tensor_bits
+_with_int_bits = caller_of(ops.quantize_and_dequantize.default)
+_with_tensor_bits = caller_of(ops.quantize_and_dequantize.tensor_bits)
 
 
 def quantize_and_dequantize(

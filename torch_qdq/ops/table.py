@@ -14,7 +14,9 @@ from torch_qdq.ops.arguments import (
     check_is_dtype,
     check_tensor,
 )
-from torch_qdq.ops.library import ops
+from torch_qdq.ops.library import caller_of, ops
+
+_table = caller_of(ops.table.default)
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -30,7 +32,7 @@ def table(input: Tensor, table: Tensor, *, layout: str = "litert") -> Tensor:
     """
     check_tensor("input", input)
     check_tensor("table", table)
-    return ops.table.default(input, table, layout=layout)
+    return _table(input, table, layout=layout)
 
 
 def make_table(
