@@ -1,7 +1,8 @@
-"""The instruction set is chosen once in a process, so the baseline is tested in another."""
+"""The instruction set is chosen once in a process, so the others are tested in their own."""
 
 import platform
 
+import pytest
 import torch
 
 from support import run_python
@@ -10,7 +11,7 @@ from torch_qdq._extension import native
 VALUE_TESTS = ["golden", "published", "edge_values", "kernels"]
 
 
-def test_best_instruction_set_is_in_use():
+def test_default_instruction_set():
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         assert native.cpu_kernels == "avx2"
     elif platform.machine() in ("aarch64", "arm64"):
@@ -19,11 +20,24 @@ def test_best_instruction_set_is_in_use():
         assert native.cpu_kernels == "baseline"
 
 
-def test_baseline_gives_the_same_values():
-    baseline = {"ATEN_CPU_CAPABILITY": "default", "CUDA_VISIBLE_DEVICES": ""}
-    assert "CPU kernels   baseline" in run_python("-m", "torch_qdq", **baseline).stdout
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+each_other_set = pytest.mark.parametrize(
+    ("capability", "kernels"),
+    [
+        ("default", "baseline"),
+        pytest.param(
+            "avx512", "avx512", marks=pytest.mark.skipif(not HAS_AVX512, reason="needs AVX-512")
+        ),
+    ],
+)
+
+
+@each_other_set
+def test_same_values(capability, kernels):
+    environment = {"ATEN_CPU_CAPABILITY": capability, "CUDA_VISIBLE_DEVICES": ""}
+    assert f"CPU kernels   {kernels}" in run_python("-m", "torch_qdq", **environment).stdout
     files = [f"tests/test_{name}.py" for name in VALUE_TESTS]
-    result = run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, **baseline)
+    result = run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, **environment)
     assert result.returncode == 0, result.stdout[-5000:]
 
 
@@ -37,7 +51,8 @@ for axis, shape in (None, ()), (0, 301), (1, 1003):
 """
 
 
-def test_baseline_sums_in_the_same_order():
+@each_other_set
+def test_sums_in_the_same_order(capability, kernels):
     vector = run_python("-c", SCALE_GRADIENT)
     assert vector.returncode == 0, vector.stderr
-    assert run_python("-c", SCALE_GRADIENT, ATEN_CPU_CAPABILITY="default").stdout == vector.stdout
+    assert run_python("-c", SCALE_GRADIENT, ATEN_CPU_CAPABILITY=capability).stdout == vector.stdout

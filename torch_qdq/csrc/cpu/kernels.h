@@ -41,6 +41,7 @@ struct Kernels {
 
 extern const Kernels kBaselineKernels;
 extern const Kernels kAvx2Kernels; // On x86-64 only.
+extern const Kernels kAvx512Kernels; // On x86-64 only.
 extern const Kernels kNeonKernels; // On aarch64 only.
 
 } // namespace qdq::cpu

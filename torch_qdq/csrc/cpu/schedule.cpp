@@ -3,10 +3,7 @@
 namespace qdq::cpu {
 namespace {
 
-// A batch of bands stays in the L2 cache between observing and applying.
-constexpr int64_t kBatchElements = 16384;
-
-// And its parameters stay in the L1 cache.
+// A batch's parameters stay in the L1 cache.
 constexpr int64_t kBatchSlots = 512;
 
 // Below these lengths, partly filled vectors are a large part of the work.

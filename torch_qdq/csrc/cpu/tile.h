@@ -12,6 +12,9 @@ constexpr int64_t kMostLanes = 16;
 // the hardware's prefetching.
 constexpr int64_t kMostSlots = 4096;
 
+// A batch of bands stays in the L2 cache between observing and applying.
+constexpr int64_t kBatchElements = 16384;
+
 // A piece of a Layout for one call of a loop: consecutive bands, or part of
 // one.
 struct Tile {

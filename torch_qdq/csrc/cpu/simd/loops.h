@@ -100,11 +100,16 @@ struct Elementwise {
   const typename S::Input* input;
   const typename S::Other* other;
   typename S::Output* output;
+  int64_t ahead;
 
   template <class Step>
   QDQ_INLINE auto evaluate(const Group& group, Step step) const {
     using T = typename S::Working;
     const V x = step.read(input);
+    if constexpr (F::kObservesRange) {
+      // This tile is in the cache, which leaves memory idle to fetch the next.
+      __builtin_prefetch(input + step.element + ahead, 0, 2);
+    }
     if constexpr (kIsPresent<typename S::Other>) {
       return formula.template apply<T>(group, x, step.read(other));
     } else {
@@ -140,7 +145,8 @@ void apply_tile(
       *std::get_if<F>(&op),
       static_cast<const typename S::Input*>(operands.input),
       static_cast<const typename S::Other*>(operands.other),
-      static_cast<typename S::Output*>(operands.output)};
+      static_cast<typename S::Output*>(operands.output),
+      at_most(tile.end - tile.start, kBatchElements)};
 
   if (tile.stride > 1) {
     walk_columns<V>(tile, [&](int64_t slot, auto step) QDQ_INLINE_LAMBDA {

@@ -1,0 +1,140 @@
+// The loops for x86-64 with AVX-512.
+#ifdef __x86_64__
+
+// Before the target is raised, for the reason that avx2.cpp gives.
+#include <immintrin.h>
+
+#include <cmath>
+#include <cstring>
+#include <utility>
+#include <variant>
+
+#ifdef __clang__
+#pragma clang attribute push(                                           \
+    __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c"))), \
+    apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,f16c")
+#endif
+
+#include "cpu/simd/loops.h"
+#include "cpu/simd/table_loops.h"
+#include "cpu/simd/x86.h"
+
+namespace qdq {
+
+template <Vector V>
+  requires(sizeof(V) == 64)
+struct Integral<V> {
+  template <int kDirection>
+  static QDQ_INLINE V toward(V v) {
+    if constexpr (kIsSingle<V>) {
+      return _mm512_maskz_roundscale_ps(
+          0xffff, v, kDirection | _MM_FROUND_NO_EXC);
+    } else {
+      return _mm512_maskz_roundscale_pd(
+          0xff, v, kDirection | _MM_FROUND_NO_EXC);
+    }
+  }
+  static QDQ_INLINE V nearest(V v) {
+    return toward<_MM_FROUND_TO_NEAREST_INT>(v);
+  }
+  static QDQ_INLINE V down(V v) {
+    return toward<_MM_FROUND_TO_NEG_INF>(v);
+  }
+  static QDQ_INLINE V toward_zero(V v) {
+    return toward<_MM_FROUND_TO_ZERO>(v);
+  }
+};
+
+template <>
+struct Float16Codec<Vec<float, 16>> {
+  static QDQ_INLINE Vec<float, 16> widen(Vec<uint16_t, 16> half) {
+    return _mm512_cvtph_ps(reinterpret<__m256i>(half));
+  }
+  static QDQ_INLINE Vec<uint16_t, 16> narrow(Vec<float, 16> v) {
+    return reinterpret<Vec<uint16_t, 16>>(
+        _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+
+template <Vector To, Vector From>
+  requires(SmallIntegers<From> && kLanes<From> == 16)
+struct Conversion<To, From> {
+  static QDQ_INLINE To convert(From from) {
+    if constexpr (std::is_same_v<Scalar<From>, int8_t>) {
+      return reinterpret<To>(_mm512_cvtepi8_epi32(reinterpret<__m128i>(from)));
+    } else if constexpr (std::is_same_v<Scalar<From>, uint8_t>) {
+      return reinterpret<To>(_mm512_cvtepu8_epi32(reinterpret<__m128i>(from)));
+    } else if constexpr (std::is_same_v<Scalar<From>, int16_t>) {
+      return reinterpret<To>(_mm512_cvtepi16_epi32(reinterpret<__m256i>(from)));
+    } else {
+      return reinterpret<To>(_mm512_cvtepu16_epi32(reinterpret<__m256i>(from)));
+    }
+  }
+};
+
+template <Vector To, Vector From>
+  requires(SmallIntegers<To> && kLanes<To> == 16)
+struct Conversion<To, From> {
+  static QDQ_INLINE To convert(From from) {
+    if constexpr (sizeof(Scalar<To>) == 1) {
+      return reinterpret<To>(_mm512_cvtepi32_epi8(reinterpret<__m512i>(from)));
+    } else {
+      return reinterpret<To>(_mm512_cvtepi32_epi16(reinterpret<__m512i>(from)));
+    }
+  }
+};
+
+namespace cpu {
+namespace {
+
+struct Avx512 {
+  static constexpr int kBytes = 64;
+  using ByteTable = ShuffledByteTable;
+};
+
+// A permute reads 128 entries, and the byte's top bit chooses between two.
+__attribute__((target("avx512f,avx512bw,avx512vbmi"))) void permute_bytes(
+    const TableOperands& operands, int64_t begin, int64_t end) {
+  const auto* input = static_cast<const uint8_t*>(operands.input);
+  const auto* table = static_cast<const uint8_t*>(operands.table);
+  auto* output = static_cast<uint8_t*>(operands.output);
+  __m512i quarters[4];
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    quarters[quarter] = _mm512_loadu_si512(
+        table + byte_table_index(operands.layout, uint8_t(64 * quarter)));
+  }
+  for (; begin < end; begin += 64) {
+    const __mmask64 lanes =
+        ~uint64_t{0} >> at_least<int64_t>(begin + 64 - end, 0);
+    const __m512i bytes = _mm512_maskz_loadu_epi8(lanes, input + begin);
+    const __m512i found = _mm512_mask_blend_epi8(
+        _mm512_movepi8_mask(bytes),
+        _mm512_permutex2var_epi8(quarters[0], bytes, quarters[1]),
+        _mm512_permutex2var_epi8(quarters[2], bytes, quarters[3]));
+    _mm512_mask_storeu_epi8(output + begin, lanes, found);
+  }
+}
+
+void look_up_with_permutes(
+    const TableOperands& operands, int64_t begin, int64_t end) {
+  if (!operands.interpolates && __builtin_cpu_supports("avx512vbmi")) {
+    return permute_bytes(operands, begin, end);
+  }
+  look_up<Avx512>(operands, begin, end);
+}
+
+} // namespace
+
+constinit const Kernels kAvx512Kernels{
+    "avx512", loops_for<Avx512>, look_up_with_permutes};
+
+} // namespace cpu
+} // namespace qdq
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+
+#endif // __x86_64__

@@ -1,0 +1,150 @@
+// AVX2's rounding, conversions and byte lookup. The AVX-512 loops use them too,
+// on their narrower vectors. Include this after raising the target.
+#pragma once
+
+#include <immintrin.h>
+
+#include "core/rounding.h"
+#include "core/storage.h"
+
+namespace qdq {
+
+using Float8 = Vec<float, 8>;
+using Double4 = Vec<double, 4>;
+
+template <int kDirection, class V>
+QDQ_INLINE V round_toward(V v) {
+  constexpr int kMode = kDirection | _MM_FROUND_NO_EXC;
+  if constexpr (std::is_same_v<V, Float8>) {
+    return _mm256_round_ps(v, kMode);
+  } else if constexpr (std::is_same_v<V, Double4>) {
+    return _mm256_round_pd(v, kMode);
+  } else {
+    return _mm_round_ps(v, kMode);
+  }
+}
+
+template <Vector V>
+  requires(kLanes<V> >= 4 && sizeof(V) <= 32)
+struct Integral<V> {
+  static QDQ_INLINE V nearest(V v) {
+    return round_toward<_MM_FROUND_TO_NEAREST_INT>(v);
+  }
+  static QDQ_INLINE V down(V v) {
+    return round_toward<_MM_FROUND_TO_NEG_INF>(v);
+  }
+  static QDQ_INLINE V toward_zero(V v) {
+    return round_toward<_MM_FROUND_TO_ZERO>(v);
+  }
+};
+
+template <>
+struct Float16Codec<Float8> {
+  static QDQ_INLINE Float8 widen(Vec<uint16_t, 8> half) {
+    return _mm256_cvtph_ps(reinterpret<__m128i>(half));
+  }
+  static QDQ_INLINE Vec<uint16_t, 8> narrow(Float8 v) {
+    return reinterpret<Vec<uint16_t, 8>>(
+        _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+
+template <class V>
+concept SmallIntegers = Vector<V> && sizeof(Scalar<V>) < 4;
+
+template <Vector To, Vector From>
+  requires(SmallIntegers<From> && kLanes<From> <= 8)
+struct Conversion<To, From> {
+  static QDQ_INLINE To convert(From from) {
+    __m128i packed;
+    if constexpr (sizeof from == 16) {
+      packed = reinterpret<__m128i>(from);
+    } else if constexpr (sizeof from == 8) {
+      packed = _mm_cvtsi64_si128(reinterpret<int64_t>(from));
+    } else {
+      packed = _mm_cvtsi32_si128(reinterpret<int32_t>(from));
+    }
+    __m256i wide;
+    if constexpr (std::is_same_v<Scalar<From>, int8_t>) {
+      wide = _mm256_cvtepi8_epi32(packed);
+    } else if constexpr (std::is_same_v<Scalar<From>, uint8_t>) {
+      wide = _mm256_cvtepu8_epi32(packed);
+    } else if constexpr (std::is_same_v<Scalar<From>, int16_t>) {
+      wide = _mm256_cvtepi16_epi32(packed);
+    } else {
+      wide = _mm256_cvtepu16_epi32(packed);
+    }
+    if constexpr (kLanes<To> == 8) {
+      return reinterpret<To>(wide);
+    } else {
+      return reinterpret<To>(_mm256_castsi256_si128(wide));
+    }
+  }
+};
+
+template <Vector To, Vector From>
+  requires(SmallIntegers<To> && kLanes<To> <= 8)
+struct Conversion<To, From> {
+  static QDQ_INLINE To convert(From from) {
+    __m128i low, high;
+    if constexpr (kLanes<From> == 8) {
+      low = _mm256_castsi256_si128(reinterpret<__m256i>(from));
+      high = _mm256_extracti128_si256(reinterpret<__m256i>(from), 1);
+    } else {
+      low = high = reinterpret<__m128i>(from);
+    }
+    __m128i packed = std::is_same_v<Scalar<To>, uint16_t>
+        ? _mm_packus_epi32(low, high)
+        : _mm_packs_epi32(low, high);
+    if constexpr (std::is_same_v<Scalar<To>, int8_t>) {
+      packed = _mm_packs_epi16(packed, packed);
+    } else if constexpr (std::is_same_v<Scalar<To>, uint8_t>) {
+      packed = _mm_packus_epi16(packed, packed);
+    }
+    if constexpr (sizeof(To) == 16) {
+      return reinterpret<To>(packed);
+    } else if constexpr (sizeof(To) == 8) {
+      return reinterpret<To>(_mm_cvtsi128_si64(packed));
+    } else {
+      return reinterpret<To>(_mm_cvtsi128_si32(packed));
+    }
+  }
+};
+
+// A shuffle reads 16 entries, and gives zero for a negative index. Taking 16
+// off the index each time lets rows 0..k through for a byte in row k. Each
+// row is stored XORed with the one before, so all but row k cancel.
+struct ShuffledByteTable {
+  static constexpr int kWidth = 32;
+  __m256i rows[2][8];
+
+  QDQ_INLINE explicit ShuffledByteTable(const uint8_t* entries) {
+    for (auto& half : rows) {
+      __m256i previous = _mm256_setzero_si256();
+      for (__m256i& row : half) {
+        const __m256i plain = _mm256_broadcastsi128_si256(
+            _mm_loadu_si128(reinterpret_cast<const __m128i*>(entries)));
+        row = plain ^ previous;
+        previous = plain;
+        entries += 16;
+      }
+    }
+  }
+
+  QDQ_INLINE void look_up(const uint8_t* from, uint8_t* to) const {
+    const __m256i bytes =
+        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+    __m256i index = bytes & _mm256_set1_epi8(0x7f);
+    __m256i low = _mm256_setzero_si256();
+    __m256i high = low;
+    for (int row = 0; row < 8; ++row) {
+      low ^= _mm256_shuffle_epi8(rows[0][row], index);
+      high ^= _mm256_shuffle_epi8(rows[1][row], index);
+      index = _mm256_subs_epi8(index, _mm256_set1_epi8(16));
+    }
+    _mm256_storeu_si256(
+        reinterpret_cast<__m256i*>(to), _mm256_blendv_epi8(low, high, bytes));
+  }
+};
+
+} // namespace qdq
