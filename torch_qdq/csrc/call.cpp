@@ -40,6 +40,11 @@ void check_parameter_device(NamedTensor parameter, const at::Tensor& input) {
       ", but is on ", tensor.device());
 }
 
+at::Tensor groups_only(int64_t groups) {
+  TORCH_CHECK_VALUE(groups >= 0, "groups must be 0 or more, but got ", groups);
+  return at::empty({groups, 0}, at::device(c10::kCPU).dtype(c10::kFloat));
+}
+
 void check_input(
     const at::Tensor& input, DTypeList allowed, DTypeList also_allowed) {
   check_tensor("input", input);

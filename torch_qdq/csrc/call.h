@@ -6,6 +6,7 @@
 
 #include "checks.h"
 #include "core/ops.h"
+#include "cpu/parameters.h"
 #include "device.h"
 #include "grouping.h"
 #include "value_checks.h"
@@ -28,6 +29,9 @@ void check_tensor(const char* name, const at::Tensor& tensor);
 
 // Parameters may be on the CPU or on the input's device.
 void check_parameter_device(NamedTensor parameter, const at::Tensor& input);
+
+// A CPU tensor with no elements, and that many groups along axis 0.
+at::Tensor groups_only(int64_t groups);
 
 void check_input(
     const at::Tensor& input, DTypeList allowed, DTypeList also_allowed = {});
@@ -54,6 +58,30 @@ class Call {
   std::pair<at::Tensor, at::Tensor> new_ranges();
 
   void run(const Op& op);
+
+  // Each field of the formula's Groups in float32, shaped as the groups are.
+  // Only for a CPU input, whose elements are not read.
+  template <class F>
+  std::vector<at::Tensor> derive(const F& formula) const {
+    using Group = typename F::template Group<float>;
+    std::vector<at::Tensor> fields(sizeof(Group) / sizeof(float));
+    for (at::Tensor& field : fields) {
+      field = grouping_.input().new_empty(grouping_.shape(), c10::kFloat);
+    }
+    for (int64_t index = 0; index < fields[0].numel(); ++index) {
+      float first, second;
+      cpu::read_parameter(operands_.first, index, 1, &first);
+      cpu::read_parameter(operands_.second, index, 1, &second);
+      const auto values =
+          reinterpret<std::array<float, sizeof(Group) / sizeof(float)>>(
+              formula.template derive<float>(first, second));
+      for (size_t field = 0; field < values.size(); ++field) {
+        static_cast<float*>(fields[field].mutable_data_ptr())[index] =
+            values[field];
+      }
+    }
+    return fields;
+  }
 
   // Returns float64 sums: one per group, or a 0-d total if the parameters make
   // no difference between groups.

@@ -11,7 +11,7 @@ namespace qdq {
 // straight to the kernel.
 torch::CppFunction with_gradient();
 
-// For ops whose outputs are all integers.
+// For ops whose outputs are all integers, or that only compiled code calls.
 torch::CppFunction without_gradient();
 
 // Registers an op for every device, as its kernel checks the device itself.

@@ -3,6 +3,8 @@
 Arguments are checked in one place, the real kernel, so a bad one raises when the graph runs.
 """
 
+import importlib
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +16,10 @@ from torch_qdq.ops.library import library, ops
 
 
 def _run(fake: Callable[..., Any], op: torch._ops.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    # Importing Inductor takes seconds, so we wait for someone else to. It traces before it lowers.
+    if "torch._inductor.lowering" in sys.modules:
+        importlib.import_module("torch_qdq.ops.fusion")
+
     # One meta argument brings a call here, and a real input would get uninitialised memory back.
     names = (argument.name for argument in op._schema.arguments)
     given = dict(zip(names, args, strict=False)) | kwargs
@@ -57,7 +63,8 @@ def _quantize(
     axis: int | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    output_min = input.new_empty(() if axis is None else input.size(axis), dtype=torch.float32)
+    has_axis = axis is not None and -input.dim() <= axis < input.dim()
+    output_min = input.new_empty(input.shape[axis or 0] if has_axis else (), dtype=torch.float32)
     return torch.empty_like(input, dtype=dtype), output_min, torch.empty_like(output_min)
 
 
@@ -95,6 +102,15 @@ def _fake_quantize_affine_backward(
     scale_needs_grad = args[-1]
     return torch.empty_like(input), scale.new_empty(scale.shape if scale_needs_grad else 0)
 
+
+def _grid(
+    first: Tensor, second: Tensor | None, groups: int, *args: Any, fields: int
+) -> list[Tensor]:
+    return [first.new_empty(groups, dtype=torch.float32) for _ in range(fields)]
+
+
+torch.library.register_fake(ops._range_grid.default, partial(_grid, fields=4), lib=library)
+torch.library.register_fake(ops._affine_grid.default, partial(_grid, fields=5), lib=library)
 
 # Otherwise a compiled graph drops a check whose result nobody reads.
 torch.fx.node.has_side_effect(ops.numeric_verify.default)

@@ -141,6 +141,21 @@ std::tuple<at::Tensor, at::Tensor> fake_quantize_affine_backward(
   return {grad_input, gradient_of(scale, sums)};
 }
 
+// Checks parameters and derives their grid, for a kernel that Inductor writes.
+std::vector<at::Tensor> derive_affine_grid(
+    const at::Tensor& scale,
+    const OptionalTensor& zero_point,
+    int64_t groups,
+    int64_t quant_min,
+    int64_t quant_max) {
+  const AffineGrid grid = affine_grid(
+      c10::kInt, quant_min, quant_max, kHalfToEven.name, /*reciprocal=*/true);
+  Call call(groups_only(groups), 0);
+  call.set_scale(scale, c10::kFloat);
+  call.set_zero_point(zero_point, grid.codes);
+  return call.derive(grid);
+}
+
 } // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_qdq, library) {
@@ -178,6 +193,11 @@ TORCH_LIBRARY_FRAGMENT(torch_qdq, library) {
       "int? block_size, str round_mode, bool reciprocal, "
       "bool scale_needs_grad) -> (Tensor grad_input, Tensor grad_scale)",
       TORCH_FN(fake_quantize_affine_backward), with_gradient());
+  define_op(
+      library,
+      "_affine_grid(Tensor scale, Tensor? zero_point, SymInt groups, "
+      "int quant_min, int quant_max) -> Tensor[]",
+      TORCH_FN(derive_affine_grid), without_gradient());
 }
 
 } // namespace qdq

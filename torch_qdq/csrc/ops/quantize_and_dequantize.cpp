@@ -76,6 +76,22 @@ at::Tensor quantize_and_dequantize_backward(
   return grad_input;
 }
 
+// Checks a given range and derives its grid, for a kernel that Inductor writes.
+std::vector<at::Tensor> range_grid(
+    const at::Tensor& input_min,
+    const at::Tensor& input_max,
+    int64_t groups,
+    bool signed_input,
+    int64_t num_bits,
+    bool narrow_range) {
+  Call call(groups_only(groups), 0);
+  BitWidth width{0, signed_input, narrow_range};
+  set_num_bits(call, width, num_bits);
+  call.set_range(
+      {"input_min", input_min}, {"input_max", input_max}, c10::kFloat);
+  return call.derive(QuantizeAndDequantize<Range::Given>{{}, width, {}});
+}
+
 } // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_qdq, library) {
@@ -101,6 +117,11 @@ TORCH_LIBRARY_FRAGMENT(torch_qdq, library) {
       "Tensor input_min, Tensor input_max, int? axis, int? block_size) "
       "-> Tensor",
       TORCH_FN(quantize_and_dequantize_backward), with_gradient());
+  define_op(
+      library,
+      "_range_grid(Tensor input_min, Tensor input_max, SymInt groups, "
+      "bool signed_input, int num_bits, bool narrow_range) -> Tensor[]",
+      TORCH_FN(range_grid), without_gradient());
 }
 
 } // namespace qdq
