@@ -99,6 +99,7 @@ def _zero_points(shape, dtype):
 
 def _quantize_and_dequantize(input, shape):
     yield Sample((input,))
+    yield Sample((input.nan_to_num(NAN, 1, -1),))  # With no infinity, the CPU takes a shortcut.
     yield Sample((input, *_ranges(shape)))
     yield Sample((input,), {"signed_input": False, "num_bits": 5, "round_mode": "HALF_UP"})
     lo, hi = _ranges(shape)[0].to(input.dtype), torch.tensor(2)

@@ -8,7 +8,7 @@ import torch
 from support import run_python
 from torch_qdq._extension import native
 
-VALUE_TESTS = ["golden", "published", "edge_values", "kernels"]
+VALUE_TESTS = ["golden", "published", "edge_values", "kernels", "streaming"]
 
 
 def test_default_instruction_set():

@@ -63,21 +63,23 @@ class Call {
   // Only for a CPU input, whose elements are not read.
   template <class F>
   std::vector<at::Tensor> derive(const F& formula) const {
-    using Group = typename F::template Group<float>;
-    std::vector<at::Tensor> fields(sizeof(Group) / sizeof(float));
-    for (at::Tensor& field : fields) {
-      field = grouping_.input().new_empty(grouping_.shape(), c10::kFloat);
+    constexpr size_t kFields =
+        sizeof(typename F::template Group<float>) / sizeof(float);
+    std::vector<at::Tensor> fields(kFields);
+    std::array<float*, kFields> outputs;
+    for (size_t field = 0; field < kFields; ++field) {
+      fields[field] =
+          grouping_.input().new_empty(grouping_.shape(), c10::kFloat);
+      outputs[field] = static_cast<float*>(fields[field].mutable_data_ptr());
     }
-    for (int64_t index = 0; index < fields[0].numel(); ++index) {
+    for (int64_t index = 0, count = fields[0].numel(); index < count; ++index) {
       float first, second;
       cpu::read_parameter(operands_.first, index, 1, &first);
       cpu::read_parameter(operands_.second, index, 1, &second);
-      const auto values =
-          reinterpret<std::array<float, sizeof(Group) / sizeof(float)>>(
-              formula.template derive<float>(first, second));
-      for (size_t field = 0; field < values.size(); ++field) {
-        static_cast<float*>(fields[field].mutable_data_ptr())[index] =
-            values[field];
+      const auto values = reinterpret<std::array<float, kFields>>(
+          formula.template derive<float>(first, second));
+      for (size_t field = 0; field < kFields; ++field) {
+        outputs[field][index] = values[field];
       }
     }
     return fields;

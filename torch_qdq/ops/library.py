@@ -22,20 +22,23 @@ def keyword_defaults(op: torch._ops.OpOverload) -> dict[str, Any]:
 def caller_of(op: torch._ops.OpOverload) -> Callable[..., Any]:
     """Calls `op` without the options that equal their defaults, as each is slow to parse."""
     defaults = keyword_defaults(op)
+    dispatch = op._op  # What `op(...)` calls, less a Python frame.
 
     def call(*args: Any, **options: Any) -> Any:
-        if is_dynamo_compiling() and args[0].is_cuda:
+        if is_dynamo_compiling():
             # Inductor may capture the op in a CUDA graph, which would freeze host parameters.
-            move = partial(torch.Tensor.to, device=args[0].device, non_blocking=True)
-            args, options = tree_map_only(torch.Tensor, move, (args, options))
+            if args[0].is_cuda:
+                move = partial(torch.Tensor.to, device=args[0].device, non_blocking=True)
+                args, options = tree_map_only(torch.Tensor, move, (args, options))
+            return op(*args, **options)
         if options == defaults:
-            return op(*args)
+            return dispatch(*args)
         changed = {}
         for name, value in options.items():
             default = defaults[name]
             if value is not default and (type(value) is not type(default) or value != default):
                 changed[name] = value
-        return op(*args, **changed)
+        return dispatch(*args, **changed)
 
     return call
 

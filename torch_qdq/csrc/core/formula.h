@@ -64,12 +64,16 @@ struct Plus {
   }
 };
 
-// Widens lo..hi to take in x, unless x is not finite. Both start at zero.
-template <class V>
+// Widens lo..hi to take in x, unless x is not finite. Both start at zero. A
+// loop may leave out the test for infinity, if it starts again when it finds
+// one.
+template <bool kSkipsInfinity = true, class V>
 QDQ_INLINE void observe(V x, V& lo, V& hi) {
-  const V finite = is_finite(x) ? x : V{};
-  lo = at_most(lo, finite);
-  hi = at_least(hi, finite);
+  if constexpr (kSkipsInfinity) {
+    x = is_finite(x) ? x : V{};
+  }
+  lo = at_most(lo, x);
+  hi = at_least(hi, x);
 }
 
 } // namespace qdq

@@ -55,6 +55,11 @@ template <class T, class V>
 using Like = Vec<T, kLanes<V>>;
 
 template <class V>
+struct Halves {
+  Vec<Scalar<V>, kLanes<V> / 2> low, high;
+};
+
+template <class V>
 constexpr bool kIsSingle = std::is_same_v<Scalar<V>, float>;
 
 template <class V>

@@ -75,7 +75,7 @@ QDQ_INLINE V load(const Stored* from) {
 
 // A code must already be within its type's limits, as V holds them.
 template <class Stored, class V>
-QDQ_INLINE void store(Stored* to, V v) {
+QDQ_INLINE Packed<Stored, V> narrow(V v) {
   Packed<Stored, V> packed;
   if constexpr (std::is_enum_v<Stored>) {
     packed = HalfCodec<Stored, V>::narrow(cast<float>(v));
@@ -89,6 +89,12 @@ QDQ_INLINE void store(Stored* to, V v) {
   } else {
     packed = cast<Stored>(v);
   }
+  return packed;
+}
+
+template <class Stored, class V>
+QDQ_INLINE void store(Stored* to, V v) {
+  const Packed<Stored, V> packed = narrow<Stored>(v);
   memcpy(to, &packed, sizeof packed);
 }
 

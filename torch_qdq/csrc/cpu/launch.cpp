@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "core/rules.h"
 #include "cpu/kernels.h"
 #include "cpu/parameters.h"
 #include "cpu/runtime.h"
@@ -126,11 +127,20 @@ class Launch {
   }
 
   void observe(const Task& task, Slots<Carrier>& slots) const {
-    std::fill_n(slots.first, task.slot_count + kMostLanes, 0);
-    std::fill_n(slots.second, task.slot_count + kMostLanes, 0);
-    schedule_.for_each_tile(task, [&](const Tile& tile) {
-      loops_.observe(operands_, tile, slots);
-    });
+    const auto observe_with = [&](auto loop) {
+      std::fill_n(slots.first, task.slot_count + kMostLanes, 0);
+      std::fill_n(slots.second, task.slot_count + kMostLanes, 0);
+      schedule_.for_each_tile(
+          task, [&](const Tile& tile) { loop(operands_, tile, slots); });
+    };
+    observe_with(loops_.observe_all);
+    int any_infinite = 0;
+    for (int64_t slot = 0; slot < task.slot_count; ++slot) {
+      any_infinite |= !is_valid_range(slots.first[slot], slots.second[slot]);
+    }
+    if (any_infinite) {
+      observe_with(loops_.observe);
+    }
     schedule_.contract(task, slots.first, Lower{});
     schedule_.contract(task, slots.second, Higher{});
   }

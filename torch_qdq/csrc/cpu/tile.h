@@ -15,6 +15,10 @@ constexpr int64_t kMostSlots = 4096;
 // A batch of bands stays in the L2 cache between observing and applying.
 constexpr int64_t kBatchElements = 16384;
 
+// A pass over this much leaves nothing useful in the cache, so its output is
+// written around it, which saves reading each line first.
+constexpr int64_t kStreamingBytes = 32 << 20;
+
 // A piece of a Layout for one call of a loop: consecutive bands, or part of
 // one.
 struct Tile {

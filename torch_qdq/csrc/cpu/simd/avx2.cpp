@@ -24,9 +24,8 @@
 namespace qdq::cpu {
 namespace {
 
-struct Avx2 {
+struct Avx2 : X86 {
   static constexpr int kBytes = 32;
-  using ByteTable = ShuffledByteTable;
 };
 
 } // namespace

@@ -89,9 +89,8 @@ struct Conversion<To, From> {
 namespace cpu {
 namespace {
 
-struct Avx512 {
+struct Avx512 : X86 {
   static constexpr int kBytes = 64;
-  using ByteTable = ShuffledByteTable;
 };
 
 // A permute reads 128 entries, and the byte's top bit chooses between two.

@@ -7,6 +7,7 @@ namespace {
 
 struct Baseline {
   static constexpr int kBytes = 16;
+  static constexpr bool kCanStream = false;
 
   struct ByteTable {
     static constexpr int kWidth = 8;

@@ -29,10 +29,7 @@ QDQ_INLINE Scalar<V> merge_lanes(V v, Merge merge) {
   if constexpr (kLanes<V> == 1) {
     return v;
   } else {
-    struct Halves {
-      Vec<Scalar<V>, kLanes<V> / 2> low, high;
-    };
-    const auto halves = reinterpret<Halves>(v);
+    const auto halves = reinterpret<Halves<V>>(v);
     return merge_lanes(merge(halves.low, halves.high), merge);
   }
 }
@@ -61,7 +58,7 @@ void derive(const Op& op, int64_t slot_count, Slots<Scalar<V>>& slots) {
   }
 }
 
-template <class V, class Input>
+template <class V, class Input, bool kSkipsInfinity>
 void observe_tile(
     const Operands& operands,
     const Tile& shared_tile,
@@ -72,7 +69,8 @@ void observe_tile(
     walk_columns<V>(tile, [&](int64_t slot, auto step) QDQ_INLINE_LAMBDA {
       V lo = load<V>(slots.first + slot);
       V hi = load<V>(slots.second + slot);
-      observe(step.zero_unused(step.read(input)), lo, hi);
+      step.prefetch(input, kPrefetchBytes / sizeof(Input));
+      observe<kSkipsInfinity>(step.zero_unused(step.read(input)), lo, hi);
       store(slots.first + slot, lo);
       store(slots.second + slot, hi);
     });
@@ -84,7 +82,9 @@ void observe_tile(
         V hi = splat<V>(slots.second[slot]);
         walk_vectors<V>(
             start, count, tile.end, [&](auto step) QDQ_INLINE_LAMBDA {
-              observe(step.zero_unused(step.read(input)), lo, hi);
+              step.prefetch(input, kPrefetchBytes / sizeof(Input));
+              observe<kSkipsInfinity>(
+                  step.zero_unused(step.read(input)), lo, hi);
             });
         slots.first[slot] = merge_lanes(lo, Lower{});
         slots.second[slot] = merge_lanes(hi, Higher{});
@@ -92,29 +92,59 @@ void observe_tile(
 }
 
 // A formula with its operands, copied so that no store can alias them.
-template <class V, class F, class S>
+template <class Isa, class V, class F, class S>
 struct Elementwise {
   using Group = typename F::template Group<V>;
+  using Input = typename S::Input;
+  using Other = typename S::Other;
+  using Output = typename S::Output;
 
   F formula;
-  const typename S::Input* input;
-  const typename S::Other* other;
-  typename S::Output* output;
-  int64_t ahead;
+  const Input* input;
+  const Other* other;
+  Output* output;
+  int64_t ahead; // How far to prefetch, when streaming.
+  bool streams;
+
+  QDQ_INLINE Elementwise(
+      const Op& op, const Operands& operands, const Tile& tile)
+      : formula(*std::get_if<F>(&op)),
+        input(static_cast<const Input*>(operands.input)),
+        other(static_cast<const Other*>(operands.other)),
+        output(static_cast<Output*>(operands.output)),
+        ahead(kPrefetchBytes / sizeof(Input)) {
+    const int64_t bytes =
+        operands.layout.elements() * (sizeof(Input) + sizeof(Output));
+    streams = Isa::kCanStream && bytes >= kStreamingBytes && is_aligned(tile) &&
+        reinterpret_cast<uintptr_t>(output) % Isa::kBytes == 0;
+    if (F::kObservesRange && tile.end - tile.start <= kBatchElements) {
+      ahead = tile.end - tile.start; // This tile is in the cache already.
+    }
+  }
 
   template <class Step>
   QDQ_INLINE auto evaluate(const Group& group, Step step) const {
     using T = typename S::Working;
-    const V x = step.read(input);
-    if constexpr (F::kObservesRange) {
-      // This tile is in the cache, which leaves memory idle to fetch the next.
-      __builtin_prefetch(input + step.element + ahead, 0, 2);
-    }
-    if constexpr (kIsPresent<typename S::Other>) {
-      return formula.template apply<T>(group, x, step.read(other));
+    if constexpr (kIsPresent<Other>) {
+      return formula.template apply<T>(
+          group, step.read(input), step.read(other));
     } else {
-      return formula.template apply<T>(group, x);
+      return formula.template apply<T>(group, step.read(input));
     }
+  }
+
+  template <class Step>
+  QDQ_INLINE void write(Step step, V v) const {
+    if constexpr (Isa::kCanStream && Step::kIsWhole) {
+      if (streams) {
+        step.prefetch(input, ahead);
+        if constexpr (kIsPresent<Other>) {
+          step.prefetch(other, ahead);
+        }
+        return Isa::stream(output + step.element, narrow<Output>(v));
+      }
+    }
+    step.write(output, v);
   }
 
   template <class Step>
@@ -123,16 +153,16 @@ struct Elementwise {
     const auto result = evaluate(group, step);
     if constexpr (F::kSums) {
       accumulate(sums, step.zero_unused(result.term));
-      if constexpr (kIsPresent<typename S::Output>) {
-        step.write(output, result.value);
+      if constexpr (kIsPresent<Output>) {
+        write(step, result.value);
       }
     } else {
-      step.write(output, result);
+      write(step, result);
     }
   }
 };
 
-template <class V, class F, class S>
+template <class Isa, class V, class F, class S>
 void apply_tile(
     const Op& op,
     const Operands& operands,
@@ -141,34 +171,35 @@ void apply_tile(
   using Group = typename F::template Group<V>;
   constexpr std::make_index_sequence<sizeof(Group) / sizeof(V)> kFields;
   const Tile tile = shared_tile;
-  const Elementwise<V, F, S> apply{
-      *std::get_if<F>(&op),
-      static_cast<const typename S::Input*>(operands.input),
-      static_cast<const typename S::Other*>(operands.other),
-      static_cast<typename S::Output*>(operands.output),
-      at_most(tile.end - tile.start, kBatchElements)};
+  const Elementwise<Isa, V, F, S> apply(op, operands, tile);
 
   if (tile.stride > 1) {
     walk_columns<V>(tile, [&](int64_t slot, auto step) QDQ_INLINE_LAMBDA {
       const Group group = column_group<Group, V>(slots, slot, kFields);
       apply(group, step, slots.sums + slot);
     });
-    return;
+  } else {
+    walk_bands(
+        tile,
+        [&](int64_t slot, int64_t start, int64_t count) QDQ_INLINE_LAMBDA {
+          const Group group = run_group<Group, V>(slots, slot, kFields);
+          // The same partial sums for any vector width give the same total.
+          alignas(64) double sums[kMostLanes] = {};
+          walk_vectors<V>(
+              start, count, tile.end, [&](auto step) QDQ_INLINE_LAMBDA {
+                apply(group, step, sums + (step.offset & (kMostLanes - 1)));
+              });
+          if constexpr (F::kSums) {
+            slots.sums[slot] +=
+                merge_lanes(load<Vec<double, kMostLanes>>(sums), Plus{});
+          }
+        });
   }
-  walk_bands(
-      tile, [&](int64_t slot, int64_t start, int64_t count) QDQ_INLINE_LAMBDA {
-        const Group group = run_group<Group, V>(slots, slot, kFields);
-        // The same partial sums for any vector width give the same total.
-        alignas(64) double sums[kMostLanes] = {};
-        walk_vectors<V>(
-            start, count, tile.end, [&](auto step) QDQ_INLINE_LAMBDA {
-              apply(group, step, sums + (step.offset & (kMostLanes - 1)));
-            });
-        if constexpr (F::kSums) {
-          slots.sums[slot] +=
-              merge_lanes(load<Vec<double, kMostLanes>>(sums), Plus{});
-        }
-      });
+  if constexpr (Isa::kCanStream) {
+    if (apply.streams) {
+      Isa::finish_streaming();
+    }
+  }
 }
 
 template <class Isa, class F, class S>
@@ -176,9 +207,11 @@ AnyLoops loops_of() {
   using Carrier = typename S::Carrier;
   using V = Vec<Carrier, Isa::kBytes / sizeof(Carrier)>;
   Loops<Carrier> loops{
-      nullptr, derive<V, F, typename S::Working>, apply_tile<V, F, S>};
+      nullptr, nullptr, derive<V, F, typename S::Working>,
+      apply_tile<Isa, V, F, S>};
   if constexpr (F::kObservesRange) {
-    loops.observe = observe_tile<V, typename S::Input>;
+    loops.observe = observe_tile<V, typename S::Input, true>;
+    loops.observe_all = observe_tile<V, typename S::Input, false>;
   }
   return loops;
 }

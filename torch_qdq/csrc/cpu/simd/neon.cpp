@@ -88,6 +88,7 @@ namespace {
 
 struct Neon {
   static constexpr int kBytes = 16;
+  static constexpr bool kCanStream = false;
 
   // A lookup reads 64 entries, and leaves alone the lanes that index past them.
   struct ByteTable {

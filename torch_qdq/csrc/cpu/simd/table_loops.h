@@ -34,6 +34,7 @@ void look_up_bytes(const TableOperands& operands, int64_t begin, int64_t end) {
   using ByteTable = typename Isa::ByteTable;
   const ByteTable shuffled(entries);
   for (; begin + ByteTable::kWidth <= end; begin += ByteTable::kWidth) {
+    __builtin_prefetch(input + begin + kPrefetchBytes);
     shuffled.look_up(input + begin, output + begin);
   }
   for (; begin < end; ++begin) {
@@ -48,6 +49,7 @@ void look_up_int16(const TableOperands& operands, int64_t begin, int64_t end) {
   const auto* table = static_cast<const int16_t*>(operands.table);
   auto* output = static_cast<Interpolated<kLayout>*>(operands.output);
   walk_vectors<V>(begin, end - begin, end, [&](auto step) QDQ_INLINE_LAMBDA {
+    step.prefetch(input, kPrefetchBytes / sizeof *input);
     const V code = step.read(input);
     const V pairs = gather_pairs(table, int16_table_index(code));
     step.write(output, interpolate<kLayout>(code, pairs));

@@ -12,6 +12,8 @@ namespace {
 // comes next overwrites them, and that is far cheaper than a partial store.
 template <class V, bool kIsTail>
 struct Step {
+  static constexpr bool kIsWhole = !kIsTail;
+
   int64_t element;
   int64_t offset; // From the start of the run or row.
   int64_t used;
@@ -39,6 +41,11 @@ struct Step {
     }
   }
 
+  template <class Stored>
+  QDQ_INLINE void prefetch(const Stored* data, int64_t elements_ahead) const {
+    __builtin_prefetch(data + element + elements_ahead);
+  }
+
   QDQ_INLINE V zero_unused(V v) const {
     if constexpr (kIsTail) {
       static constexpr Scalar<V> kLaneIndex[kMostLanes] = {
@@ -48,6 +55,17 @@ struct Step {
     return v;
   }
 };
+
+// Far enough ahead to cover the latency of memory.
+constexpr int64_t kPrefetchBytes = 2048;
+
+// Whether every whole vector of the tile starts at a multiple of kMostLanes.
+QDQ_INLINE bool is_aligned(const Tile& tile) {
+  const int64_t pitches = tile.stride > 1 ? tile.stride | tile.columns
+      : tile.bands > 1                    ? tile.band | tile.depth
+                                          : 0;
+  return (tile.start | pitches) % kMostLanes == 0;
+}
 
 #define QDQ_INLINE_LAMBDA __attribute__((always_inline))
 

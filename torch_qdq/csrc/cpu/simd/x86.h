@@ -141,9 +141,42 @@ struct ShuffledByteTable {
       low ^= _mm256_shuffle_epi8(rows[0][row], index);
       high ^= _mm256_shuffle_epi8(rows[1][row], index);
       index = _mm256_subs_epi8(index, _mm256_set1_epi8(16));
+      asm(""
+          : "+x"(low),
+            "+x"(high)); // Or GCC shuffles all rows first, and spills.
     }
     _mm256_storeu_si256(
         reinterpret_cast<__m256i*>(to), _mm256_blendv_epi8(low, high, bytes));
+  }
+};
+
+struct X86 {
+  using ByteTable = ShuffledByteTable;
+  static constexpr bool kCanStream = true;
+
+  // Writes around the cache, to an address that is a multiple of the size.
+  template <class P>
+  static QDQ_INLINE void stream(void* to, P packed) {
+    if constexpr (sizeof packed > 32) {
+      const auto halves = reinterpret<Halves<P>>(packed);
+      stream(to, halves.low);
+      stream(static_cast<char*>(to) + sizeof halves.low, halves.high);
+    } else if constexpr (sizeof packed == 32) {
+      _mm256_stream_si256(
+          static_cast<__m256i*>(to), reinterpret<__m256i>(packed));
+    } else if constexpr (sizeof packed == 16) {
+      _mm_stream_si128(static_cast<__m128i*>(to), reinterpret<__m128i>(packed));
+    } else if constexpr (sizeof packed == 8) {
+      _mm_stream_si64(
+          static_cast<long long*>(to), reinterpret<long long>(packed));
+    } else {
+      _mm_stream_si32(static_cast<int*>(to), reinterpret<int>(packed));
+    }
+  }
+
+  // Until this, other threads may not see what was streamed.
+  static QDQ_INLINE void finish_streaming() {
+    _mm_sfence();
   }
 };
 
