@@ -23,7 +23,7 @@ demo: build
 test: build
 	$(VENV)/bin/python -m pytest $(ARGS)
 
-bench: build
+bench: build $(if $(findstring --torch-only,$(ARGS)),,$(VENV)/peers)
 	$(VENV)/bin/python bench/cpu.py $(ARGS)
 
 # Uses the Python and torch that are already there, and no network.
@@ -51,6 +51,10 @@ $(TORCH_READY):
 	rm -f $(VENV)/torch-*.ready
 	@echo "Installing torch $(TORCH) in $(VENV)"
 	$(PIP_INSTALL) "torch==$(TORCH)" numpy "setuptools>=77" ninja
+	touch $@
+
+$(VENV)/peers: pyproject.toml | $(BUILT)
+	$(PIP_INSTALL) --no-build-isolation --editable ".[bench]"
 	touch $@
 
 $(BUILT): $(TORCH_READY) setup.py pyproject.toml $(NATIVE_SOURCES)

@@ -1,38 +1,151 @@
-"""Times each op beside the memory floor and torch's fake quantize."""
+"""Times the ops beside their peers and the memory floor. Prints Markdown and draws a chart."""
 
 import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from rows import sections
-from timing import keep_freed_memory, time_in_turns
 from torch_qdq.__main__ import main as print_build
 
+SIZES = (256, 1024, 4096)
+Result = dict[str, Any]
 
-def print_table(size: int) -> None:
-    for title, rows in sections(size).items():
-        print(f"\n| {title:<44} | time, us | over floor | faster than torch |")
-        print(f"| {'-' * 44} | -------: | ---------: | ----------------: |")
-        for row in rows:
-            ours, floor, *peer = time_in_turns([*filter(None, (row.ours, row.floor, row.peer))])
-            lead = f"{peer[0] / ours:.1f}" if peer else ""
-            print(f"| {row.name:<44} | {ours * 1e6:8.0f} | {ours / floor:10.2f} | {lead:>17} |")
+
+def measure(name: str, sizes: Iterable[int], threads: int, *flags: str) -> list[Result]:
+    """In a new process, as TensorFlow's threads and the allocator can be set only once."""
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder) / "results.json"
+        command = [sys.executable, Path(__file__).with_name("measure.py"), name, output, *flags]
+        command += ["--threads", str(threads), "--sizes", *map(str, sizes)]
+        quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}
+        run = subprocess.run(command, env=quiet, stderr=subprocess.PIPE, text=True)
+        if run.returncode != 0:
+            sys.exit(run.stderr)
+        return json.loads(output.read_text())
+
+
+def fastest_peer(result: Result) -> str:
+    return min(result["peers"], key=result["peers"].get)
+
+
+def lead(result: Result) -> float:
+    return min(result["peers"].values()) / result["ours"]
+
+
+def over_floor(result: Result) -> str:
+    return f"{result['ours'] / result['floor']:.2f}"
+
+
+def by_row(results: list[Result]) -> dict[str, list[Result]]:
+    names = dict.fromkeys(result["row"] for result in results)
+    return {name: [result for result in results if result["row"] == name] for name in names}
+
+
+def print_table(title: str, columns: list[str], rows: Iterable[Iterable[str]]) -> None:
+    print(f"\n### {title}\n")
+    for cells in columns, ["---", *["---:"] * (len(columns) - 1)], *rows:
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_peers(title: str, results: list[Result]) -> None:
+    sizes = dict.fromkeys(result["size"] for result in results)
+    print_table(
+        title,
+        ["Row", *(f"Lead at {size}" for size in sizes), "Over the floor"],
+        (
+            [
+                name,
+                *(f"{lead(cell):.2f} ({fastest_peer(cell)})" for cell in cells),
+                ", ".join(map(over_floor, cells)),
+            ]
+            for name, cells in by_row(results).items()
+        ),
+    )
+    leads = list(map(lead, results))
+    print(
+        f"\nThe geometric mean of the lead is {statistics.geometric_mean(leads):.2f}. "
+        f"{sum(each < 0.95 for each in leads)} of {len(leads)} cells are behind by more than 5%."
+    )
+
+
+def draw_chart(results: list[Result], threads: int, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = by_row(results)
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for index, (size, marker) in enumerate(zip(SIZES, "os^", strict=True)):
+        leads = [lead(cells[index]) for cells in rows.values()]
+        axes.plot(leads, list(rows), marker, label=f"{size}x{size}")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_xlabel(f"torch_qdq's speed over the fastest peer's, {threads} threads")
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside upper right", ncols=len(SIZES), frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
+
+
+def print_torch_only(threads: int) -> None:
+    print_table(
+        "Other modes and layouts, 1024x1024",
+        ["Row", "Time, us", "Over the floor", "Lead over torch's fake quantize"],
+        (
+            [
+                r["row"],
+                f"{r['ours'] * 1e6:.0f}",
+                over_floor(r),
+                f"{lead(r):.1f}" if r["peers"] else "",
+            ]
+            for r in measure("torch", [1024], threads)
+        ),
+    )
+    for title, column, name, size in [
+        ("One element", "Time over torch's fake quantize", "overhead", 1),
+        ("Compiled `q(relu(x)) + x`, 2048x2048", "Time over the plain formula", "fusion", 2048),
+    ]:
+        results = measure(name, [size], threads)
+        print_table(title, ["Row", column], ([r["row"], over_floor(r)] for r in results))
+    print_table(
+        "Ten times 4096x4096",
+        ["Row", "Time over that of 4096x4096", "Peak memory beyond the output, KiB"],
+        (
+            [r["row"], over_floor(r), str(r["extra_kib"])]
+            for r in measure("scaling", [4096], threads)
+        ),
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=1024, help="side of the square input")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--torch-only", action="store_true", help="leave out the other runtimes")
+    parser.add_argument("--chart", type=Path, default=Path("build/performance.png"))
+    parser.add_argument("--threads", type=int, default=min(2, torch.get_num_threads()))
     arguments = parser.parse_args()
-    if arguments.size < 128 or arguments.threads < 1:
-        parser.error("--size must be at least 128 and --threads at least 1")
+    threads = arguments.threads
+    if threads < 1:
+        parser.error("--threads must be at least 1")
 
-    keep_freed_memory()
-    torch.manual_seed(0)
-    torch.set_num_threads(arguments.threads)
     print_build()
-    print(f"input         {arguments.size}x{arguments.size}, float32 unless stated")
-    print_table(arguments.size)
+    print_torch_only(threads)
+    if arguments.torch_only:
+        return
+    results = measure("peers", SIZES, threads)
+    print_peers(f"Beside the fastest peer, {threads} threads", results)
+    draw_chart(results, threads, arguments.chart)
+    print_peers("Beside the fastest peer, 1 thread", measure("peers", SIZES, 1))
+    results = measure("peers", SIZES[-1:], threads, "--default-allocator")
+    print_peers(f"With glibc's default allocator, {threads} threads", results)
 
 
 if __name__ == "__main__":

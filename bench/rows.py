@@ -1,7 +1,7 @@
-"""What the benchmark times."""
+"""The rows that need only torch: every mode, dtype and awkward layout, so that no cliff hides."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -10,21 +10,25 @@ from torch import Tensor
 import torch_qdq as qdq
 from timing import Call
 
+BOUND = 3.0
+SCALE = BOUND / 127
+
 
 @dataclass
 class Row:
     name: str
     ours: Call
     floor: Call  # The simplest torch op that moves the same bytes.
-    peer: Call | None = None  # torch's fake quantize, at the same granularity.
+    peers: dict[str, Call] = field(default_factory=dict)
+    step: float = 0  # How far a peer's result may be from ours.
 
 
 def torch_per_tensor(x: Tensor) -> Tensor:
-    return torch.fake_quantize_per_tensor_affine(x, 3 / 127, 0, -128, 127)
+    return torch.fake_quantize_per_tensor_affine(x, SCALE, 0, -128, 127)
 
 
 def torch_per_channel(x: Tensor, axis: int) -> Call:
-    scale = torch.full((x.size(axis),), 3 / 127, device=x.device)
+    scale = torch.full((x.size(axis),), SCALE, device=x.device)
     zero_point = torch.zeros_like(scale, dtype=torch.int32)
     return partial(torch.fake_quantize_per_channel_affine, x, scale, zero_point, axis, -128, 127)
 
@@ -36,83 +40,57 @@ def _reshaped(x: Tensor, *inner: int) -> Tensor:
 
 def _quantize_and_dequantize_rows(x: Tensor) -> Iterator[Row]:
     op = qdq.quantize_and_dequantize
-    for name, data in ("given", x), ("given, bfloat16", x.bfloat16()), ("given, float16", x.half()):
-        yield Row(name, partial(op, data, -3.0, 3.0), data.neg, partial(torch_per_tensor, data))
-    yield Row("observed", partial(op, x), x.neg)
-
-    images = _reshaped(x, 16, 16, 64).permute(0, 3, 1, 2)
+    for name, data, options in [
+        ("per tensor", x, {}),
+        ("HALF_UP", x, {"round_mode": "HALF_UP"}),
+        ("float16", x.half(), {}),
+        ("float64", x.double(), {}),
+    ]:
+        ours, peer = partial(op, data, -BOUND, BOUND, **options), partial(torch_per_tensor, data)
+        yield Row(f"given range, {name}", ours, data.neg, {"torch": peer}, 1.1 * SCALE)
     for name, data, axis in [
         ("per row", x, 0),
         ("per column", x, 1),
-        ("channels_last", images, 1),
+        ("channels_last", _reshaped(x, 16, 16, 64).permute(0, 3, 1, 2), 1),
         ("3 columns", _reshaped(x, 3), 1),
         ("rows of 9", _reshaped(x, 9), 0),
     ]:
-        bound = torch.full((data.size(axis),), 3.0)
-        given = partial(op, data, -bound, bound, axis=axis)
-        yield Row(f"given, {name}", given, data.neg, torch_per_channel(data, axis))
-        yield Row(f"observed, {name}", partial(op, data, axis=axis), data.neg)
-    yield Row("observed, blocks of 32", partial(op, x, axis=1, block_size=32), x.neg)
-
-
-def _training_rows(x: Tensor) -> Iterator[Row]:
-    weight, grad = x.clone().requires_grad_(), torch.randn_like(x)
-    scale = torch.full((len(x),), 3 / 127, requires_grad=True)
-
-    def floor() -> object:
-        return x.neg(), x * grad
-
-    yield Row(
-        "quantize_and_dequantize, given",
-        lambda: torch.autograd.grad(qdq.quantize_and_dequantize(weight, -3.0, 3.0), weight, grad),
-        floor,
-        lambda: torch.autograd.grad(torch_per_tensor(weight), weight, grad),
-    )
-    yield Row(
-        "fake_quantize_affine, learned scale per row",
-        lambda: torch.autograd.grad(
-            qdq.fake_quantize_affine(weight, scale, axis=0), (weight, scale), grad
-        ),
-        floor,
-    )
+        bound = torch.full((data.size(axis),), BOUND)
+        ours, peer = partial(op, data, -bound, bound, axis=axis), torch_per_channel(data, axis)
+        yield Row(f"given range, {name}", ours, data.neg, {"torch": peer}, SCALE)
+        if data is not x:
+            yield Row(f"observed range, {name}", partial(op, data, axis=axis), data.neg)
 
 
 def _other_rows(x: Tensor) -> Iterator[Row]:
-    scale = torch.full((len(x),), 3 / 127)
-    codes = qdq.quantize_affine(x, 3 / 127)
-    wide_codes = qdq.quantize_affine(x, 3 / 32767, dtype=torch.int16)
-    to_codes = partial(x.to, torch.int8)
+    codes, to_codes = qdq.quantize_affine(x, SCALE), partial(x.to, torch.int8)
+    for mode in "MIN_COMBINED", "MIN_FIRST", "SCALED":
+        ours = partial(qdq.quantize, x, -BOUND, BOUND, torch.int8, mode=mode)
+        yield Row(f"quantize {mode}", ours, to_codes)
+        ours = partial(qdq.dequantize, codes, -BOUND, BOUND, mode=mode)
+        yield Row(f"dequantize {mode}", ours, codes.float)
+    for name, options in {
+        "HALF_AWAY_FROM_ZERO": {"round_mode": "HALF_AWAY_FROM_ZERO"},
+        "HALF_UP": {"round_mode": "HALF_UP"},
+        "reciprocal": {"reciprocal": True},
+    }.items():
+        ours = partial(qdq.quantize_affine, x, SCALE, **options)
+        yield Row(f"quantize_affine, {name}", ours, to_codes)
+    ours = partial(qdq.quantize_affine, x, SCALE, dtype=torch.int32)
+    yield Row("quantize_affine, int32", ours, x.int)
+    ours = partial(qdq.numeric_verify, codes, x.clamp(-BOUND, BOUND), SCALE)
+    yield Row("numeric_verify", ours, x.neg)
+
+    weight, grad = x.clone().requires_grad_(), torch.randn_like(x)
+    scale = torch.full((len(x),), SCALE, requires_grad=True)
+    forward = partial(qdq.fake_quantize_affine, weight, scale, axis=0)
     yield Row(
-        "fake_quantize_affine",
-        partial(qdq.fake_quantize_affine, x, 3 / 127),
-        x.neg,
-        partial(torch_per_tensor, x),
+        "forward and backward, learned scale per row",
+        lambda: torch.autograd.grad(forward(), (weight, scale), grad),
+        lambda: (x.neg(), x * grad),
     )
-    yield Row(
-        "fake_quantize_affine, per column",
-        partial(qdq.fake_quantize_affine, x, scale, axis=1),
-        x.neg,
-        torch_per_channel(x, 1),
-    )
-    yield Row("quantize_affine", partial(qdq.quantize_affine, x, 3 / 127), to_codes)
-    yield Row(
-        "dequantize_affine, per row",
-        partial(qdq.dequantize_affine, codes, scale, axis=0),
-        codes.float,
-    )
-    yield Row("quantize", partial(qdq.quantize, x, -3.0, 3.0, torch.int8), to_codes)
-    yield Row("dequantize", partial(qdq.dequantize, codes, -3.0, 3.0), codes.float)
-    for name, data in ("table, int8", codes), ("table, int16", wide_codes):
-        table = qdq.make_table(torch.tanh, 0.01, 0, 0.01, 0, data.dtype)
-        yield Row(name, partial(qdq.table, data, table), data.neg)
-    verify = partial(qdq.numeric_verify, codes, x.clamp(-3, 3), 3 / 127)
-    yield Row("numeric_verify", verify, x.neg)
 
 
-def sections(size: int) -> dict[str, Iterator[Row]]:
-    x = torch.randn(size, size)
-    return {
-        "quantize_and_dequantize": _quantize_and_dequantize_rows(x),
-        "other ops": _other_rows(x),
-        "forward and backward": _training_rows(x),
-    }
+def torch_rows(x: Tensor) -> Iterator[Row]:
+    yield from _quantize_and_dequantize_rows(x)
+    yield from _other_rows(x)

@@ -1,0 +1,59 @@
+"""The ops as a user would write them in plain torch, for torch.compile to fuse."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from timing import Call
+
+
+def compiled(formula: Callable[..., Tensor], *args: object) -> Call:
+    torch.compiler.reset()  # Rows share formulas, which would run into the limit on recompiles.
+    return partial(torch.compile(formula, fullgraph=True, dynamic=False), *args)
+
+
+def given_range(x: Tensor, bound: Tensor | float) -> Tensor:
+    step = bound / 127
+    return ((x.float().clamp(-128 * step, bound) * (127 / bound)).round() * step).to(x.dtype)
+
+
+def straight_through(x: Tensor, bound: float) -> Tensor:
+    clamped = x.clamp(-bound, bound)
+    return clamped - clamped.detach() + given_range(x.detach(), bound)
+
+
+def observed_step(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    return torch.maximum(x.amin(dims, keepdim=True) / -128, x.amax(dims, keepdim=True) / 127)
+
+
+def observed_range(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    step = observed_step(x, dims)
+    return (x * step.reciprocal()).round() * step
+
+
+def quantize_affine(x: Tensor, scale: Tensor | float) -> Tensor:
+    return (x / scale).round().clamp(-128, 127).to(torch.int8)
+
+
+def fake_quantize_affine(x: Tensor, scale: Tensor) -> Tensor:
+    return (x / scale).round().clamp(-128, 127) * scale
+
+
+def dequantize_affine(codes: Tensor, scale: Tensor) -> Tensor:
+    return codes.float() * scale
+
+
+def dequantize(codes: Tensor, bound: float) -> Tensor:
+    return (codes.float() + 128) * (2 * bound / 255) - bound
+
+
+def table_int8(codes: Tensor, table: Tensor) -> Tensor:
+    return table[codes.int() & 255]
+
+
+def table_int16(codes: Tensor, table: Tensor) -> Tensor:
+    index, fraction = 256 + (codes.int() >> 7), codes.int() & 127
+    entry = table[index].int()
+    return (entry + (((table[index + 1] - entry) * fraction + 64) >> 7)).short()
