@@ -57,7 +57,10 @@ $(VENV)/peers: pyproject.toml | $(BUILT)
 	$(PIP_INSTALL) --no-build-isolation --editable ".[bench]"
 	touch $@
 
-$(BUILT): $(TORCH_READY) setup.py pyproject.toml $(NATIVE_SOURCES)
+# Missing or newer if something else has removed or replaced the build.
+torch_qdq/_built_for.txt:
+
+$(BUILT): $(TORCH_READY) torch_qdq/_built_for.txt setup.py pyproject.toml $(NATIVE_SOURCES)
 	@echo "Building torch_qdq; the first time takes a few minutes"
 	$(PIP_INSTALL) --no-build-isolation --editable ".[demo,test,lint]"
 	$(VENV)/bin/python -m torch_qdq
