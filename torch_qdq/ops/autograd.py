@@ -103,7 +103,7 @@ def _range_backward(ctx: Any, *grads: Tensor | None) -> Gradients:
 # An op, so that it raises when a gradient arrives. torch.compile traces the backward of
 # `quantize(w, w.min(), w.max())` whether or not it is used, and feeds unused outputs zeros.
 @torch.library.custom_op(
-    "torch_qdq::_refuse_range_gradient", mutates_args=(), tags=torch.Tag.cudagraph_unsafe
+    "torch_qdq::_refuse_range_gradient", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
 )
 def _refuse_range_gradient(grads: list[Tensor], bound: Tensor) -> Tensor:
     if any(grad.any() for grad in grads):
