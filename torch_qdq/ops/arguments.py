@@ -85,7 +85,8 @@ def _from_array(name: str, value: object, *, takes_floats: bool) -> Tensor:
 
 def _from_traced_array(name: str, value: object) -> Tensor:
     """torch.compile holds an array as a tensor, whose dtype the op checks."""
-    if isinstance(value, np.ndarray) and torch.compiler.is_exporting():
+    # Not is_exporting(), which torch 2.11 also takes as true under torch.compile.
+    if isinstance(value, np.ndarray) and torch.compiler._is_exporting_flag:
         # torch would export a placeholder with no data.
         raise TypeError(f"{name} must be a tensor, a number or a list for a strict export")
     tensor = torch.from_numpy(np.asarray(value))
