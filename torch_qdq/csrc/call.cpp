@@ -2,8 +2,6 @@
 
 #include <ATen/ops/empty.h>
 
-#include "core/storage.h"
-
 namespace qdq {
 namespace {
 
@@ -75,9 +73,7 @@ Call::Given Call::parameter(
       ordered.const_data_ptr(), kernel_dtype(tensor.scalar_type()), per_group};
   if (!per_group && is_on_host(tensor)) {
     Parameter shared;
-    visit_any(values.dtype, [&]<class Stored>() {
-      shared.constant = load<double>(static_cast<const Stored*>(values.data));
-    });
+    cpu::read_parameter(values, 0, 1, &shared.constant);
     return {{name, shared}, {}};
   }
   return {{name, values, tensor.sizes()}, std::move(ordered)};

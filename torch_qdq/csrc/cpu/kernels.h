@@ -25,7 +25,7 @@ template <class Carrier>
 struct Loops {
   // Widens first..second to the range of a tile. Null if the range is given.
   void (*observe)(const Operands&, const Tile&, Slots<Carrier>&);
-  // The same at twice the speed, but it does not skip infinities.
+  // The same and faster, but it does not skip infinities.
   void (*observe_all)(const Operands&, const Tile&, Slots<Carrier>&);
   // Fills fields from first and second.
   void (*derive)(const Op&, int64_t slot_count, Slots<Carrier>&);

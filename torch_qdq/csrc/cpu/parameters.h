@@ -11,7 +11,7 @@ namespace qdq::cpu {
 template <class T>
 void read_parameter(
     const Parameter& parameter, int64_t first_group, int64_t count, T* values) {
-  if (!parameter.per_group) {
+  if (!parameter.data) {
     std::fill_n(values, count, static_cast<T>(parameter.constant));
     return;
   }

@@ -23,30 +23,6 @@
 
 namespace qdq {
 
-template <Vector V>
-  requires(sizeof(V) == 64)
-struct Integral<V> {
-  template <int kDirection>
-  static QDQ_INLINE V toward(V v) {
-    if constexpr (kIsSingle<V>) {
-      return _mm512_maskz_roundscale_ps(
-          0xffff, v, kDirection | _MM_FROUND_NO_EXC);
-    } else {
-      return _mm512_maskz_roundscale_pd(
-          0xff, v, kDirection | _MM_FROUND_NO_EXC);
-    }
-  }
-  static QDQ_INLINE V nearest(V v) {
-    return toward<_MM_FROUND_TO_NEAREST_INT>(v);
-  }
-  static QDQ_INLINE V down(V v) {
-    return toward<_MM_FROUND_TO_NEG_INF>(v);
-  }
-  static QDQ_INLINE V toward_zero(V v) {
-    return toward<_MM_FROUND_TO_ZERO>(v);
-  }
-};
-
 template <>
 struct Float16Codec<Vec<float, 16>> {
   static QDQ_INLINE Vec<float, 16> widen(Vec<uint16_t, 16> half) {

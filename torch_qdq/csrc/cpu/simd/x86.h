@@ -1,5 +1,5 @@
-// AVX2's rounding, conversions and byte lookup. The AVX-512 loops use them too,
-// on their narrower vectors. Include this after raising the target.
+// What the AVX2 and AVX-512 loops share: rounding, streaming, byte lookup, and
+// conversions of up to 8 lanes. Include this after raising the target.
 #pragma once
 
 #include <immintrin.h>
@@ -15,7 +15,11 @@ using Double4 = Vec<double, 4>;
 template <int kDirection, class V>
 QDQ_INLINE V round_toward(V v) {
   constexpr int kMode = kDirection | _MM_FROUND_NO_EXC;
-  if constexpr (std::is_same_v<V, Float8>) {
+  if constexpr (sizeof v == 64 && kIsSingle<V>) {
+    return _mm512_maskz_roundscale_ps(0xffff, v, kMode);
+  } else if constexpr (sizeof v == 64) {
+    return _mm512_maskz_roundscale_pd(0xff, v, kMode);
+  } else if constexpr (std::is_same_v<V, Float8>) {
     return _mm256_round_ps(v, kMode);
   } else if constexpr (std::is_same_v<V, Double4>) {
     return _mm256_round_pd(v, kMode);
@@ -25,7 +29,7 @@ QDQ_INLINE V round_toward(V v) {
 }
 
 template <Vector V>
-  requires(kLanes<V> >= 4 && sizeof(V) <= 32)
+  requires(kLanes<V> >= 4)
 struct Integral<V> {
   static QDQ_INLINE V nearest(V v) {
     return round_toward<_MM_FROUND_TO_NEAREST_INT>(v);
