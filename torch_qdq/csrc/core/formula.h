@@ -23,6 +23,12 @@ struct Formula {
   static constexpr bool kReportsRange = false;
   // It has a BitWidth `width`, which a kernel may have to read from memory.
   static constexpr bool kHasBitWidth = false;
+
+  // Where this holds, a loop may run a copy of itself in which the compiler
+  // knows the options, and so does not test them for each vector.
+  QDQ_INLINE bool has_default_options() const {
+    return false;
+  }
 };
 
 template <class V>

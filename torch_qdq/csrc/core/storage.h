@@ -45,12 +45,15 @@ struct BFloat16Codec {
     return reinterpret<F>(cast<int32_t>(half) << 16);
   }
 
-  static QDQ_INLINE Like<uint16_t, F> narrow(F v) {
+  static QDQ_INLINE Like<uint32_t, F> rounded_bits(F v) {
     using Bits = Like<uint32_t, F>;
     const Bits bits = reinterpret<Bits>(v);
     const Bits rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-    const Bits half = is_number(v) ? rounded : splat<Bits>(0x7fc0);
-    return cast<uint16_t>(reinterpret<BitsOf<F>>(half));
+    return is_number(v) ? rounded : splat<Bits>(0x7fc0);
+  }
+
+  static QDQ_INLINE Like<uint16_t, F> narrow(F v) {
+    return cast<uint16_t>(reinterpret<BitsOf<F>>(rounded_bits(v)));
   }
 };
 

@@ -20,6 +20,10 @@ struct AffineGrid : Formula {
   Rounding rounding;
   bool reciprocal;
 
+  QDQ_INLINE bool has_default_options() const {
+    return rounding == Rounding::HalfToEven && !reciprocal;
+  }
+
   // lowest and highest are the limits of code - zero_point.
   template <class V>
   struct Group {

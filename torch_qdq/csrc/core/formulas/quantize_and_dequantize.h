@@ -39,6 +39,10 @@ struct QuantizeAndDequantize : Formula {
   BitWidth width;
   Rounding rounding;
 
+  QDQ_INLINE bool has_default_options() const {
+    return rounding == Rounding::HalfToEven;
+  }
+
   template <class V>
   struct Group {
     V lo, hi, scale, step;

@@ -26,6 +26,19 @@ namespace {
 
 struct Avx2 : X86 {
   static constexpr int kBytes = 32;
+  using Codes = Vec<int32_t, 8>;
+
+  template <class Byte>
+  static QDQ_INLINE Codes pack_bytes(Codes a, Codes b, Codes c, Codes d) {
+    const __m256i low = _mm256_packs_epi32(__m256i(a), __m256i(b));
+    const __m256i high = _mm256_packs_epi32(__m256i(c), __m256i(d));
+    const __m256i bytes = std::is_signed_v<Byte>
+        ? _mm256_packs_epi16(low, high)
+        : _mm256_packus_epi16(low, high);
+    // Each half of the register was packed by itself.
+    return Codes(_mm256_permutevar8x32_epi32(
+        bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  }
 };
 
 } // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/simd/bundles.h"
 #include "cpu/simd/walk.h"
 
 namespace qdq::cpu {
@@ -147,6 +148,35 @@ struct Elementwise {
     step.write(output, v);
   }
 
+  // Does as much of a run as whole bundles cover, and returns how much that is.
+  QDQ_INLINE int64_t
+  bundles(const Group& group, int64_t start, int64_t count) const {
+    using B = Bundle<Isa, V, Input, Output>;
+    int64_t done = 0;
+    if constexpr (B::kElements > 0 && !kIsPresent<Other>) {
+      for (; done + B::kElements <= count; done += B::kElements) {
+        const Input* from = input + start + done;
+        Output* to = output + start + done;
+        const auto packed = B::map(from, [&](V x) QDQ_INLINE_LAMBDA {
+          return formula.template apply<typename S::Working>(group, x);
+        });
+        if constexpr (Isa::kCanStream) {
+          if (streams) {
+            __builtin_prefetch(from + ahead);
+            __builtin_prefetch(from + ahead + B::kElements / 2);
+            // A run is aligned only to half a bundle.
+            const auto halves = reinterpret<Halves<BitsOf<V>>>(packed);
+            Isa::stream(to, halves.low);
+            Isa::stream(to + B::kElements / 2, halves.high);
+            continue;
+          }
+        }
+        memcpy(to, &packed, sizeof packed);
+      }
+    }
+    return done;
+  }
+
   template <class Step>
   QDQ_INLINE void operator()(
       const Group& group, Step step, double* sums) const {
@@ -162,17 +192,13 @@ struct Elementwise {
   }
 };
 
-template <class Isa, class V, class F, class S>
-void apply_tile(
-    const Op& op,
-    const Operands& operands,
-    const Tile& shared_tile,
+template <bool kBundles, class Isa, class V, class F, class S>
+QDQ_INLINE void walk_tile(
+    const Elementwise<Isa, V, F, S>& apply,
+    const Tile& tile,
     Slots<Scalar<V>>& slots) {
   using Group = typename F::template Group<V>;
   constexpr std::make_index_sequence<sizeof(Group) / sizeof(V)> kFields;
-  const Tile tile = shared_tile;
-  const Elementwise<Isa, V, F, S> apply(op, operands, tile);
-
   if (tile.stride > 1) {
     walk_columns<V>(tile, [&](int64_t slot, auto step) QDQ_INLINE_LAMBDA {
       const Group group = column_group<Group, V>(slots, slot, kFields);
@@ -185,8 +211,11 @@ void apply_tile(
           const Group group = run_group<Group, V>(slots, slot, kFields);
           // The same partial sums for any vector width give the same total.
           alignas(64) double sums[kMostLanes] = {};
+          const int64_t done =
+              kBundles ? apply.bundles(group, start, count) : 0;
           walk_vectors<V>(
-              start, count, tile.end, [&](auto step) QDQ_INLINE_LAMBDA {
+              start + done, count - done, tile.end,
+              [&](auto step) QDQ_INLINE_LAMBDA {
                 apply(group, step, sums + (step.offset & (kMostLanes - 1)));
               });
           if constexpr (F::kSums) {
@@ -194,6 +223,25 @@ void apply_tile(
                 merge_lanes(load<Vec<double, kMostLanes>>(sums), Plus{});
           }
         });
+  }
+}
+
+template <class Isa, class V, class F, class S>
+void apply_tile(
+    const Op& op,
+    const Operands& operands,
+    const Tile& shared_tile,
+    Slots<Scalar<V>>& slots) {
+  const Tile tile = shared_tile;
+  const Elementwise<Isa, V, F, S> apply(op, operands, tile);
+  // The dtypes of training are worth a second copy of the loops.
+  constexpr bool kIsCommon = kIsSingle<V> &&
+      (std::is_same_v<typename S::Input, float> ||
+       std::is_same_v<typename S::Input, BFloat16>);
+  if (kIsCommon && apply.formula.has_default_options()) {
+    walk_tile<true>(apply, tile, slots);
+  } else {
+    walk_tile<false>(apply, tile, slots);
   }
   if constexpr (Isa::kCanStream) {
     if (apply.streams) {

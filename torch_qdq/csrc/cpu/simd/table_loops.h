@@ -7,16 +7,25 @@
 namespace qdq::cpu {
 namespace {
 
-// Two neighbouring entries in each lane.
-template <class V>
-QDQ_INLINE V gather_pairs(const int16_t* table, V index) {
-  V pairs{};
-  for (int lane = 0; lane < kLanes<V>; ++lane) {
+// Two neighbouring entries in each lane. Broadcasting each pair from memory and
+// blending beats both the gather instruction and inserting lane by lane.
+template <class V, int kFirst = 0, int kCount = kLanes<V>, class Codes>
+QDQ_INLINE V gather_pairs(const int16_t* table, const Codes& codes) {
+  if constexpr (kCount == 1) {
     int32_t pair;
-    memcpy(&pair, table + index[lane], sizeof pair);
-    pairs[lane] = pair;
+    memcpy(
+        &pair, table + int16_table_index<int64_t>(codes[kFirst]), sizeof pair);
+    return splat<V>(pair);
+  } else {
+    constexpr int kHalf = kCount / 2;
+    const V low = gather_pairs<V, kFirst, kHalf>(table, codes);
+    const V high = gather_pairs<V, kFirst + kHalf, kHalf>(table, codes);
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>)
+               QDQ_INLINE_LAMBDA {
+                 return __builtin_shufflevector(
+                     low, high, (kLane & kHalf ? kLane + kLanes<V> : kLane)...);
+               }(std::make_integer_sequence<int, kLanes<V>>{});
   }
-  return pairs;
 }
 
 template <class Isa>
@@ -51,7 +60,8 @@ void look_up_int16(const TableOperands& operands, int64_t begin, int64_t end) {
   walk_vectors<V>(begin, end - begin, end, [&](auto step) QDQ_INLINE_LAMBDA {
     step.prefetch(input, kPrefetchBytes / sizeof *input);
     const V code = step.read(input);
-    const V pairs = gather_pairs(table, int16_table_index(code));
+    const V pairs = step.kIsWhole ? gather_pairs<V>(table, input + step.element)
+                                  : gather_pairs<V>(table, code);
     step.write(output, interpolate<kLayout>(code, pairs));
   });
 }
