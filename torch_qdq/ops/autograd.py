@@ -45,8 +45,9 @@ def _quantize_and_dequantize_backward(ctx: Any, grad: Tensor) -> Gradients:
 
 def _fake_quantize_affine_backward(ctx: Any, grad: Tensor) -> Gradients:
     input_needs_grad, scale_needs_grad = ctx.needs_input_grad[:2]
+    # The options are in the schema's order, and keywords are slow to parse.
     grad_input, grad_scale = ops._fake_quantize_affine_backward.default(
-        grad, *ctx.saved_tensors, **ctx.options, scale_needs_grad=scale_needs_grad
+        grad, *ctx.saved_tensors, *ctx.options.values(), scale_needs_grad
     )
     return grad_input if input_needs_grad else None, grad_scale if scale_needs_grad else None
 

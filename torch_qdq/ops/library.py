@@ -5,7 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
 from torch.utils._pytree import tree_map_only
 
 import torch_qdq._extension  # noqa: F401  Defines the ops.
@@ -13,16 +15,25 @@ import torch_qdq._extension  # noqa: F401  Defines the ops.
 ops = torch.ops.torch_qdq
 library = torch.library.Library("torch_qdq", "FRAGMENT")
 
+# For each differentiable op, `apply(*positional arguments, options)` of its autograd.Function.
+_recorders: dict[torch._ops.OpOverload, Callable[..., Any]] = {}
+
 
 def keyword_defaults(op: torch._ops.OpOverload) -> dict[str, Any]:
     defaults = {each.name: each.default_value for each in op._schema.arguments if each.kwarg_only}
     return defaults | {"dtype": torch.float32} if "dtype" in defaults else defaults
 
 
+def is_intercepted() -> bool:
+    """Whether a transform or a tracer is looking at each call."""
+    return bool(_len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
+
+
 def caller_of(op: torch._ops.OpOverload) -> Callable[..., Any]:
     """Calls `op` without the options that equal their defaults, as each is slow to parse."""
     defaults = keyword_defaults(op)
     dispatch = op._op  # What `op(...)` calls, less a Python frame.
+    record = _recorders.get(op)
 
     def call(*args: Any, **options: Any) -> Any:
         if is_dynamo_compiling():
@@ -31,13 +42,20 @@ def caller_of(op: torch._ops.OpOverload) -> Callable[..., Any]:
                 move = partial(torch.Tensor.to, device=args[0].device, non_blocking=True)
                 args, options = tree_map_only(torch.Tensor, move, (args, options))
             return op(*args, **options)
-        if options == defaults:
-            return dispatch(*args)
         changed = {}
-        for name, value in options.items():
-            default = defaults[name]
-            if value is not default and (type(value) is not type(default) or value != default):
-                changed[name] = value
+        if options != defaults:
+            for name, value in options.items():
+                default = defaults[name]
+                if value is not default and (type(value) is not type(default) or value != default):
+                    changed[name] = value
+        # The dispatcher would come back to Python for this, at twice the cost.
+        if (
+            args[0].requires_grad
+            and record
+            and torch.is_grad_enabled()
+            and not (is_intercepted() or has_torch_function(args))
+        ):
+            return record(*args, changed)
         return dispatch(*args, **changed)
 
     return call
@@ -61,11 +79,12 @@ def register_gradient(
     arguments = op._schema.arguments
     positional_defaults = [each.default_value for each in arguments if not each.kwarg_only]
     defaults = keyword_defaults(op)
+    dispatch = op._op
 
     def forward(ctx: Any, *args_and_options: Any) -> Any:
         *args, options = args_and_options
         # Grad mode is off, so this reaches the kernel, and a traced graph holds only `op`.
-        output = op(*args, **options)
+        output = dispatch(*args, **options)
         ctx.options = defaults | options
         save(ctx, output, *args)
         return output
@@ -80,6 +99,7 @@ def register_gradient(
         (torch.autograd.Function,),
         {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)},
     )
+    _recorders[op] = function.apply
 
     def twin(*args: Any, **options: Any) -> Any:
         # The dispatcher leaves out arguments that equal their defaults.
