@@ -121,7 +121,7 @@ def print_torch_only(threads: int) -> None:
         ["Row", "Time over that of 4096x4096", "Peak memory beyond the output, KiB"],
         (
             [r["row"], over_floor(r), str(r["extra_kib"])]
-            for r in measure("scaling", [4096], threads)
+            for r in measure("scaling", [4096], threads, "--default-allocator")
         ),
     )
 

@@ -82,19 +82,25 @@ def _fusion_rows(x: Tensor) -> Iterator[Row]:
 def measure_scaling(size: int) -> Iterator[dict[str, Any]]:
     """Ours is on ten times the rows of the floor. The peak is what a call adds to the process."""
     large = torch.randn(10 * size, size)
-    large.neg()  # Leaves room for one output, so that the peak then shows anything more.
-    for name, options in {
-        "given range": {"input_min": -BOUND, "input_max": BOUND},
-        "observed range, per row": {"axis": 0},
-        "observed range, per column": {"axis": 1},
-        "observed range, per block of 32": {"axis": 1, "block_size": 32},
-    }.items():
-        op = partial(qdq.quantize_and_dequantize, **options)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    ops = {
+        name: partial(qdq.quantize_and_dequantize, **options)
+        for name, options in {
+            "given range": {"input_min": -BOUND, "input_max": BOUND},
+            "observed range, per row": {"axis": 0},
+            "observed range, per column": {"axis": 1},
+            "observed range, per block of 32": {"axis": 1, "block_size": 32},
+        }.items()
+    }
+    large.neg()  # Raises the peak by one output, so that it then shows anything more.
+    room = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peaks = {}
+    for name, op in ops.items():
         op(large)
-        extra = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+        peaks[name] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - room
+    keep_freed_memory()  # Only now, as a fragmented heap would count towards the peak.
+    for name, op in ops.items():
         row = Row(name, partial(op, large), partial(op, large[:size]))
-        yield measure(row, size) | {"extra_kib": extra}
+        yield measure(row, size) | {"extra_kib": peaks[name]}
 
 
 SETS: dict[str, Callable[[Tensor], Iterator[Row]]] = {

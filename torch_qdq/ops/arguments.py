@@ -8,9 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
-
-from torch_qdq.ops.library import is_intercepted
 
 _Arrays: TypeAlias = Tensor | Sequence[Any] | np.ndarray[Any, Any] | np.number[Any]
 Reals: TypeAlias = _Arrays | float
@@ -52,7 +51,7 @@ def as_integers(name: str, value: Integers | None) -> Tensor | None:
 def _from_number(value: Any, dtype: torch.dtype) -> Tensor:
     if is_dynamo_compiling():  # Unlike a constructor, a product is not recompiled for each value.
         return torch.ones((), dtype=dtype, device="cpu") * value
-    if is_intercepted():
+    if _len_torch_dispatch_stack() or _are_functorch_transforms_active():
         return torch.scalar_tensor(value, dtype=dtype, device="cpu")  # Tracers need their own.
     return _shared_scalar(value, math.copysign(1, value), dtype)
 

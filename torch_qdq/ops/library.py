@@ -24,9 +24,9 @@ def keyword_defaults(op: torch._ops.OpOverload) -> dict[str, Any]:
     return defaults | {"dtype": torch.float32} if "dtype" in defaults else defaults
 
 
-def is_intercepted() -> bool:
+def _is_intercepted(args: tuple[Any, ...]) -> bool:
     """Whether a transform or a tracer is looking at each call."""
-    return bool(_len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
+    return bool(has_torch_function(args) or _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
 
 
 def caller_of(op: torch._ops.OpOverload) -> Callable[..., Any]:
@@ -53,7 +53,7 @@ def caller_of(op: torch._ops.OpOverload) -> Callable[..., Any]:
             args[0].requires_grad
             and record
             and torch.is_grad_enabled()
-            and not (is_intercepted() or has_torch_function(args))
+            and not _is_intercepted(args)
         ):
             return record(*args, changed)
         return dispatch(*args, **changed)
