@@ -68,12 +68,27 @@ def make_table(
     zero_in = _one_zero_point("input_zero_point", input_zero_point, dtype)
     zero_out = _one_zero_point("output_zero_point", output_zero_point, dtype)
 
+    if dtype == torch.int16 and zero_out != 0:
+        raise ValueError(f"output_zero_point must be 0 for an int16 table, but got {zero_out}")
+    return build_table(fn, scale_in, zero_in, scale_out, zero_out, dtype=dtype, layout=layout)
+
+
+def build_table(
+    fn: Activation,
+    scale_in: Tensor,
+    zero_in: Tensor | int | None,
+    scale_out: Tensor,
+    zero_out: Tensor | int | None,
+    *,
+    dtype: torch.dtype,
+    layout: str,
+) -> Tensor:
+    """`make_table` for checked 0-d parameters, on their device and with no read on the host."""
     if dtype == torch.int16:
-        if zero_out != 0:
-            raise ValueError(f"output_zero_point must be 0 for an int16 table, but got {zero_out}")
         return _int16_table(fn, scale_in, zero_in, scale_out)
-    positions = torch.arange(256, device="cpu")
-    codes = (positions - 128 if layout == "tosa" else positions).to(dtype)
+    codes = torch.arange(256, device=scale_in.device) + torch.iinfo(dtype).min
+    # Not by an overflowing cast, which Inductor does not wrap.
+    codes = (codes.roll(128) if layout == "litert" and dtype.is_signed else codes).to(dtype)
     values = _evaluate(fn, dequantize_affine(codes, scale_in, zero_in))
     return quantize_affine(
         values, scale_out, zero_out, dtype, round_mode="HALF_AWAY_FROM_ZERO", reciprocal=True
@@ -86,11 +101,14 @@ def check_table_dtype(dtype: torch.dtype) -> None:
         raise TypeError(f"dtype must be uint8, int8 or int16, but got {dtype}")
 
 
-def _int16_table(fn: Activation, scale_in: Tensor, zero_in: int, scale_out: Tensor) -> Tensor:
-    end_codes = torch.tensor([-32768, 32767], dtype=torch.int16, device="cpu")
+def _int16_table(
+    fn: Activation, scale_in: Tensor, zero_in: Tensor | int | None, scale_out: Tensor
+) -> Tensor:
+    device = scale_in.device
+    end_codes = torch.arange(-32768, 32768, 65535, device=device).to(torch.int16)
     first, last = dequantize_affine(end_codes, scale_in, zero_in)
     step = (last - first) / 512
-    points = first + torch.arange(513, dtype=torch.float32, device="cpu") * step
+    points = first + torch.arange(513, dtype=torch.float32, device=device) * step
     # Not `65536 / span`, which torch computes with a reciprocal.
     gain = torch.div(torch.full_like(scale_out, 65536), scale_out * 32767 - scale_out * -32768)
     values = _evaluate(fn, torch.cat([points, points[:-1] + step / 2, last[None]])) * gain
@@ -121,7 +139,7 @@ def _evaluate(fn: Activation, points: Tensor) -> Tensor:
             f"fn must keep its argument's shape {list(points.shape)}, "
             f"but returned {list(values.shape)}"
         )
-    return values.to("cpu", torch.float32)
+    return values.to(points.device, torch.float32)
 
 
 def _one_value(name: str, values: Tensor) -> Tensor:

@@ -1,0 +1,19 @@
+"""Modules that simulate quantization. A forward pass changes the state of none of them."""
+
+from torch_qdq.nn.fake_quantize import FakeQuantize
+from torch_qdq.nn.layer import QuantizedLayer
+from torch_qdq.nn.layer_types import register_layer
+from torch_qdq.nn.numeric_verify import NumericVerify
+from torch_qdq.nn.quantize_and_dequantize import QuantizeAndDequantize
+from torch_qdq.nn.quantizer import Quantizer
+from torch_qdq.nn.table import Table
+
+__all__ = [
+    "FakeQuantize",
+    "NumericVerify",
+    "QuantizeAndDequantize",
+    "QuantizedLayer",
+    "Quantizer",
+    "Table",
+    "register_layer",
+]

@@ -1,0 +1,157 @@
+"""`fake_quantize_affine` as a module."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_qdq.nn.checks import check_choice, check_flags, check_integer
+from torch_qdq.nn.groups import finite_range, finite_reach, spread
+from torch_qdq.nn.quantizer import LEAST_SCALE, Quantizer, code_range
+from torch_qdq.ops.affine import fake_quantize_affine, quantize_affine
+from torch_qdq.ops.arguments import Integers, Reals, as_integers, check_tensor
+
+Grid = tuple[Tensor, Tensor | None]  # Scale and zero point.
+
+
+class FakeQuantize(Quantizer):
+    """Rounds its input to an affine grid, `(code - zero_point) * scale`.
+
+    Args:
+        num_bits: 2 to 16.
+        signed: Whether the codes are signed.
+        symmetric: Keeps the zero point at 0.
+        narrow_range: Leaves out the lowest signed code.
+        axis: Gives each index along this axis its own range. None is per tensor.
+        block_size: Gives each block along `axis` its own range. Needs `per_call`.
+        range_shape: With an axis, the number of channels, or the shape of the blocks' scales.
+            `per_call` needs it only to learn a gain for each group and not one for all.
+        per_call: Takes the range from each input, and needs no calibration.
+        per_token: Takes a range from each vector along the input's last axis, on each call.
+        learn_range: Lets the optimizer widen or narrow the range.
+        round_mode: As for `quantize_affine`.
+        reciprocal: As for `quantize_affine`.
+    """
+
+    scale: Tensor
+    zero_point: Tensor
+
+    def __init__(
+        self,
+        num_bits: int = 8,
+        *,
+        signed: bool = True,
+        symmetric: bool = False,
+        narrow_range: bool = False,
+        axis: int | None = None,
+        block_size: int | None = None,
+        range_shape: int | Sequence[int] | None = None,
+        per_call: bool = False,
+        per_token: bool = False,
+        learn_range: bool = False,
+        round_mode: str = "HALF_TO_EVEN",
+        reciprocal: bool = False,
+    ) -> None:
+        num_bits = check_integer("num_bits", num_bits, 2, 16)
+        check_flags(
+            signed=signed, narrow_range=narrow_range, per_token=per_token, reciprocal=reciprocal
+        )
+        check_choice("round_mode", round_mode, ["HALF_TO_EVEN", "HALF_AWAY_FROM_ZERO", "HALF_UP"])
+        if per_token and (axis, block_size, range_shape) != (None, None, None):
+            raise ValueError("per_token=True takes no axis, block_size or range_shape")
+        super().__init__(
+            codes=code_range(num_bits, signed, narrow_range),
+            symmetric=symmetric,
+            axis=-1 if per_token else axis,
+            block_size=block_size,
+            range_shape=range_shape,
+            per_call=per_token or per_call,
+            learn_range=learn_range,
+        )
+        self.num_bits = num_bits
+        self.per_token = per_token
+        self.round_mode = round_mode
+        self.reciprocal = reciprocal
+        if not self.per_call:
+            self.register_buffer("scale", self._new_range() + 1)
+            self.register_buffer("zero_point", self._new_range().int())
+
+    @property
+    def code_dtype(self) -> torch.dtype:
+        """The narrowest dtype that holds the codes."""
+        if self.quant_min < 0:
+            return torch.int8 if self.num_bits <= 8 else torch.int16
+        return torch.uint8 if self.num_bits <= 8 else torch.uint16
+
+    def forward(self, input: Tensor, grid: Grid | None = None) -> Tensor:
+        """`grid` replaces the result of `self.grid(input)`."""
+        if not self.enabled:
+            return input
+        return fake_quantize_affine(input, *(grid or self.grid(input)), **self._options(input))
+
+    def quantize(self, input: Tensor, grid: Grid | None = None) -> Tensor:
+        """The codes behind the result of `forward`."""
+        scale, zero_point = grid or self.grid(input)
+        return quantize_affine(input, scale, zero_point, self.code_dtype, **self._options(input))
+
+    def grid(self, input: Tensor | None = None) -> Grid:
+        """The scale and zero point in use. The latter is None if symmetric.
+
+        Only a quantizer with per-call ranges needs the input.
+        """
+        if self.per_call:
+            check_tensor("input", input)
+            assert input is not None
+            scale, zero_point = self._observed_grid(input)
+        else:
+            self._check_ready()
+            scale, zero_point = self.scale, None if self.symmetric else self.zero_point
+        return self._with_gain(scale), zero_point
+
+    @torch.no_grad()
+    def set_grid(self, scale: Reals, zero_point: Integers = 0) -> "FakeQuantize":
+        """Stores a known grid, such as a deployed model's, in place of calibrating."""
+        scales = self._checked("scale", scale).float()
+        zero_points = self._checked("zero_point", as_integers("zero_point", zero_point))  # type: ignore[arg-type]
+        codes = (0, 0) if self.symmetric else (self.quant_min, self.quant_max)
+        # The op knows which values are valid.
+        nothing = torch.empty(len(scales), 0, device="cpu")
+        quantize_affine(nothing, scales.cpu(), zero_points.cpu(), torch.int32, axis=0)
+        if not codes[0] <= zero_points.long().min() <= zero_points.long().max() <= codes[1]:
+            raise ValueError(f"zero_point must be in {codes[0]}..{codes[1]}, but got {zero_point}")
+        self.scale.copy_(scales)
+        self.zero_point.copy_(zero_points)
+        self._mark_calibrated()
+        return self
+
+    def grouping(self, input: Tensor) -> dict[str, Any]:
+        """The ops' `axis` and `block_size` for this input."""
+        if self.per_token:
+            return {"axis": -1, "block_size": max(input.size(-1), 1)}
+        return {"axis": self.axis, "block_size": self.block_size}
+
+    def step_sizes(self, input: Tensor, grid: Grid | None = None) -> Tensor:
+        return spread((grid or self.grid(input))[0], input, **self.grouping(input))
+
+    def _observed_grid(self, input: Tensor) -> Grid:
+        if self.symmetric and self.quant_min == -self.quant_max:  # Weights, in half the steps.
+            reach = finite_reach(input, **self.grouping(input))
+            return reach.div_(self.quant_max).clamp_(min=LEAST_SCALE), None
+        return self.fit_grid(*finite_range(input, **self.grouping(input)))
+
+    def _options(self, input: Tensor) -> dict[str, Any]:
+        check_tensor("input", input)
+        return {
+            "quant_min": self.quant_min,
+            "quant_max": self.quant_max,
+            "round_mode": self.round_mode,
+            "reciprocal": self.reciprocal,
+            **self.grouping(input),
+        }
+
+    def _store_range(self, low: Tensor, high: Tensor) -> None:
+        scale, zero_point = self.fit_grid(low.clamp(max=0), high.clamp(min=0))
+        self.scale.copy_(scale)
+        if zero_point is not None:
+            self.zero_point.copy_(zero_point)

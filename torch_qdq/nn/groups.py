@@ -1,0 +1,48 @@
+"""The groups of the ops, for the little that modules do with them in plain torch."""
+
+import torch
+from torch import Tensor
+
+
+def finite_range(input: Tensor, axis: int | None, block_size: int | None) -> tuple[Tensor, Tensor]:
+    """Each group's least and greatest finite value, in float32 and widened to take in zero."""
+    values, dims = _finite_values(input, axis, block_size)
+    return values.amin(dims).float().clamp(max=0), values.amax(dims).float().clamp(min=0)
+
+
+def finite_reach(input: Tensor, axis: int | None, block_size: int | None) -> Tensor:
+    """Each group's greatest finite magnitude, in float32."""
+    values, dims = _finite_values(input, axis, block_size)
+    return values.abs_().amax(dims).float()
+
+
+def _finite_values(
+    input: Tensor, axis: int | None, block_size: int | None
+) -> tuple[Tensor, list[int]]:
+    """A copy with zeros for the other values, and the dimensions that a group runs along."""
+    values = input.detach().nan_to_num(0, 0, 0)
+    if axis is not None and not -input.dim() <= axis < input.dim():
+        raise ValueError(f"axis {axis} is out of range for an input of shape {list(input.shape)}")
+    if axis is None:
+        values, dims = values.reshape(1, values.numel()), [1]
+    elif block_size is None:
+        if input.dim() == 1:  # To reduce over no dimension would reduce over all.
+            values = values.unsqueeze(-1)
+        dims = [dim for dim in range(values.dim()) if dim != axis % input.dim()]
+    else:
+        axis %= input.dim()
+        if short_by := -input.size(axis) % block_size:
+            after_axis = (0, 0) * (input.dim() - 1 - axis)
+            values = torch.nn.functional.pad(values, (*after_axis, 0, short_by))
+        values = values.unflatten(axis, (values.size(axis) // block_size, block_size))
+        dims = [axis + 1]
+    return values.sum(dims, keepdim=True) if values.numel() == 0 else values, dims
+
+
+def spread(parameter: Tensor, input: Tensor, axis: int | None, block_size: int | None) -> Tensor:
+    """A value for each group, in a shape that broadcasts to `input`."""
+    if axis is None or parameter.numel() == 1:
+        return parameter.reshape(())
+    if block_size is None:
+        return parameter.reshape(-1, *[1] * (input.dim() - 1 - axis % input.dim()))
+    return parameter.repeat_interleave(block_size, axis).narrow(axis, 0, input.size(axis))

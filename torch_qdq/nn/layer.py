@@ -1,0 +1,84 @@
+"""A layer with quantizers on its input, weight, bias and output."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_qdq.nn.fake_quantize import FakeQuantize, Grid
+from torch_qdq.nn.layer_types import LayerType, layer_type_of
+from torch_qdq.ops.affine import fake_quantize_affine
+
+BIAS_CODES = {"quant_min": -(2**31), "quant_max": 2**31 - 1}
+# A bias may take half of an int32 accumulator.
+_BIAS_SHARE = 2.0**30
+
+
+class QuantizedLayer(nn.Module):
+    """Mixed into a layer's own class by `prepare`, so the layer keeps all that it had.
+
+    `weight` and `bias` stay the float parameters. Each quantizer may be None.
+    """
+
+    float_class: type[nn.Module]
+    layer_type: LayerType
+    weight: Tensor
+    input_quantizer: FakeQuantize | None
+    weight_quantizer: FakeQuantize | None
+    output_quantizer: FakeQuantize | None
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.input_quantizer is not None:
+            input = self.input_quantizer(input)
+        output = self.layer_type.compute(self, input, *self.simulated_parameters(), *args, **kwargs)
+        return output if self.output_quantizer is None else self.output_quantizer(output)
+
+    def simulated_parameters(self) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias, on their grids."""
+        weight, bias, quantizer = self.weight, getattr(self, "bias", None), self.weight_quantizer
+        if quantizer is None or not quantizer.enabled:
+            return weight, bias
+        grid, bias_scale = self.parameter_grids(weight, bias)
+        if bias is not None and bias_scale is not None:
+            bias = fake_quantize_affine(
+                bias,
+                bias_scale,
+                axis=0,
+                round_mode=quantizer.round_mode,
+                **BIAS_CODES,  # type: ignore[arg-type]
+            )
+        return quantizer(weight, grid), bias
+
+    def parameter_grids(self, weight: Tensor, bias: Tensor | None) -> tuple[Grid, Tensor | None]:
+        """The weight's grid, and the bias's scale unless it has to stay in float."""
+        weights, inputs = self.weight_quantizer, self.input_quantizer
+        assert weights is not None
+        scale, zero_point = weights.grid(weight)
+        is_static = inputs is not None and inputs.enabled and not inputs.per_call
+        if bias is None or inputs is None or not is_static or weights.block_size is not None:
+            return (scale, zero_point), None
+        input_scale = inputs.grid()[0].detach()
+        # Tiny weights, as folding a BatchNorm can leave, would make the bias overflow.
+        least_scale = bias.detach().abs() / (input_scale * _BIAS_SHARE)
+        # Per-tensor weights and grouped ConvTranspose have several biases to a scale.
+        sharing = bias.size(0) // scale.size(0)
+        if sharing > 1:
+            least_scale = least_scale.view(sharing, -1).amax(0)
+        scale = torch.fmax(scale, least_scale)
+        bias_scale = scale.detach() * input_scale
+        return (scale, zero_point), bias_scale.repeat(sharing) if sharing > 1 else bias_scale
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # The class is made at run time, so pickle cannot find it by name.
+        return _new_layer, (self.float_class,), self.__getstate__()
+
+
+@functools.cache
+def quantized_class(float_class: type) -> type[QuantizedLayer]:
+    members = {"float_class": float_class, "layer_type": layer_type_of(float_class)}
+    return type(f"Quantized{float_class.__name__}", (QuantizedLayer, float_class), members)
+
+
+def _new_layer(float_class: type) -> QuantizedLayer:
+    return object.__new__(quantized_class(float_class))

@@ -1,0 +1,98 @@
+"""The types of layer that can be quantized, and how each computes with a weight that we give it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torch_qdq.nn.checks import check_integer
+
+
+@dataclass(frozen=True)
+class LayerType:
+    compute: Callable[..., Tensor]
+    channel_axis: int
+
+
+# By name, so that a type needs no import of its package.
+_LAYER_TYPES: dict[str, LayerType] = {}
+
+
+def qualified_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def register_layer(
+    cls: type[nn.Module], compute: Callable[..., Tensor], *, channel_axis: int = 0
+) -> None:
+    """Lets `prepare` quantize layers of type `cls`, and of subclasses that keep its `forward`.
+
+    Args:
+        cls: Its instances have a `weight`, and may have a `bias` with one value per channel.
+        compute: Does what `cls.forward` does, with the weight and bias that it is given:
+            `compute(layer, input, weight, bias, *other arguments of forward)`.
+        channel_axis: The weight's axis of output channels.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise TypeError(f"cls must be a subclass of nn.Module, but got {cls!r}")
+    if not callable(compute):
+        raise TypeError(f"compute must be callable, but got {compute!r}")
+    axis = check_integer("channel_axis", channel_axis, -64, 63)
+    _LAYER_TYPES[qualified_name(cls)] = LayerType(compute, axis)
+
+
+def registered_base(cls: type) -> type | None:
+    return next((base for base in cls.__mro__ if qualified_name(base) in _LAYER_TYPES), None)
+
+
+def layer_type_of(cls: type) -> LayerType:
+    base = registered_base(cls)
+    if base is None:
+        raise TypeError(f"{qualified_name(cls)} needs torch_qdq.register_layer to be called first")
+    return _LAYER_TYPES[qualified_name(base)]
+
+
+def _linear(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.linear(input, weight, bias)
+
+
+def _transposed_linear(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.linear(input, weight.T, bias)
+
+
+def _convolution(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return layer._conv_forward(input, weight, bias)
+
+
+def _transposed_convolution(
+    layer: Any,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    output_size: list[int] | None = None,
+) -> Tensor:
+    rank = len(layer.kernel_size)
+    output_padding = layer._output_padding(
+        input, output_size, layer.stride, layer.padding, layer.kernel_size, rank, layer.dilation
+    )
+    convolve = getattr(functional, f"conv_transpose{rank}d")
+    return convolve(
+        input,
+        weight,
+        bias,
+        layer.stride,
+        layer.padding,
+        output_padding,
+        layer.groups,
+        layer.dilation,
+    )
+
+
+register_layer(nn.Linear, _linear)
+for _cls in nn.Conv1d, nn.Conv2d, nn.Conv3d:
+    register_layer(_cls, _convolution)
+for _transposed_cls in nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d:
+    register_layer(_transposed_cls, _transposed_convolution, channel_axis=1)
+_LAYER_TYPES["transformers.pytorch_utils.Conv1D"] = LayerType(_transposed_linear, channel_axis=1)

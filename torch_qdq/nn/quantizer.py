@@ -1,0 +1,173 @@
+"""What the quantizer modules share: where a range comes from, and how it is stored."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_qdq.nn.checks import check_flags, check_integer
+from torch_qdq.ops.arguments import Reals, as_reals
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+# For a group of zeros. The product of two of these, a bias's scale, is still a normal float32.
+LEAST_SCALE = 2.0**-60
+
+
+class Quantizer(nn.Module):
+    """The base of `FakeQuantize` and `QuantizeAndDequantize`.
+
+    A range is stored by `calibrate` or `set_range`, or with `per_call` is that of each input.
+    `learn_range` multiplies either by `exp(log_gain)`, so no optimizer step can make it negative.
+
+    Attributes:
+        enabled: If False, the input passes unchanged.
+        label: What errors call this quantizer.
+    """
+
+    calibrated: Tensor
+    log_gain: nn.Parameter | None
+
+    def __init__(
+        self,
+        *,
+        codes: tuple[int, int],
+        symmetric: bool,
+        axis: int | None,
+        block_size: int | None,
+        range_shape: int | Sequence[int] | None,
+        per_call: bool,
+        learn_range: bool,
+    ) -> None:
+        super().__init__()
+        check_flags(symmetric=symmetric, per_call=per_call, learn_range=learn_range)
+        if axis is not None:
+            axis = check_integer("axis", axis, -64, 63)
+        if block_size is not None:
+            block_size = check_integer("block_size", block_size, 1)
+            if axis is None or not per_call:
+                raise ValueError("block_size needs an axis and per_call=True")
+        if range_shape is None and axis is not None and not per_call:
+            raise ValueError("with an axis, range_shape must give the number of channels")
+        sizes = range_shape if isinstance(range_shape, Sequence) else [range_shape]
+        # Not 0-d, which FSDP cannot shard.
+        self.range_shape = tuple(
+            check_integer("range_shape", 1 if size is None else size, 0) for size in sizes
+        )
+        if block_size is None and len(self.range_shape) != 1:
+            raise ValueError(f"without blocks, range_shape must be 1-d, but got {range_shape}")
+        if axis is None and self.range_shape != (1,):
+            raise ValueError(f"range_shape {range_shape} needs an axis")
+
+        self.quant_min, self.quant_max = codes
+        self.symmetric = symmetric
+        self.axis = axis
+        self.block_size = block_size
+        self.per_call = per_call
+        self.enabled = True
+        self.label = f"This {type(self).__name__}"
+        # Mirrors the `calibrated` buffer, so that forward reads no tensor on the host.
+        self.is_ready = per_call
+        if not per_call:
+            self.register_buffer("calibrated", torch.tensor(False))
+        gain = nn.Parameter(self._new_range()) if learn_range else None
+        self.register_parameter("log_gain", gain)
+
+    @torch.no_grad()
+    def set_range(self, low: Reals, high: Reals) -> "Self":
+        """Stores a range in place of calibrating, and forgets what was learned. Returns self."""
+        lows, highs = (self._checked(*bound).float() for bound in [("low", low), ("high", high)])
+        if not (lows.isfinite() & highs.isfinite() & (lows <= highs)).all():
+            raise ValueError(f"low and high must be finite and in order, but got {low} and {high}")
+        self._store_range(lows, highs)
+        self._mark_calibrated()
+        return self
+
+    def fit_grid(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The scale and zero point of the finest grid that covers `low <= 0 <= high`."""
+        if self.symmetric:
+            scale = high / max(self.quant_max, 1)
+            if self.quant_min < 0:
+                scale = torch.maximum(scale, low / self.quant_min)
+            return scale.clamp(min=LEAST_SCALE), None
+        # Halved, because the whole width may overflow.
+        scale = (high / 2 - low / 2) / ((self.quant_max - self.quant_min) / 2)
+        scale = scale.clamp(min=LEAST_SCALE)
+        return scale, (self.quant_min - (low / scale).round()).int()
+
+    def step_sizes(self, input: Tensor) -> Tensor:
+        """The distance between neighbouring codes, in a shape that broadcasts to `input`."""
+        raise NotImplementedError
+
+    def _store_range(self, low: Tensor, high: Tensor) -> None:
+        raise NotImplementedError
+
+    def _new_range(self) -> Tensor:
+        return torch.zeros(self.range_shape, dtype=torch.float32)
+
+    def _checked(self, name: str, value: Reals) -> Tensor:
+        if self.per_call:
+            raise ValueError(f"{self.label} has per_call=True, so it stores no range")
+        values = as_reals(name, value).detach().to(self.calibrated.device)
+        if values.numel() != 1 and values.shape != self.range_shape:
+            raise ValueError(
+                f"{name} must be one value or have the shape {list(self.range_shape)}, "
+                f"but got {list(values.shape)}"
+            )
+        return values.reshape(-1).expand(self.range_shape)
+
+    def _mark_calibrated(self) -> None:
+        if self.log_gain is not None:
+            self.log_gain.zero_()
+        self.calibrated.fill_(True)
+        self.is_ready = True
+
+    def _check_ready(self) -> None:
+        if not self.is_ready:
+            raise RuntimeError(
+                f"{self.label} has no range yet. Call torch_qdq.calibrate(model, batches) with "
+                "batches that reach it, or load a calibrated state dict."
+            )
+
+    def _with_gain(self, value: Tensor) -> Tensor:
+        return value if self.log_gain is None else value * self.log_gain.float().exp()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            applied = fn(tensor)
+            return applied if applied.dtype == tensor.dtype else tensor.to(applied.device)
+
+        return super()._apply(keeping_dtype, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # A float model's checkpoint has nothing for us, which is no error.
+        if any(prefix + name in state_dict for name in (*self._buffers, *self._parameters)):
+            super()._load_from_state_dict(state_dict, prefix, *args)
+            if not self.per_call and not self.calibrated.is_meta:
+                self.is_ready = bool(self.calibrated)
+
+    def extra_repr(self) -> str:
+        options = {"axis": self.axis, "block_size": self.block_size}
+        return ", ".join(
+            [
+                f"codes={self.quant_min}..{self.quant_max}",
+                *(f"{name}={value}" for name, value in options.items() if value is not None),
+                "per call" if self.per_call else "calibrated" if self.is_ready else "uncalibrated",
+                *(["learned"] if self.log_gain is not None else []),
+            ]
+        )
+
+
+def code_range(num_bits: int, signed: bool, narrow_range: bool) -> tuple[int, int]:
+    half = 1 << (num_bits - 1)
+    return (-half + narrow_range, half - 1) if signed else (0, 2 * half - 1)
+
+
+def with_gradient_of(surrogate: Tensor, value: Tensor) -> Tensor:
+    """`value`, bit for bit, with the gradient of `surrogate` added to its own."""
+    if not surrogate.requires_grad:
+        return value
+    # Subtracting keeps the sign of a zero, which adding would not.
+    return value - (surrogate.detach() - surrogate).nan_to_num(0).to(value.dtype)
