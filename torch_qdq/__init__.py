@@ -1,23 +1,39 @@
 """The quantize, dequantize, table and verify ops of integer runtimes, bit for bit."""
 
-from torch_qdq import testing
+from torch_qdq import nn, testing
+from torch_qdq.nn import register_layer
 from torch_qdq.ops.affine import dequantize_affine, fake_quantize_affine, quantize_affine
 from torch_qdq.ops.min_max import dequantize, quantize
 from torch_qdq.ops.numeric_verify import numeric_verify
 from torch_qdq.ops.quantize_and_dequantize import quantize_and_dequantize
 from torch_qdq.ops.table import make_table, table
+from torch_qdq.workflow.calibrate import calibrate
+from torch_qdq.workflow.fold import fold_batch_norm
+from torch_qdq.workflow.prepare import prepare
+from torch_qdq.workflow.report import report
+from torch_qdq.workflow.results import Report
+from torch_qdq.workflow.settings import ActivationSpec, WeightSpec
 
 __version__ = "0.1.0.dev0"
 
 __all__ = [
+    "ActivationSpec",
+    "Report",
+    "WeightSpec",
+    "calibrate",
     "dequantize",
     "dequantize_affine",
     "fake_quantize_affine",
+    "fold_batch_norm",
     "make_table",
+    "nn",
     "numeric_verify",
+    "prepare",
     "quantize",
     "quantize_affine",
     "quantize_and_dequantize",
+    "register_layer",
+    "report",
     "table",
     "testing",
 ]

@@ -26,7 +26,12 @@ def keyword_defaults(op: torch._ops.OpOverload) -> dict[str, Any]:
 
 def _is_intercepted(args: tuple[Any, ...]) -> bool:
     """Whether a transform or a tracer is looking at each call."""
-    return bool(has_torch_function(args) or _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
+    return bool(
+        has_torch_function(args)
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+    )
 
 
 def caller_of(op: torch._ops.OpOverload) -> Callable[..., Any]:
