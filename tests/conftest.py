@@ -25,10 +25,24 @@ def fresh_compiler():
         yield
 
 
+OPT_IN_MARKS = {
+    "slow": "takes minutes or gigabytes",
+    "exhaustive": "takes too long for CI",
+    "peers": "needs TensorFlow, LiteRT and ONNX Runtime",
+}
+
+
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    for mark in OPT_IN_MARKS:
+        parser.addoption(f"--{mark}", action="store_true", help=f"also run the tests marked {mark}")
+
+
+def pytest_configure(config):
+    for mark, reason in OPT_IN_MARKS.items():
+        config.addinivalue_line("markers", f"{mark}: {reason}, so it runs only with --{mark}")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("takes minutes or gigabytes; pass --slow to run it")
+    for mark, reason in OPT_IN_MARKS.items():
+        if item.get_closest_marker(mark) and not item.config.getoption(mark):
+            pytest.skip(f"{reason}; pass --{mark} to run it")

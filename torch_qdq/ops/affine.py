@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from torch_qdq.ops.arguments import (
+    Data,
     Integers,
     Reals,
+    as_data,
     as_integers,
     as_reals,
     check_is_dtype,
@@ -64,7 +66,7 @@ def quantize_affine(
 
 
 def dequantize_affine(
-    input: Tensor,
+    input: Data,
     scale: Reals,
     zero_point: Integers | None = None,
     *,
@@ -76,17 +78,16 @@ def dequantize_affine(
 
     Args:
         input: uint8, int8, uint16, int16 or int32. float16 is also taken, as in LiteRT, and is
-            only converted: `scale` and `zero_point` are then ignored.
+            only converted: `scale` and `zero_point` are then ignored. May be a NumPy array.
         scale: Positive and finite.
         zero_point: An integer that fits the input's dtype. None is 0.
         axis: Gives each index along this axis its own parameters. None is per tensor.
         block_size: Gives each block of this many elements along `axis` its own parameters.
         dtype: float16, bfloat16, float32 or float64.
     """
-    check_tensor("input", input)
     check_is_dtype(dtype)
     return _dequantize_affine(
-        input,
+        as_data("input", input),
         as_reals("scale", scale),
         as_integers("zero_point", zero_point),
         axis=axis,

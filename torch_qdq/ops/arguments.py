@@ -12,6 +12,7 @@ from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 _Arrays: TypeAlias = Tensor | Sequence[Any] | np.ndarray[Any, Any] | np.number[Any]
+Data: TypeAlias = Tensor | np.ndarray[Any, Any]
 Reals: TypeAlias = _Arrays | float
 Integers: TypeAlias = _Arrays | int
 
@@ -22,6 +23,18 @@ _REAL_TYPES = (float, torch.SymFloat, *_INTEGER_TYPES)
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
+
+
+def as_data(name: str, value: Data) -> Tensor:
+    """An array, as a runtime returns it, keeps its dtype."""
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "fiu":
+        found = (
+            f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
+        )
+        raise TypeError(f"{name} must be a tensor or a NumPy array of numbers, but got {found}")
+    return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
 
 
 def check_is_dtype(dtype: object) -> None:
@@ -52,7 +65,9 @@ def _from_number(value: Any, dtype: torch.dtype) -> Tensor:
     if is_dynamo_compiling():  # Unlike a constructor, a product is not recompiled for each value.
         return torch.ones((), dtype=dtype, device="cpu") * value
     if _len_torch_dispatch_stack() or _are_functorch_transforms_active():
-        return torch.scalar_tensor(value, dtype=dtype, device="cpu")  # Tracers need their own.
+        # Tracers need their own. The ONNX exporter would round a scalar_tensor to float32.
+        make = torch.tensor if type(value) is float else torch.scalar_tensor
+        return make(value, dtype=dtype, device="cpu")
     return _shared_scalar(value, math.copysign(1, value), dtype)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq.ops.library import library, ops
+from torch_qdq.ops.onnx.translate import check_exportable
 
 
 def _run(fake: Callable[..., Any], op: torch._ops.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
@@ -28,6 +29,9 @@ def _run(fake: Callable[..., Any], op: torch._ops.OpOverload, /, *args: Any, **k
             raise ValueError(
                 f"{name} is on the meta device, but input is on {given['input'].device}"
             )
+    # After a refusal the exporter tries other ways to trace, which would hide the reason.
+    if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+        check_exportable(op, given)
     return fake(*args, **kwargs)
 
 

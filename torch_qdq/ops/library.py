@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.overrides import has_torch_function
 from torch.utils._pytree import tree_map_only
 
 import torch_qdq._extension  # noqa: F401  Defines the ops.
+from torch_qdq.ops.onnx.symbolic import trace_as_onnx
 
 ops = torch.ops.torch_qdq
 library = torch.library.Library("torch_qdq", "FRAGMENT")
@@ -47,6 +48,8 @@ def caller_of(op: torch._ops.OpOverload) -> Callable[..., Any]:
                 move = partial(torch.Tensor.to, device=args[0].device, non_blocking=True)
                 args, options = tree_map_only(torch.Tensor, move, (args, options))
             return op(*args, **options)
+        if is_exporting() and torch.onnx.is_in_onnx_export():
+            return trace_as_onnx(op, args, options)
         changed = {}
         if options != defaults:
             for name, value in options.items():

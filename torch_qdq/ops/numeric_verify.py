@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from torch_qdq.ops.arguments import Integers, Reals, as_integers, as_reals, check_tensor
+from torch_qdq.ops.arguments import Data, Integers, Reals, as_data, as_integers, as_reals
 from torch_qdq.ops.library import caller_of, ops
 
 _numeric_verify = caller_of(ops.numeric_verify.default)
 
 
 def numeric_verify(
-    input: Tensor,
-    reference: Tensor,
+    input: Data,
+    reference: Data,
     scale: Reals = 1.0,
     zero_point: Integers | None = 0,
     *,
@@ -24,7 +24,7 @@ def numeric_verify(
 
     Args:
         input: uint8, int8, uint16, int16 or int32 codes, or float16 values.
-        reference: Floats of the same shape.
+        reference: Floats of the same shape. Either may be a NumPy array.
         scale: The codes' scale. For float16 input it sets only the limit.
         zero_point: The codes' zero point.
         tolerance: The largest difference allowed, in steps of `scale`.
@@ -34,11 +34,9 @@ def numeric_verify(
     Raises:
         RuntimeError: "Mismatch ...", if a difference is past the limit or is NaN.
     """
-    check_tensor("input", input)
-    check_tensor("reference", reference)
     return _numeric_verify(
-        input,
-        reference,
+        as_data("input", input),
+        as_data("reference", reference),
         as_reals("scale", scale),
         as_integers("zero_point", zero_point),
         tolerance=tolerance,

@@ -1,0 +1,212 @@
+"""Each op in ONNX Runtime, bit for bit."""
+
+import inspect
+
+import numpy as np
+import pytest
+import torch
+
+import torch_qdq as qdq
+from golden_cases import CASES, decode
+from onnx_support import export, onnx, op_types, run
+from op_table import OPS, Sample, each_op_and_dtype
+from support import as_tuple, assert_same_bits
+from torch_qdq.ops.onnx.translate import translate
+from torch_qdq.ops.onnx.values import ONNX_DTYPES, Value
+
+each_route = pytest.mark.parametrize("raw", [False, True], ids=["functions", "raw_ops"])
+
+OPS_BY_NAME = {op.name: op for op in OPS}
+ACCEPTED = [
+    case
+    for case in CASES
+    if case["op"] in OPS_BY_NAME
+    and (case["op"] != "numeric_verify" or case["kwargs"].get("debug_mode"))
+]
+
+
+class PlainGraph:
+    """Holds a translation without the exporter, which takes a second or more for each."""
+
+    def __init__(self, opset_version):
+        self.opset_version, self.nodes = opset_version, []
+
+    def constant(self, values, dtype):
+        tensor = onnx.numpy_helper.from_array(torch.tensor(values, dtype=dtype).numpy())
+        return self.node("Constant", [], {"value": tensor})
+
+    def node(self, op_type, inputs, attributes, dtype=None, shape=None):
+        name = f"v{len(self.nodes)}"
+        self.nodes.append(onnx.helper.make_node(op_type, inputs, [name], **attributes))
+        return name
+
+
+def as_tensor(name, value):
+    if name.endswith(("_range", "input_min", "input_max", "scale", "zero_point")):
+        is_number = type(value) in (int, float, list) and name != "ensure_minimum_range"
+        return torch.from_numpy(np.array(value)) if is_number else value
+    return value
+
+
+def translated(op, sample, opset_version):
+    """A model, and its inputs. Every tensor is an input, so that nothing is folded."""
+    bound = inspect.signature(op.function).bind(*sample.args, **sample.kwargs)
+    bound.apply_defaults()
+    arguments = {name: as_tensor(name, value) for name, value in bound.arguments.items()}
+    tensors = {name: each for name, each in arguments.items() if isinstance(each, torch.Tensor)}
+    graph = PlainGraph(opset_version)
+    values = {name: Value(graph, name, each.dtype, each.shape) for name, each in tensors.items()}
+    outputs = as_tuple(translate(op.overload(sample), arguments | values))
+    make = onnx.helper
+    model = make.make_model(
+        make.make_graph(
+            graph.nodes,
+            op.name,
+            [
+                make.make_tensor_value_info(n, ONNX_DTYPES[t.dtype], t.shape)
+                for n, t in tensors.items()
+            ],
+            [make.make_empty_tensor_value_info(each) for each in outputs],
+        ),
+        opset_imports=[make.make_opsetid("", opset_version)],
+        ir_version=10,
+    )
+    return model, tensors.values()
+
+
+def check(op, sample, expected):
+    for opset_version in (18, 21) if "affine" in op.name else (18,):
+        model, inputs = translated(op, sample, opset_version)
+        for optimized in False, True:
+            actual, wanted = run(model, *inputs, optimized=optimized), expected
+            if "QuantizeLinear" in op_types(model):  # It leaves the code of NaN open.
+                numbers = ~sample.args[0].isnan()
+                actual, wanted = (
+                    [as_tuple(each)[0].double()[numbers]] for each in (actual, wanted)
+                )
+            assert_same_bits(actual, wanted, f"{sample}, opset {opset_version}, {optimized=}")
+
+
+@pytest.mark.parametrize("case", ACCEPTED, ids=lambda case: case["id"])
+def test_golden(case):
+    sample = Sample(tuple(decode(case, "args")), decode(case, "kwargs"))
+    check(OPS_BY_NAME[case["op"]], sample, decode(case, "expect"))
+
+
+def exportable(op, samples):
+    """NumPy, and so ONNX Runtime's Python API, has no bfloat16."""
+    for sample in samples:
+        dtypes = [getattr(each, "dtype", each) for each in (*sample.args, *sample.kwargs.values())]
+        refused = op.name == "numeric_verify" and not sample.kwargs.get("debug_mode")
+        if not refused and not any(each is torch.bfloat16 for each in dtypes):
+            yield sample
+
+
+@each_op_and_dtype()
+def test_every_option_and_shape(op, dtype):
+    by_axis = op.samples(dtype, (4, 3, 2), axis=-2) if op.grouping else []
+    odd_shapes = [*op.samples(dtype, ()), *op.samples(dtype, (2, 0))]
+    samples = [*exportable(op, [*op.typical_samples(dtype), *by_axis, *odd_shapes])]
+    if not samples:
+        pytest.skip("ONNX Runtime's Python API takes no bfloat16")
+    for sample in samples:
+        check(op, sample, sample(op.function))
+
+
+def check_through_the_exporter(calls, expected, **options):
+    """The inputs are the graph's, and the parameters are constants."""
+
+    def function(*inputs):
+        results = (
+            f(x, *each.args[1:], **each.kwargs) for x, (f, each) in zip(inputs, calls, strict=True)
+        )
+        return [output for result in results for output in as_tuple(result)]
+
+    inputs = [sample.args[0].clone() for _, sample in calls]
+    model = export(function, *inputs, **options)
+    assert {node.domain for node in model.graph.node} == {""}
+    for optimized in False, True:
+        assert_same_bits(run(model, *inputs, optimized=optimized), expected)
+
+
+@each_route
+def test_exporter_takes_every_op(raw):
+    calls = []
+    for op in OPS:
+        *_, sample = exportable(op, op.typical_samples(op.dtypes[-1 if "verify" in op.name else 2]))
+        sample = sample.map(lambda t: t.nan_to_num(0) if t.is_floating_point() else t)
+        calls.append((op.overload(sample) if raw else op.function, sample))
+    calls.append((qdq.quantize_and_dequantize, Sample((torch.randn(9).double(), -0.1, 0.7))))
+    expected = [output for f, sample in calls for output in as_tuple(sample(f))]
+    check_through_the_exporter(calls, expected, raw=raw)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("first", range(0, len(ACCEPTED), 10))
+def test_golden_through_the_exporter(first):
+    calls, expected = [], []
+    for case in ACCEPTED[first : first + 10]:
+        sample = Sample(tuple(decode(case, "args")), decode(case, "kwargs"))
+        calls.append((getattr(qdq, case["op"]), sample))
+        expected += decode(case, "expect")
+    check_through_the_exporter(calls, expected, opset_version=21)
+
+
+@each_route
+def test_affine_ops_are_the_standard_operators(raw):
+    ops = torch.ops.torch_qdq if raw else qdq
+    one, rows, blocks = torch.tensor(0.1), torch.rand(4) + 0.1, torch.rand(4, 3) + 0.1
+
+    def function(x):
+        return [
+            ops.fake_quantize_affine(x, one),
+            ops.fake_quantize_affine(x, rows, axis=0, quant_min=-7, quant_max=7),
+            ops.fake_quantize_affine(x, blocks, axis=1, block_size=2),
+            ops.fake_quantize_affine(x, one / 99, quant_min=-32768, quant_max=32767),
+        ]
+
+    x = torch.randn(4, 5) * 5
+    model = export(function, x, raw=raw, opset_version=21)
+    assert sorted(op_types(model)) == ["Clip", *["DequantizeLinear"] * 4, *["QuantizeLinear"] * 4]
+    assert_same_bits(run(model, x), function(x))
+
+
+@each_route
+def test_dynamic_sizes_and_bfloat16(raw):
+    ops = torch.ops.torch_qdq if raw else qdq
+
+    def function(x):
+        scale = x[:, ::4].abs() + 0.1
+        return [
+            ops.fake_quantize_affine(x, scale, axis=1, block_size=4, round_mode="HALF_UP"),
+            ops.quantize_and_dequantize(x.bfloat16(), axis=1, block_size=4).float(),
+        ]
+
+    dynamic = torch.export.Dim.DYNAMIC
+    model = export(
+        function, torch.randn(3, 9), raw=raw, dynamic_shapes=[({0: dynamic, 1: dynamic},)]
+    )
+    x = torch.randn(5, 14)
+    assert_same_bits(run(model, x), function(x))
+
+
+def test_factor_that_is_almost_one_is_kept():
+    codes = torch.tensor([100], dtype=torch.int32)
+    model = export(lambda codes: qdq.dequantize_affine(codes, 1.000001, 1), codes)
+    assert_same_bits(run(model, codes), qdq.dequantize_affine(codes, 1.000001, 1))
+
+
+@each_route
+def test_refusals(raw):
+    ops, x, one = torch.ops.torch_qdq if raw else qdq, torch.randn(4, 6), torch.tensor(1.0)
+    for function, message in [
+        (lambda x: ops.numeric_verify(x.char(), x), "debug_mode=False cannot be exported"),
+        (lambda x: ops.quantize_affine(x, one, round_mode="up"), "round_mode must be"),
+    ]:
+        with pytest.raises(torch.onnx.OnnxExporterError, match=message):
+            export(function, x, raw=raw)
+
+
+def test_translation_table_checks_its_opset():
+    with pytest.raises(ValueError, match="opset_version must be in 18"):
+        qdq.onnx_translation_table(13)

@@ -1,0 +1,49 @@
+"""The steps that the translations share. docs/numerics.md defines them."""
+
+import torch
+
+from torch_qdq.ops.onnx.values import Operand, Value
+
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def rounded(v: Value, round_mode: str) -> Value:
+    if round_mode == "HALF_TO_EVEN":
+        return v.node("Round")
+    if round_mode == "HALF_UP":
+        return (v + 0.5).node("Floor")
+    # Adding 0.5 itself would carry the number just under it up to 1.
+    under_half = 0.5 - torch.finfo(v.dtype).eps / 4
+    return (abs(v) + under_half).node("Floor") * v.node("Sign")
+
+
+def clamp(v: Value, lo: Operand, hi: Operand) -> Value:
+    """Keeps NaN, which Clip, Min and Max need not."""
+    v = (v > hi).where(hi, v)
+    return (v < lo).where(lo, v)
+
+
+def saturated(whole_numbers: Value, lowest: int, highest: int, dtype: torch.dtype) -> Value:
+    exact = whole_numbers.cast(torch.float64) if dtype == torch.int32 else whole_numbers
+    return clamp(exact, lowest, highest).cast(dtype)
+
+
+def scale_reaching(code: Value, bound: Value) -> Value:
+    return (code * bound > 0).where(code / bound, bound.like(torch.finfo(bound.dtype).max))
+
+
+def spread(
+    parameter: Value, input: Value, axis: int | None, block_size: int | None = None
+) -> Value:
+    """A parameter of each group, in a shape that broadcasts to `input`."""
+    if axis is None or parameter.rank == 0:
+        return parameter.reshape([1])
+    axis %= input.rank
+    if block_size is None:
+        ones = [1] * (input.rank - 1 - axis)
+        return parameter.reshape([-1, *ones], (*parameter.shape, *ones))
+    zero, one, size, dim = (input.constant(each, torch.int64) for each in (0, 1, block_size, axis))
+    positions = zero.node("Range", input.sizes().take(dim), one, shape=(input.shape[axis],))
+    return parameter.take(positions / size, axis)
