@@ -5,9 +5,11 @@ from torch_qdq.nn import register_layer
 from torch_qdq.ops.affine import dequantize_affine, fake_quantize_affine, quantize_affine
 from torch_qdq.ops.min_max import dequantize, quantize
 from torch_qdq.ops.numeric_verify import numeric_verify
+from torch_qdq.ops.onnx_table import onnx_translation_table
 from torch_qdq.ops.quantize_and_dequantize import quantize_and_dequantize
 from torch_qdq.ops.table import make_table, table
 from torch_qdq.workflow.calibrate import calibrate
+from torch_qdq.workflow.export import export_onnx
 from torch_qdq.workflow.fold import fold_batch_norm
 from torch_qdq.workflow.prepare import prepare
 from torch_qdq.workflow.report import report
@@ -23,11 +25,13 @@ __all__ = [
     "calibrate",
     "dequantize",
     "dequantize_affine",
+    "export_onnx",
     "fake_quantize_affine",
     "fold_batch_norm",
     "make_table",
     "nn",
     "numeric_verify",
+    "onnx_translation_table",
     "prepare",
     "quantize",
     "quantize_affine",
