@@ -1,4 +1,4 @@
-"""Small ONNX Runtime and LiteRT models to time. Their inputs are loaded before the timing."""
+"""Small ONNX Runtime and LiteRT models, to time and to test against."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -52,32 +52,61 @@ def onnx_runtime(
     return call
 
 
-def litert(operators: Sequence[str], x: Array, tensors: Sequence[tuple[str, Array | None]]) -> Call:
-    """A chain of operators. Each tensor is (type, scales along axis 0), with zero points of 0."""
-    graph = schema.SubGraphT(tensors=[], operators=[], inputs=[0], outputs=[len(operators)])
+def litert_tensor(
+    kind: str, shape: Sequence[int], scales: Array | None = None, zero_points: Array | int = 0
+) -> Any:
+    """Several scales are along axis 0."""
+    tensor = schema.TensorT(shape=list(shape), type=getattr(schema.TensorType, kind.upper()))
+    if scales is not None:
+        tensor.quantization = schema.QuantizationParametersT(
+            scale=scales.flatten().tolist(),
+            zeroPoint=np.broadcast_to(zero_points, scales.shape).flatten().tolist(),
+        )
+    return tensor
+
+
+def litert_interpreter(
+    tensors: Sequence[Any],
+    operators: Sequence[tuple[str, list[int]]],
+    custom_options: bytes = b"",
+    **options: Any,
+) -> Interpreter:
+    """Each operator is (name, input tensors). They write the last tensors, one each."""
+    first_output = len(tensors) - len(operators)
+    inputs, outputs = list(range(first_output)), [len(tensors) - 1]
+    graph = schema.SubGraphT(tensors=list(tensors), operators=[], inputs=inputs, outputs=outputs)
     model = schema.ModelT(
         version=3, buffers=[schema.BufferT()], subgraphs=[graph], operatorCodes=[]
     )
-    for kind, scales in tensors:
-        tensor = schema.TensorT(shape=list(x.shape), type=getattr(schema.TensorType, kind))
-        if scales is not None:
-            tensor.quantization = schema.QuantizationParametersT(
-                scale=scales.flatten().tolist(), zeroPoint=[0] * scales.size
-            )
-        graph.tensors.append(tensor)
-    for i, name in enumerate(operators):
-        code = getattr(schema.BuiltinOperator, name)
+    for i, (name, reads) in enumerate(operators):
+        code = getattr(schema.BuiltinOperator, name, schema.BuiltinOperator.CUSTOM)
         model.operatorCodes.append(
-            schema.OperatorCodeT(deprecatedBuiltinCode=code, builtinCode=code, version=1)
+            schema.OperatorCodeT(
+                deprecatedBuiltinCode=min(code, 127), builtinCode=code, customCode=name, version=1
+            )
         )
-        graph.operators.append(schema.OperatorT(opcodeIndex=i, inputs=[i], outputs=[i + 1]))
+        graph.operators.append(
+            schema.OperatorT(
+                opcodeIndex=i,
+                inputs=reads,
+                outputs=[first_output + i],
+                customOptions=list(custom_options),
+            )
+        )
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), b"TFL3")
-
-    interpreter = Interpreter(
-        model_content=bytes(builder.Output()), num_threads=torch.get_num_threads()
-    )
+    interpreter = Interpreter(model_content=bytes(builder.Output()), **options)
     interpreter.allocate_tensors()
+    return interpreter
+
+
+def litert(operators: Sequence[str], x: Array, tensors: Sequence[tuple[str, Array | None]]) -> Call:
+    """A chain of operators. Each tensor is (type, scales), with zero points of 0."""
+    interpreter = litert_interpreter(
+        [litert_tensor(kind, x.shape, scales) for kind, scales in tensors],
+        [(name, [i]) for i, name in enumerate(operators)],
+        num_threads=torch.get_num_threads(),
+    )
     interpreter.set_tensor(0, x)
     output = interpreter.tensor(len(operators))
 

@@ -106,6 +106,8 @@ def exportable(op, samples):
 def test_every_option_and_shape(op, dtype):
     by_axis = op.samples(dtype, (4, 3, 2), axis=-2) if op.grouping else []
     odd_shapes = [*op.samples(dtype, ()), *op.samples(dtype, (2, 0))]
+    if "block_size" in op.grouping:
+        odd_shapes += op.samples(dtype, (3,), axis=0, block_size=4)
     samples = [*exportable(op, [*op.typical_samples(dtype), *by_axis, *odd_shapes])]
     if not samples:
         pytest.skip("ONNX Runtime's Python API takes no bfloat16")

@@ -12,6 +12,8 @@ _BLOCKS_AND_16_BITS_SINCE = 21
 
 
 def _has_operator(input: Value, codes: torch.dtype, block_size: int | None) -> bool:
+    if block_size is not None and input.rank == 1:
+        return False  # ONNX Runtime takes the scale of a single block for that of a tensor.
     is_old = block_size is None and codes.itemsize != 2
     return is_old or input.graph.opset_version >= _BLOCKS_AND_16_BITS_SINCE
 
