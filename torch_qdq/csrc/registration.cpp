@@ -38,9 +38,10 @@ void route_autograd(
   }
   auto [twin, overload] = op.operator_name();
   twin.insert(twin.rfind(':') + 1, "_differentiable_");
+  // Not a new call, in which torch.func would start on its next level.
   c10::Dispatcher::singleton()
       .findSchemaOrThrow(twin.c_str(), overload.c_str())
-      .callBoxed(stack);
+      .redispatchBoxed(keys, stack);
 }
 
 } // namespace

@@ -7,7 +7,7 @@
 namespace qdq {
 
 // Sends a call that needs a gradient to the op's twin,
-// `_differentiable_<name>`, which ops/autograd.py defines. Any other call goes
+// `_differentiable_<name>`, which ops/twins.py defines. Any other call goes
 // straight to the kernel.
 torch::CppFunction with_gradient();
 
@@ -28,6 +28,10 @@ void define_op(
   library.def(schema, std::as_const(tags));
   library.impl(
       name.c_str(), c10::DispatchKey::CompositeExplicitAutograd, kernel);
+  // For the kernel's refusal, which is clearer than the dispatcher's.
+  library.impl(
+      name.c_str(), c10::DispatchKey::CompositeImplicitAutogradNestedTensor,
+      kernel);
   library.impl(name.c_str(), c10::DispatchKey::Autograd, std::move(autograd));
 }
 

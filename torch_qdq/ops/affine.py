@@ -13,7 +13,8 @@ from torch_qdq.ops.arguments import (
     check_is_dtype,
     check_tensor,
 )
-from torch_qdq.ops.library import caller_of, ops
+from torch_qdq.ops.caller import caller_of
+from torch_qdq.ops.library import ops
 
 _quantize_affine = caller_of(ops.quantize_affine.default)
 _dequantize_affine = caller_of(ops.dequantize_affine.default)

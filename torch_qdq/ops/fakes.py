@@ -3,8 +3,6 @@
 Arguments are checked in one place, the real kernel, so a bad one raises when the graph runs.
 """
 
-import importlib
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,18 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_qdq.ops.calls import by_name
 from torch_qdq.ops.library import library, ops
 from torch_qdq.ops.onnx.translate import check_exportable
 
 
 def _run(fake: Callable[..., Any], op: torch._ops.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    # Importing Inductor takes seconds, so we wait for someone else to. It traces before it lowers.
-    if "torch._inductor.lowering" in sys.modules:
-        importlib.import_module("torch_qdq.ops.fusion")
-
     # One meta argument brings a call here, and a real input would get uninitialised memory back.
-    names = (argument.name for argument in op._schema.arguments)
-    given = dict(zip(names, args, strict=False)) | kwargs
+    given = by_name(op, args, kwargs)
     for name, value in given.items():
         if isinstance(value, Tensor) and value.is_meta and not given["input"].is_meta:
             raise ValueError(

@@ -87,7 +87,8 @@ def _fuses(op: torch._ops.OpOverload) -> Callable[[Callable[..., Buffer]], None]
 
     def register(fuse: Callable[..., Buffer]) -> None:
         def lower(*args: Any, **options: Any) -> Buffer:
-            fused = fuse(keyword_defaults(op) | options, *args)
+            options = keyword_defaults(op) | options
+            fused = fuse(options, *args)
             return _fallback(op)(*args, **options) if fused is None else fused
 
         lowering.lowerings[op] = lower
@@ -160,3 +161,22 @@ def _dequantize_affine(
     codes = torch.iinfo(input.get_dtype())
     grid = _affine_grid(options, input, (scale, zero_point), (codes.min, codes.max))
     return grid and _elementwise(apply, input, grid, options["axis"])
+
+
+# These two only spell out `dtype`. AOTInductor would write the default as an int, and not load it.
+
+
+@_fuses(ops.dequantize.default)
+def _dequantize(options: dict[str, Any], *args: Buffer) -> None:
+    return None
+
+
+@_fuses(ops.quantize_affine.default)
+def _quantize_affine(
+    options: dict[str, Any],
+    input: Buffer,
+    scale: Buffer,
+    zero_point: Buffer = None,
+    dtype: torch.dtype = torch.int8,
+) -> Buffer:
+    return _fallback(ops.quantize_affine.default)(input, scale, zero_point, dtype, **options)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from torch_qdq.ops.arguments import Reals, as_reals, check_is_dtype, check_tensor
-from torch_qdq.ops.library import caller_of, ops
+from torch_qdq.ops.caller import caller_of
+from torch_qdq.ops.library import ops
 
 _quantize = caller_of(ops.quantize.default)
 _dequantize = caller_of(ops.dequantize.default)

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from torch_qdq.ops.arguments import Data, Integers, Reals, as_data, as_integers, as_reals
-from torch_qdq.ops.library import caller_of, ops
+from torch_qdq.ops.caller import caller_of
+from torch_qdq.ops.library import ops
 
 _numeric_verify = caller_of(ops.numeric_verify.default)
 

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from torch_qdq.ops.arguments import Reals, as_reals, check_tensor
-from torch_qdq.ops.library import caller_of, ops
+from torch_qdq.ops.caller import caller_of
+from torch_qdq.ops.library import ops
 
 _with_int_bits = caller_of(ops.quantize_and_dequantize.default)
 _with_tensor_bits = caller_of(ops.quantize_and_dequantize.tensor_bits)
@@ -41,7 +42,9 @@ def quantize_and_dequantize(
         block_size: Gives each block of this many elements along `axis` its own range.
     """
     check_tensor("input", input)
-    op = _with_tensor_bits if isinstance(num_bits, Tensor) else _with_int_bits
+    # isinstance is slow to say no to a Tensor.
+    is_tensor = type(num_bits) is not int and isinstance(num_bits, Tensor)
+    op = _with_tensor_bits if is_tensor else _with_int_bits
     return op(
         input,
         None if input_min is None else as_reals("input_min", input_min),

@@ -14,7 +14,8 @@ from torch_qdq.ops.arguments import (
     check_is_dtype,
     check_tensor,
 )
-from torch_qdq.ops.library import caller_of, ops
+from torch_qdq.ops.caller import caller_of
+from torch_qdq.ops.library import ops
 
 _table = caller_of(ops.table.default)
 

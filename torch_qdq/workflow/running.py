@@ -85,6 +85,9 @@ def inspecting(model: nn.Module) -> Iterator[contextlib.ExitStack]:
             stack.callback(setattr, module, "training", module.training)
             if isinstance(module, Quantizer):
                 stack.callback(setattr, module, "enabled", module.enabled)
+            # FSDP leaves gathered copies in place of its root's parameters until a backward pass.
+            if callable(reshard := getattr(module, "reshard", None)):
+                stack.callback(reshard)
         model.eval()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield stack

@@ -7,6 +7,7 @@ import onnxscript
 import torch
 from onnxscript import ir
 
+from torch_qdq.ops.calls import by_name
 from torch_qdq.ops.library import ops
 from torch_qdq.ops.onnx.translate import TRANSLATIONS, translate
 from torch_qdq.ops.onnx.values import ONNX_DTYPES, Shape, Value
@@ -49,7 +50,7 @@ def _translator(op: torch._ops.OpOverload, graph: _ScriptGraph) -> Callable[...,
         return _TORCH_DTYPES[value] if name == "dtype" else value
 
     def translator(*args: Any, **options: Any) -> Any:
-        given = dict(zip(defaults, args, strict=False)) | options
+        given = by_name(op, args, options)
         arguments = defaults | ({"dtype": default_dtype} if "dtype" in defaults else {})
         return translate(
             op, arguments | {name: converted(name, each) for name, each in given.items()}

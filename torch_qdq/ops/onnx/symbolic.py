@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_qdq.ops.calls import by_name
 from torch_qdq.ops.onnx.translate import translate
 from torch_qdq.ops.onnx.values import Shape, Value
 
@@ -55,6 +56,5 @@ def trace_as_onnx(op: torch._ops.OpOverload, args: Sequence[Any], options: dict[
             graph, value.detach() if value.requires_grad else value, value.dtype, value.shape
         )
 
-    names = (argument.name for argument in op._schema.arguments)
-    given = dict(zip(names, args, strict=False)) | options
+    given = by_name(op, args, options)
     return translate(op, {name: converted(value) for name, value in given.items()})

@@ -1,4 +1,4 @@
-"""The groups of the ops, for the little that modules do with them in plain torch."""
+"""The groups of the ops, for the little that is done with them in plain torch."""
 
 import torch
 from torch import Tensor
