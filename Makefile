@@ -8,10 +8,13 @@ NATIVE_SOURCES := $(shell find torch_qdq/csrc -type f)
 TORCH_READY := $(VENV)/torch-$(TORCH).ready
 BUILT := $(VENV)/built
 
-.PHONY: venv build demo test bench gpu-check lint format clean
+IN_VENV := build demo test test-peers test-sanitized test-emulated test-exhaustive bench \
+	bench-models lint format
+
+.PHONY: $(IN_VENV) venv gpu-check clean
 
 # For ninja, which the build and torch.compile look for on PATH.
-build demo test bench lint format: export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+$(IN_VENV): export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 build: $(BUILT)
 
@@ -22,6 +25,19 @@ demo: build
 
 test: build
 	$(VENV)/bin/python -m pytest $(ARGS)
+
+test-peers: build $(VENV)/peers
+	$(VENV)/bin/python -m pytest --peers -m peers $(ARGS)
+
+test-emulated test-exhaustive: test-%: build
+	$(VENV)/bin/python -m pytest --$* -m $* $(ARGS)
+
+test-sanitized: build
+	bash tests/sanitize.sh $(ARGS)
+
+bench-models: build
+	$(VENV)/bin/python bench/training.py
+	$(VENV)/bin/python bench/deployment.py
 
 bench: build $(if $(findstring --torch-only,$(ARGS)),,$(VENV)/peers)
 	$(VENV)/bin/python bench/cpu.py $(ARGS)
@@ -54,7 +70,8 @@ $(TORCH_READY):
 	touch $@
 
 $(VENV)/peers: pyproject.toml | $(BUILT)
-	$(PIP_INSTALL) --no-build-isolation --editable ".[bench]"
+	$(PIP_INSTALL) --no-build-isolation --editable ".[peers]"
+	touch $(BUILT)
 	touch $@
 
 # Missing or newer if something else has removed or replaced the build.
@@ -62,6 +79,6 @@ torch_qdq/_built_for.txt:
 
 $(BUILT): $(TORCH_READY) torch_qdq/_built_for.txt setup.py pyproject.toml $(NATIVE_SOURCES)
 	@echo "Building torch_qdq; the first time takes a few minutes"
-	$(PIP_INSTALL) --no-build-isolation --editable ".[demo,test,lint]"
+	$(PIP_INSTALL) --no-build-isolation --editable ".[test,lint]"
 	$(VENV)/bin/python -m torch_qdq
 	touch $@

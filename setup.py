@@ -25,6 +25,8 @@ COMPILE_FLAGS = [
     "-fopenmp",
 ]
 
+# For `make test-sanitized`. With -O3, the instrumented loops take too long to compile.
+SANITIZER_FLAGS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-g1"]
 
 NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false"]
 
@@ -106,13 +108,15 @@ def extension_arguments() -> dict[str, object]:
             library = Path(self.get_ext_fullpath("torch_qdq._C"))
             library.with_name("_built_for.txt").write_text(torch.__version__)
 
+    sanitizers = SANITIZER_FLAGS if os.environ.get("TORCH_QDQ_SANITIZE") == "1" else []
     sources = [*CSRC.rglob("*.cpp"), *CSRC.rglob("*.cu")]
     extension = (CUDAExtension if toolkit else CppExtension)(
         "torch_qdq._C",
         sources=sorted(str(path) for path in sources if toolkit or "cuda" not in path.parts),
         define_macros=[("QDQ_WITH_CUDA", None)] if toolkit else [],
         include_dirs=[str(CSRC.resolve())],
-        extra_compile_args={"cxx": COMPILE_FLAGS, "nvcc": NVCC_FLAGS},
+        extra_compile_args={"cxx": COMPILE_FLAGS + sanitizers, "nvcc": NVCC_FLAGS},
+        extra_link_args=sanitizers,
         py_limited_api=True,
     )
     if toolkit:

@@ -92,9 +92,8 @@ def main() -> None:
     print("| Model | Ours, ms | FakeQuantize | The same, frozen | Fused | Float |")
     print("| --- | ---: | ---: | ---: | ---: | ---: |")
     print_row("digits", digits_recipe.network(), digits_recipe.load()[0].images[:64])
-    for name in "microsoft/resnet-50", "google/vit-base-patch16-224":
-        model = transformers.AutoModelForImageClassification.from_pretrained(name)
-        print_row(name, model, torch.randn(2, 3, 224, 224))
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    print_row("microsoft/resnet-50", model, torch.randn(2, 3, 224, 224))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ def fresh_compiler():
 OPT_IN_MARKS = {
     "slow": "takes minutes or gigabytes",
     "exhaustive": "takes too long for CI",
+    "emulated": "needs qemu and a cross compiler",
     "peers": "needs TensorFlow, LiteRT and ONNX Runtime",
 }
 

@@ -148,10 +148,12 @@ def test_exporter_takes_every_op(raw):
 def test_golden_through_the_exporter(first):
     calls, expected = [], []
     for case in ACCEPTED[first : first + 10]:
-        sample = Sample(tuple(decode(case, "args")), decode(case, "kwargs"))
-        calls.append((getattr(qdq, case["op"]), sample))
+        op, kwargs = OPS_BY_NAME[case["op"]], decode(case, "kwargs")
+        names = inspect.signature(op.function).parameters
+        sample = Sample(tuple(map(as_tensor, names, decode(case, "args"))), kwargs)
+        calls.append((op.overload(sample), sample))
         expected += decode(case, "expect")
-    check_through_the_exporter(calls, expected, opset_version=21)
+    check_through_the_exporter(calls, expected, raw=True, opset_version=21)
 
 
 @each_route

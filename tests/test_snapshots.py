@@ -1,12 +1,88 @@
-"""Schemas and messages, word for word. EXPECTTEST_ACCEPT=1 rewrites them after a wanted change."""
+"""Signatures, schemas and messages, word for word. EXPECTTEST_ACCEPT=1 rewrites them after a wanted change."""
+
+import inspect
 
 import pytest
 
+import torch_qdq as qdq
 from error_table import ERRORS
 from op_table import OPS
 
 expecttest = pytest.importorskip("expecttest", reason="snapshots need expecttest")
 assert_expected_inline = expecttest.assert_expected_inline
+
+
+def signature_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+
+
+def test_signatures():
+    lines = []
+    for module in qdq, qdq.nn, qdq.testing:
+        for name in module.__all__:
+            if callable(public := getattr(module, name)):
+                lines.append(f"{module.__name__}.{name}{signature_of(public)}")
+                members = vars(public).items() if inspect.isclass(public) else []
+                methods = [(n, f) for n, f in members if inspect.isfunction(f) and n[0] != "_"]
+                lines += (f"    {method}{signature_of(function)}" for method, function in methods)
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
+torch_qdq.ActivationSpec(num_bits=8, per_token=False, symmetric=False)
+torch_qdq.Report(metric, damage, layers, skipped)
+    rows(self)
+    plot(self, top=30, axes=None)
+torch_qdq.WeightSpec(num_bits=8, block_size=None, per_channel=True)
+torch_qdq.calibrate(model, batches, *, method='minmax', forward=None, percentile=99.99, progress=True, across_ranks=True, group=None)
+torch_qdq.dequantize(input, min_range, max_range, *, mode='MIN_COMBINED', narrow_range=None, axis=None, dtype=torch.float32)
+torch_qdq.dequantize_affine(input, scale, zero_point=None, *, axis=None, block_size=None, dtype=torch.float32)
+torch_qdq.export_onnx(model, example_args, path, *, verify=True, dynamic_shapes=None, weight_dtype=torch.uint8, tolerance=0.001)
+torch_qdq.fake_quantize_affine(input, scale, zero_point=None, *, quant_min=-128, quant_max=127, axis=None, block_size=None, round_mode='HALF_TO_EVEN', reciprocal=False)
+torch_qdq.fold_batch_norm(model, batch, *, forward=None, inplace=False)
+torch_qdq.make_table(fn, input_scale, input_zero_point, output_scale, output_zero_point, dtype=torch.int8, *, layout='litert')
+torch_qdq.numeric_verify(input, reference, scale=1.0, zero_point=0, *, tolerance=5.0, debug_mode=False, axis=None)
+torch_qdq.onnx_translation_table(opset_version=18)
+torch_qdq.prepare(model, *, target='onnxruntime', weights=8, activations=8, learn_ranges=False, overrides=None, inplace=False, outputs=False, tables=False)
+torch_qdq.quantize(input, min_range, max_range, dtype, *, mode='MIN_COMBINED', round_mode='HALF_AWAY_FROM_ZERO', narrow_range=None, axis=None, ensure_minimum_range=0.01)
+torch_qdq.quantize_affine(input, scale, zero_point=None, dtype=torch.int8, *, axis=None, block_size=None, quant_min=None, quant_max=None, round_mode='HALF_TO_EVEN', reciprocal=False)
+torch_qdq.quantize_and_dequantize(input, input_min=None, input_max=None, *, signed_input=True, num_bits=8, range_given=None, round_mode='HALF_TO_EVEN', narrow_range=False, axis=None, block_size=None)
+torch_qdq.register_layer(cls, compute, *, channel_axis=0)
+torch_qdq.report(model, batches, *, forward=None, metric=None, layers=None, progress=True)
+torch_qdq.table(input, table, *, layout='litert')
+torch_qdq.nn.FakeQuantize(num_bits=8, *, signed=True, symmetric=False, narrow_range=False, axis=None, block_size=None, range_shape=None, per_call=False, per_token=False, learn_range=False, round_mode='HALF_TO_EVEN', reciprocal=False)
+    forward(self, input, grid=None)
+    quantize(self, input, grid=None)
+    grid(self, input=None)
+    set_grid(self, scale, zero_point=0)
+    grouping(self, input)
+    step_sizes(self, input, grid=None)
+torch_qdq.nn.NumericVerify(quantizer=None, *, tolerance=5.0)
+    forward(self, input, reference=None)
+    difference(self, input, reference=None)
+    extra_repr(self)
+torch_qdq.nn.QuantizeAndDequantize(num_bits=8, *, signed_input=True, narrow_range=False, axis=None, block_size=None, range_shape=None, per_call=False, learn_range=False, round_mode='HALF_TO_EVEN')
+    forward(self, input)
+    bounds(self, input)
+    step_sizes(self, input)
+torch_qdq.nn.QuantizedLayer(*args, **kwargs)
+    forward(self, input, *args, **kwargs)
+    simulated_parameters(self)
+    parameter_grids(self, weight, bias)
+torch_qdq.nn.Quantizer(*, codes, symmetric, axis, block_size, range_shape, per_call, learn_range)
+    set_range(self, low, high)
+    fit_grid(self, low, high)
+    step_sizes(self, input)
+    extra_repr(self)
+torch_qdq.nn.Table(fn, dtype=torch.int8, *, layout='litert', learn_range=False, round_mode='HALF_TO_EVEN', reciprocal=False)
+    entries(self)
+    forward(self, input)
+    look_up(self, codes, entries, dtype)
+    extra_repr(self)
+torch_qdq.nn.register_layer(cls, compute, *, channel_axis=0)
+torch_qdq.testing.assert_dequantized_close(codes, expected, scale, zero_point=0, *, axis=None, atol=None)
+torch_qdq.testing.table_tolerance(input_min, input_max, output_min, output_max, dtype)""",
+    )
 
 
 def test_schemas():

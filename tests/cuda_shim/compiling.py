@@ -43,19 +43,21 @@ def _launch_sources(csrc):
     return sorted([*csrc.glob("cuda/*.cpp"), *csrc.glob("cuda/*.cu")])
 
 
-def build_package(folder):
-    """Makes `folder` hold a torch_qdq whose ops run the CUDA kernels on CPU tensors."""
+def build_package(folder, device=SHIM / "device.cpp", kernels=None):
+    """Makes `folder` hold a torch_qdq whose ops run the CUDA kernels on CPU tensors.
+
+    Another `device` sends them elsewhere, and `kernels` are the units that it needs.
+    """
     ignore = shutil.ignore_patterns("csrc", "*.so", "__pycache__")
     package = shutil.copytree(PACKAGE, folder / "torch_qdq", ignore=ignore)
     ops = [path for path in [*CSRC.glob("*.cpp"), *CSRC.glob("ops/*.cpp")] if path.stem != "device"]
     includes = [
         f"-I{path}" for path in [*cpp_extension.include_paths(), sysconfig.get_path("include")]
     ]
-    units = [
-        ([*sorted(ops), SHIM / "device.cpp"], includes),
-        (_launch_sources(CSRC), ["-O1"]),
-        *(([source], ["-O1"]) for source in sorted(CSRC.glob("cuda/ops/*"))),
-    ]
+    if kernels is None:
+        sources = [_launch_sources(CSRC), *([each] for each in sorted(CSRC.glob("cuda/ops/*")))]
+        kernels = [(each, ["-O1"]) for each in sources]
+    units = [([*sorted(ops), device], includes), *kernels]
     libraries = [*(f"-L{path}" for path in cpp_extension.library_paths()), "-lc10", "-ltorch_cpu"]
     _link(package / "_C.so", CSRC, units, ["-shared", *libraries])
 

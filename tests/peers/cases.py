@@ -20,9 +20,9 @@ LEFT_OUT = {
     "int32_difference_overflows": "ONNX Runtime wraps",
     "int16_zero_point": "LiteRT refuses it, or ignores it in a table",
     "last_bit_of_fn": "LiteRT's float32 functions can move an entry that is at a tie by 1",
-    "optimized_dequantize": "LiteRT's, which its NumericVerify uses, rounds twice with a zero point",
+    "optimized_dequantize": "LiteRT's, in NumericVerify, rounds twice with a zero point",
     "one_block_of_a_vector": "ONNX Runtime refuses it",
-    "negative_zero_among_zeros": "in such an observed group, TensorFlow's signs depend on the order",
+    "negative_zero_among_zeros": "TensorFlow's signs in such an observed group depend on order",
     "verify_small_tolerance": "LiteRT checks nothing under 0.1",
 }
 
