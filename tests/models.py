@@ -1,9 +1,17 @@
 """Small models for the workflow's tests."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import nn
 
 import torch_qdq as qdq
+
+
+@dataclass
+class Output:
+    other: torch.Tensor
+    logits: torch.Tensor
 
 
 def perceptron(activation=nn.ReLU):

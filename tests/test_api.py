@@ -230,3 +230,13 @@ def test_make_table_calls_fn_once_in_float64_on_the_cpu(dtype):
     assert calls == [(torch.float64, "cpu")]
     codes = torch.tensor([0, 1, 100], dtype=dtype)
     assert (qdq.table(codes, table).int() - codes).abs().max() <= (dtype == torch.int16)
+
+
+def test_codes_and_references_may_be_arrays():
+    codes = np.array([[4, 2], [8, 6]], ">i2")[:, ::-1]
+    codes.flags.writeable = False
+    grid = {"scale": np.float32([0.5, 0.25]), "zero_point": np.int32([0, 2]), "axis": 0}
+    assert_values(qdq.dequantize_affine(codes, **grid), [[1, 2], [1, 1.5]])
+    assert_values(qdq.numeric_verify(codes, np.ones((2, 2)), **grid), [[0, 1], [0, 0.5]])
+    with pytest.raises(TypeError, match="input must be a tensor or a NumPy array of numbers"):
+        qdq.dequantize_affine(np.array(["1"]), 1.0)

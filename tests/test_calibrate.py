@@ -1,5 +1,6 @@
 """The ranges that calibrate finds, and the batches that it takes."""
 
+import types
 import weakref
 
 import pytest
@@ -145,6 +146,28 @@ def test_output_that_only_a_relu_reads_has_the_next_inputs_grid():
     assert model.branch.output_quantizer.zero_point > 0
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: types.SimpleNamespace(logits=(y := m[0](x)), other=y.relu()),
+        lambda m, x: m[0](x).relu() if len(x) == 9 else m[0](x) + 1,
+        lambda m, x: m(x).relu().sum(),
+    ],
+    ids=["returned", "read_in_a_later_batch", "returned_to_forward"],
+)
+def test_output_that_more_than_a_relu_reads_keeps_its_negative_codes(forward):
+    model = qdq.prepare(nn.Sequential(nn.Linear(8, 8)), outputs=True)
+    calibrate(model, torch.randn(9, 8), torch.randn(5, 8), forward=forward)
+    assert model[0].output_quantizer.zero_point > 50
+
+
+def test_layer_that_saw_only_zeros_is_named():
+    model = perceptron()
+    model[0].bias.data.fill_(-99)
+    with pytest.warns(UserWarning, match="saw only zeros: '2'"):
+        quantized(model, torch.randn(4, 8))
+
+
 def test_progress_is_shown(capsys):
     qdq.calibrate(FakeQuantize(), [torch.ones(1)] * 3)
     assert "Calibrating" in capsys.readouterr().err
@@ -155,6 +178,7 @@ def test_progress_is_shown(capsys):
     [
         ({"model": perceptron()}, ValueError, "model has no quantizers"),
         ({"model": FakeQuantize(axis=0, range_shape=2)}, ValueError, "has 3 channels along axis 0"),
+        ({"model": FakeQuantize().to("meta")}, ValueError, "on the meta device"),
         ({"batches": []}, ValueError, "batches is empty"),
         ({"batches": torch.ones(3)}, TypeError, r"pass \[batch\]"),
         ({"batches": 3}, TypeError, "batches must be iterable"),

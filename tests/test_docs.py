@@ -15,5 +15,8 @@ PAGES = {
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_examples(page):
+def test_examples(page, tmp_path, monkeypatch):
+    if "onnx" in "".join(PAGES[page]):
+        pytest.importorskip("onnxruntime", reason="needs the onnx extra")
+    monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(PAGES[page]), page, "exec"), {})

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import torch_qdq as qdq
-from models import Residual, assert_state_is, perceptron, quantized, state_of
+from models import Output, Residual, assert_state_is, perceptron, quantized, state_of
 from onnx_support import onnx, op_types, run, session_of
 from torch_qdq.workflow import deployed
 
@@ -158,8 +158,28 @@ def test_keyword_inputs_named_outputs_and_a_layer_called_twice(path):
     batch = {"gain": 2, "offset": torch.randn(8), "x": torch.randn(3, 8)}
     with pytest.warns(UserWarning, match="saw no data"):
         model = quantized(Twice(), batch)
-    result = qdq.export_onnx(model, batch, path)
+    with pytest.warns(UserWarning, match="not called: 'spare'"):
+        result = qdq.export_onnx(model, batch, path)
     assert list(result.optimized.tensors) == ["layer.input", "layer.input#2", "scores", "more_0"]
+
+
+def test_dataclass_output_and_a_table_that_works_in_place(path):
+    class Returning(nn.Sequential):
+        def forward(self, x):
+            hidden = self[0](x)
+            self[1](hidden)
+            return Output(hidden, self[2](hidden))
+
+    x = torch.randn(4, 8)
+    model = quantized(Returning(*perceptron(lambda: nn.SiLU(inplace=True))), x, tables=True)
+    assert list(qdq.export_onnx(model, x, path).optimized.outputs) == ["other", "logits"]
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(8, 8), nn.GELU()], ids=["layer", "table"])
+def test_plain_exporter_points_to_export_onnx(layer):
+    x = torch.randn(4, 8)
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"with torch_qdq\.export_onnx"):
+        torch.onnx.export(quantized(layer, x, tables=True).eval(), (x,), verbose=False)
 
 
 def test_divergence_is_named_and_the_old_file_stays(path, monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+import torch_qdq as qdq
 from op_table import each_op
 from support import as_tuple, assert_same_bits, column_major
 
@@ -75,3 +76,11 @@ def test_several_threads_at_once(op, dtype, device):
         results = list(pool.map(lambda sample: sample(op.function), samples * 3))
     for sample, result in zip(samples * 3, results, strict=True):
         assert_same_bits(result, sample(op.function), sample)
+
+
+def test_symbolic_trace_takes_raw_ops_only():
+    traced = torch.fx.symbolic_trace(lambda x: torch.ops.torch_qdq.quantize_and_dequantize(x))
+    x = torch.randn(5)
+    assert_same_bits(traced(x), qdq.quantize_and_dequantize(x))
+    with pytest.raises(TypeError, match="input must be a tensor, but got Proxy"):
+        torch.fx.symbolic_trace(lambda x: qdq.quantize_and_dequantize(x))

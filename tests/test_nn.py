@@ -127,7 +127,7 @@ def test_table_is_the_deployed_one_with_the_functions_gradient(dtype, layout, le
     expected = qdq.dequantize_affine(
         codes, s_out / (128 if codes.dtype == torch.int32 else 1), z_out
     )
-    y = module(x)
+    y = module(x.clone())
     assert_same_bits(y, expected)
     y.sum().backward()
     assert_same_bits(x.grad, torch.autograd.grad(nn.functional.silu(x).sum(), x)[0])

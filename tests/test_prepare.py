@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 
 import torch_qdq as qdq
 from models import (
@@ -147,6 +148,64 @@ def test_part_of_a_quantizers_state_is_an_error():
         model.load_state_dict(state)
 
 
+@pytest.mark.parametrize("options", [{"target": "litert"}, {"activations": 4}])
+def test_ranges_for_other_codes_are_refused(options):
+    state = quantized(perceptron(), torch.randn(4, 8)).state_dict()
+    with pytest.raises(RuntimeError, match=r"0.input_quantizer.codes is \[0, 255\] in the state"):
+        qdq.prepare(perceptron(), **options).load_state_dict(state)
+
+
+def test_model_that_is_built_on_the_meta_device():
+    model, x = perceptron(), torch.randn(4, 8)
+    with torch.device("meta"):
+        prepared = qdq.prepare(perceptron(), learn_ranges=True)
+    torch.use_deterministic_algorithms(True)  # Fills new memory with NaN.
+    prepared.to_empty(device="cpu")
+    torch.use_deterministic_algorithms(False)
+    prepared.load_state_dict(model.state_dict())
+    assert_state_is(calibrate(prepared, x), state_of(quantized(model, x, learn_ranges=True)))
+
+
+def test_ranges_that_arrive_without_loading_are_used():
+    model, x = qdq.prepare(perceptron()), torch.randn(4, 8)
+    average = torch.optim.swa_utils.AveragedModel(model)
+    average.update_parameters(calibrate(model, x))
+    assert_same_bits(average(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    "reparametrize",
+    [
+        nn.utils.weight_norm,
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        nn.utils.parametrizations.weight_norm,
+        nn.utils.parametrizations.spectral_norm,
+    ],
+)
+def test_computed_weights(reparametrize):
+    layer, x = reparametrize(nn.Linear(8, 8)), torch.randn(4, 8)
+    state = state_of(layer)
+    prepared = quantized(layer, x).eval()
+    assert_state_is(layer, state)
+    assert 0 < (prepared(x) - layer.eval()(x)).abs().max() < 0.03
+    if nn.utils.parametrize.is_parametrized(layer):
+        expected = prepared(x)
+        for each in layer, prepared:
+            nn.utils.parametrize.remove_parametrizations(each, "weight")
+            assert_same_bits(prepared(x), expected)
+
+
+def test_activation_that_works_in_place_still_does():
+    x = torch.randn(9, 8)
+    model = quantized(perceptron(lambda: nn.SiLU(inplace=True)), x, tables=True, learn_ranges=True)
+    hidden = model[0](x)
+    assert model[1](hidden) is hidden
+    assert_same_bits(model[2](hidden), model(x))
+    model[2](hidden).sum().backward()
+    assert all(each.grad is not None for each in model.parameters())
+
+
 def test_overrides():
     model = nn.ModuleDict({"a": perceptron(), "b": perceptron(), "ab": nn.Linear(2, 2)})
     overrides = {"a": None, "*.2": {"weights": 4}, "b.0": 6}
@@ -180,9 +239,11 @@ class Projection(nn.Module):
 
 
 def test_registered_layer_type():
+    qdq.register_layer(Projection, lambda *_: "corrected below")
+    qdq.prepare(Projection())
     qdq.register_layer(Projection, lambda _, x, w, b, gain=1: x @ w * gain, channel_axis=1)
     layer, x = qdq.prepare(Projection(), weights=2, activations=None), torch.eye(4)
-    steps = layer(x, gain=3) / layer.weight.abs().amax(0)
+    steps = layer(x=x, gain=3) / layer.weight.abs().amax(0)
     assert set(steps.flatten().round(decimals=4).tolist()) <= {-3, 0, 3}
 
 

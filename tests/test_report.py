@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import torch_qdq as qdq
-from models import assert_state_is, calibrate, perceptron, quantized, report, state_of
+from models import Output, assert_state_is, calibrate, perceptron, quantized, report, state_of
 from support import INF, assert_same_bits
 from torch_qdq.nn import FakeQuantize, NumericVerify
 
@@ -67,6 +67,13 @@ def test_tables_and_lone_quantizers_are_layers(x):
     assert tensors == {"0": ["input"], "1.0": both, "1.1": ["input", "output"], "1.2": both}
 
 
+def test_every_output_counts_if_none_is_logits(x):
+    model = quantized(perceptron().to(x.device), x)
+    found = report(model, x, forward=lambda m, x: {"hidden": m[0](x), "pooled": (m(x),)})
+    assert found.metric == "mse"
+    assert all(layer.damage > 0 for layer in found.layers)
+
+
 def test_metrics(x):
     model = quantized(perceptron().to(x.device), x)
 
@@ -75,7 +82,7 @@ def test_metrics(x):
 
     assert report(model, x, metric=largest).metric == "largest"
     assert report(model, x, forward=lambda m, x: m(x)[:, :1]).metric == "mse"
-    nested = report(model, x, forward=lambda m, x: {"loss": x.sum(), "scores": (m(x),)})
+    nested = report(model, x, forward=lambda m, x: Output(x.sum(), m(x)))
     assert nested.damage == report(model, x).damage
     masked = report(model, x, forward=lambda m, x: nn.functional.pad(m(x), (0, 1), value=-INF))
     assert masked.damage == pytest.approx(nested.damage)

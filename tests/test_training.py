@@ -80,7 +80,7 @@ def test_bfloat16_model_keeps_float32_scales(model, x):
     expected = model(x)
     actual = model.to(torch.bfloat16)(x.bfloat16())
     dtypes = {each.dtype for name, each in model.state_dict().items() if "quantizer" in name}
-    assert dtypes == {torch.float32, torch.int32, torch.bool}
+    assert dtypes == {torch.float32, torch.int32, torch.int64, torch.bool}
     torch.testing.assert_close(actual, expected.bfloat16(), atol=0.03, rtol=0)
 
 
@@ -109,5 +109,7 @@ def test_digits_at_two_bits():
             options = {"weights": 2, "activations": 2, "learn_ranges": learn}
             prepared = quantized(model, training.images[:256], **options)
             found.append(recipe.accuracy(recipe.train(prepared, training, 10, 2e-3), test))
-    assert statistics.mean(accuracies[False]) >= 0.94
-    assert statistics.mean(accuracies[True]) >= 0.95
+    fixed, learned = map(statistics.mean, accuracies.values())
+    print(f"Trained: {fixed:.1%}, and with learned ranges {learned:.1%}")
+    assert fixed >= 0.94
+    assert learned >= 0.95

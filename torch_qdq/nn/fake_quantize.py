@@ -74,7 +74,7 @@ class FakeQuantize(Quantizer):
         self.round_mode = round_mode
         self.reciprocal = reciprocal
         if not self.per_call:
-            self.register_buffer("scale", self._new_range() + 1)
+            self.register_buffer("scale", self._new_range())
             self.register_buffer("zero_point", self._new_range().int())
 
     @property

@@ -1,11 +1,13 @@
 """A layer with quantizers on its input, weight, bias and output."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torch_qdq.nn.checks import refuse_plain_onnx_export
 from torch_qdq.nn.fake_quantize import FakeQuantize, Grid
 from torch_qdq.nn.layer_types import LayerType, layer_type_of
 from torch_qdq.ops.affine import fake_quantize_affine
@@ -23,12 +25,16 @@ class QuantizedLayer(nn.Module):
 
     float_class: type[nn.Module]
     layer_type: LayerType
+    input_name: str
     weight: Tensor
     input_quantizer: FakeQuantize | None
     weight_quantizer: FakeQuantize | None
     output_quantizer: FakeQuantize | None
 
-    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if not args and self.input_name not in kwargs:
+            raise TypeError(f"{type(self).__name__} needs its argument {self.input_name!r}")
+        input, args = (args[0], args[1:]) if args else (kwargs.pop(self.input_name), ())
         if self.input_quantizer is not None:
             input = self.input_quantizer(input)
         output = self.layer_type.compute(self, input, *self.simulated_parameters(), *args, **kwargs)
@@ -39,6 +45,7 @@ class QuantizedLayer(nn.Module):
         weight, bias, quantizer = self.weight, getattr(self, "bias", None), self.weight_quantizer
         if quantizer is None or not quantizer.enabled:
             return weight, bias
+        refuse_plain_onnx_export()
         grid, bias_scale = self.parameter_grids(weight, bias)
         if bias is not None and bias_scale is not None:
             bias = fake_quantize_affine(
@@ -65,7 +72,7 @@ class QuantizedLayer(nn.Module):
         sharing = bias.size(0) // scale.size(0)
         if sharing > 1:
             least_scale = least_scale.view(sharing, -1).amax(0)
-        scale = torch.fmax(scale, least_scale)
+        scale = torch.where(least_scale > scale, least_scale, scale)
         bias_scale = scale.detach() * input_scale
         return (scale, zero_point), bias_scale.repeat(sharing) if sharing > 1 else bias_scale
 
@@ -74,9 +81,14 @@ class QuantizedLayer(nn.Module):
         return _new_layer, (self.float_class,), self.__getstate__()
 
 
-@functools.cache
 def quantized_class(float_class: type) -> type[QuantizedLayer]:
-    members = {"float_class": float_class, "layer_type": layer_type_of(float_class)}
+    return _class_for(float_class, layer_type_of(float_class))
+
+
+@functools.cache
+def _class_for(float_class: Any, layer_type: LayerType) -> type[QuantizedLayer]:
+    _, input_name, *_ = inspect.signature(float_class.forward).parameters
+    members = {"float_class": float_class, "layer_type": layer_type, "input_name": input_name}
     return type(f"Quantized{float_class.__name__}", (QuantizedLayer, float_class), members)
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch_qdq.nn.checks import check_integer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LayerType:
     compute: Callable[..., Tensor]
     channel_axis: int

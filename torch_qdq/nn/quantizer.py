@@ -28,6 +28,7 @@ class Quantizer(nn.Module):
     """
 
     calibrated: Tensor
+    codes: Tensor
     log_gain: nn.Parameter | None
 
     def __init__(
@@ -69,11 +70,28 @@ class Quantizer(nn.Module):
         self.enabled = True
         self.label = f"This {type(self).__name__}"
         # Mirrors the `calibrated` buffer, so that forward reads no tensor on the host.
-        self.is_ready = per_call
+        self._known_ready = per_call
         if not per_call:
             self.register_buffer("calibrated", torch.tensor(False))
+            self.register_buffer("codes", torch.tensor(codes))  # That the stored range is for.
         gain = nn.Parameter(self._new_range()) if learn_range else None
         self.register_parameter("log_gain", gain)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has a range. DDP and AveragedModel set the buffer without telling us."""
+        if self._known_ready or torch.compiler.is_compiling():
+            return self._known_ready
+        return not self.calibrated.is_meta and bool(self.calibrated)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Forgets the range."""
+        for tensor in *self.parameters(), *self.buffers():
+            tensor.zero_()
+        self._known_ready = self.per_call
+        if not self.per_call:
+            self.codes.copy_(torch.tensor([self.quant_min, self.quant_max]))
 
     @torch.no_grad()
     def set_range(self, low: Reals, high: Reals) -> "Self":
@@ -122,7 +140,7 @@ class Quantizer(nn.Module):
         if self.log_gain is not None:
             self.log_gain.zero_()
         self.calibrated.fill_(True)
-        self.is_ready = True
+        self._known_ready = True
 
     def _check_ready(self) -> None:
         if not self.is_ready:
@@ -139,14 +157,27 @@ class Quantizer(nn.Module):
             applied = fn(tensor)
             return applied if applied.dtype == tensor.dtype else tensor.to(applied.device)
 
-        return super()._apply(keeping_dtype, recurse)
+        was_meta = any(each.is_meta for each in (*self.parameters(), *self.buffers()))
+        super()._apply(keeping_dtype, recurse)
+        if was_meta:  # to_empty leaves garbage, which a float checkpoint would not replace.
+            self.reset_parameters()
+        return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # A float model's checkpoint has nothing for us, which is no error.
-        if any(prefix + name in state_dict for name in (*self._buffers, *self._parameters)):
-            super()._load_from_state_dict(state_dict, prefix, *args)
-            if not self.per_call and not self.calibrated.is_meta:
-                self.is_ready = bool(self.calibrated)
+        if not any(prefix + name in state_dict for name in (*self._buffers, *self._parameters)):
+            return
+        stored, ours = state_dict.get(prefix + "codes"), [self.quant_min, self.quant_max]
+        if stored is not None and not stored.is_meta and stored.tolist() != ours:
+            errors = args[-1]
+            errors.append(
+                f"{prefix}codes is {stored.tolist()} in the state dict, but {ours} in the model. "
+                "Prepare it with the same target and widths, or leave out the quantizers' entries."
+            )
+            return
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if not self.per_call and not self.calibrated.is_meta:
+            self._known_ready = bool(self.calibrated)
 
     def extra_repr(self) -> str:
         options = {"axis": self.axis, "block_size": self.block_size}

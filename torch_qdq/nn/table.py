@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torch_qdq.nn.checks import check_choice
+from torch_qdq.nn.checks import check_choice, refuse_plain_onnx_export
 from torch_qdq.nn.fake_quantize import FakeQuantize
 from torch_qdq.nn.quantizer import with_gradient_of
 from torch_qdq.ops.affine import dequantize_affine
@@ -60,6 +60,7 @@ class Table(nn.Module):
 
     def entries(self) -> Tensor:
         """The table for deployment, as `make_table` gives it for the two quantizers' grids."""
+        refuse_plain_onnx_export()
         grids = (*self.input_quantizer.grid(), *self.output_quantizer.grid())
         parameters = (None if each is None else each.detach().reshape(()) for each in grids)
         return build_table(self.fn, *parameters, dtype=self.dtype, layout=self.layout)  # type: ignore[arg-type]
@@ -68,7 +69,18 @@ class Table(nn.Module):
         if not self.input_quantizer.enabled:
             return self._between_quantizers(input)
         check_tensor("input", input)
-        output = self.look_up(self.input_quantizer.quantize(input), self.entries(), input.dtype)
+        return (
+            input.copy_(self._simulate(input.clone()))
+            if self.works_in_place
+            else self._simulate(input)
+        )
+
+    @property
+    def works_in_place(self) -> bool:
+        return getattr(self.fn, "inplace", False)
+
+    def _simulate(self, input: Tensor) -> Tensor:
+        output = self._look_up(self.input_quantizer.quantize(input), self.entries(), input.dtype)
         if not torch.is_grad_enabled():
             return output
         if input.requires_grad:
@@ -77,7 +89,7 @@ class Table(nn.Module):
             output = with_gradient_of(self._between_quantizers(input.detach()), output)
         return output
 
-    def look_up(self, codes: Tensor, entries: Tensor, dtype: torch.dtype) -> Tensor:
+    def _look_up(self, codes: Tensor, entries: Tensor, dtype: torch.dtype) -> Tensor:
         """The real values that `entries` gives for codes of `input_quantizer`."""
         found = table(codes, entries, layout=self.layout)
         scale, zero_point = self.output_quantizer.grid()

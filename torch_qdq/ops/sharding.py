@@ -85,13 +85,12 @@ def _group_placement(call: Call, of_data: Placement) -> Placement:
     return Shard(0) if _is_along_axis(call, of_data) else Replicate()
 
 
-def _shard(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
+def _shard(tensor: Any, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
     if not isinstance(tensor, DTensor):
         if not any(each.is_shard() for each in placements):
             return tensor
         tensor = DTensor.from_local(tensor.detach(), mesh, [Replicate()] * mesh.ndim)
-    with torch.no_grad():
-        return tensor.redistribute(mesh, placements).to_local()
+    return tensor.detach().redistribute(mesh, placements).to_local()
 
 
 def _whole(

@@ -8,16 +8,25 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from tqdm.auto import tqdm
 
-from torch_qdq.nn import QuantizedLayer, Quantizer
+from torch_qdq.nn import Quantizer
 from torch_qdq.nn.checks import check_choice, check_flags
 from torch_qdq.workflow import running, survey
-from torch_qdq.workflow.dataflow import rectified_quantizers
+from torch_qdq.workflow.findings import Findings
 from torch_qdq.workflow.observers import LeastSquares, MinMax, Percentile
 
 M = TypeVar("M", bound=nn.Module)
+
+_NO_DATA = (
+    "These layers saw no data: {}. One that has no range raises if it is called. One whose parent "
+    "reads its weight directly stays in float."
+)
+_ZEROS = (
+    "These layers saw only zeros: {}. They will clip all else to zero, and so cannot learn. "
+    "Calibrate again after some training in float, or leave them out with overrides."
+)
 
 
 def calibrate(
@@ -56,38 +65,32 @@ def calibrate(
     quantizers = survey.modules_of(inner, Quantizer)
     if not quantizers:
         raise ValueError("model has no quantizers; pass the one that torch_qdq.prepare returned")
-    observers = {name: new_observer(each) for name, each in quantizers.items() if not each.per_call}
-    layers = survey.modules_of(inner, QuantizedLayer)
-    called: set[nn.Module] = set()
+    if any(tensor.is_meta for each in quantizers.values() for tensor in each.state_dict().values()):
+        raise ValueError("model has quantizers on the meta device; call prepare after loading it")
+    findings = Findings(inner, new_observer)
     is_shared = across_ranks and dist.is_available() and dist.is_initialized()
 
-    count, failed = 0, True
     try:
         with tqdm(batches, "Calibrating", unit="batch", leave=False, disable=not progress) as shown:
-            count = _observe(inner, shown, run, observers.values(), called)
-        failed = False
+            findings.gather(shown, run)
     finally:
-        # Even after an error, or the other ranks would wait for this one.
-        tally = torch.tensor([failed, count, *(each in called for each in layers.values())])
-        if is_shared:
-            tally = tally.to(next(iter([*inner.parameters(), *inner.buffers(), tally])).device)
-            dist.all_reduce(tally, group=group)
-    failures, count, *calls = tally.tolist()
-    if failures:
+        if is_shared:  # Even after an error, or the other ranks would wait for this one.
+            findings.combine(group)
+    if findings.failed:
         raise RuntimeError("calibrate failed on another rank")
-    if not count:
+    if not findings.batch_count:
         raise ValueError("batches is empty, or is an iterator that has been used up")
-    if is_shared:
-        for observer in observers.values():
-            observer.combine(group)
-
-    ranges = {name: each.range() for name, each in observers.items() if each.saw_data()}
-    if observers and not ranges:
+    ranges = findings.ranges()
+    if findings.observers and not ranges:
         raise ValueError("batches gave no finite value to any quantizer of the model")
-    unseen = [name for name, was_called in zip(layers, calls, strict=True) if not was_called]
-    _warn_of([*unseen, *(_layer_name(name) for name in observers if name not in ranges)])
-    for name, (low, high) in ranges.items():
-        quantizers[name].set_range(low, high)
+
+    owners = {each: _layer_name(name) for name, each in quantizers.items()}
+    uncalled = [name for name, each in findings.layers.items() if each not in findings.called]
+    unseen = [owners[each] for each in findings.observers if each not in ranges]
+    _warn_of([*uncalled, *unseen], _NO_DATA)
+    _warn_of([owners[each] for each, ends in ranges.items() if not torch.cat(ends).any()], _ZEROS)
+    for quantizer, (low, high) in ranges.items():
+        quantizer.set_range(low, high)
     return model
 
 
@@ -103,43 +106,11 @@ def _observer_factory(method: str, percentile: float) -> Callable[[Quantizer], M
     return methods[method]
 
 
-def _observe(
-    model: nn.Module,
-    batches: Iterable[Any],
-    run: Callable[[Any], Any],
-    observers: Iterable[MinMax],
-    called: set[nn.Module],
-) -> int:
-    """Feeds the observers and fills `called`. Returns the number of batches."""
-    count = 0
-    with running.inspecting(model) as hooks:
-        running.enable_only(model, [])
-        for layer in survey.modules_of(model, QuantizedLayer).values():
-            hooks.enter_context(layer.register_forward_hook(lambda layer, *_: called.add(layer)))
-        for count, batch in enumerate(batches, 1):
-            if count == 1:
-                rectified = rectified_quantizers(model, lambda: run(running.cloned(batch)))  # noqa: B023
-                for observer in observers:
-                    hook = partial(_feed, observer, observer.quantizer in rectified)
-                    hooks.enter_context(observer.quantizer.register_forward_hook(hook))
-            run(batch)
-    return count
-
-
-def _feed(observer: MinMax, is_rectified: bool, module: Any, args: Any, values: Tensor) -> None:
-    observer.observe(values.relu() if is_rectified else values)
-
-
 def _layer_name(quantizer_name: str) -> str:
     layer, _, attribute = quantizer_name.rpartition(".")
     return layer if attribute in ("input_quantizer", "output_quantizer") else quantizer_name
 
 
-def _warn_of(unseen: list[str]) -> None:
-    if unseen:
-        warnings.warn(
-            f"These layers saw no data: {', '.join(map(repr, dict.fromkeys(unseen)))}. One that "
-            "has no range raises if it is called. One whose parent reads its weight directly "
-            "stays in float.",
-            stacklevel=3,
-        )
+def _warn_of(layers: list[str], message: str) -> None:
+    if layers:
+        warnings.warn(message.format(", ".join(map(repr, dict.fromkeys(layers)))), stacklevel=3)

@@ -1,36 +1,34 @@
 """How far a quantized model's output is from the float model's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_qdq.nn.checks import check_choice
+from torch_qdq.workflow.outputs import named_fields, named_outputs
 
 Metric = Callable[[Any, Any], Tensor | float]
 
 
-def main_tensor(output: Any) -> Tensor:
-    """The logits if the output names them, or else its first floats that are not a scalar loss."""
-    logits = (
-        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    )
-    found = _float_tensors(output if logits is None else logits)
-    if not found:
+def _logits(output: Any) -> Tensor | None:
+    fields = named_fields(output)
+    logits = getattr(output, "logits", None) if fields is None else fields.get("logits")
+    return logits if isinstance(logits, Tensor) else None
+
+
+def _compared(output: Any) -> list[Tensor]:
+    """The logits if the output names them, or else its floats, less any scalar loss."""
+    logits = _logits(output)
+    found = named_outputs(output if logits is None else logits).values()
+    floats = [each for each in found if each.is_floating_point()]
+    if not floats:
         raise TypeError(
             f"The model's output, a {type(output).__name__}, holds no floats to compare. "
             "Pass metric=lambda float_output, quantized_output: ..."
         )
-    return next((each for each in found if each.dim() > 0), found[0])
-
-
-def _float_tensors(output: Any) -> list[Tensor]:
-    if isinstance(output, Mapping):
-        output = list(output.values())
-    if isinstance(output, tuple | list):
-        return [tensor for each in output for tensor in _float_tensors(each)]
-    return [output] if isinstance(output, Tensor) and output.is_floating_point() else []
+    return [each for each in floats if each.dim() > 0] or floats
 
 
 def _kl_terms(expected: Tensor, actual: Tensor) -> Tensor:
@@ -52,8 +50,9 @@ def check_metric(metric: str | Metric | None) -> None:
 
 def default_metric(output: Any) -> str:
     """KL needs classes along the last axis, which one value or an image does not have."""
-    tensor = main_tensor(output)
-    return "kl" if 1 <= tensor.dim() <= 3 and tensor.size(-1) > 1 else "mse"
+    tensor, *others = _compared(output)
+    may_be_logits = not others and (named_fields(output) is None or _logits(output) is not None)
+    return "kl" if may_be_logits and 1 <= tensor.dim() <= 3 and tensor.size(-1) > 1 else "mse"
 
 
 def measure(metric: str | Metric, expected: Any, actual: Any) -> tuple[float, int]:
@@ -65,5 +64,7 @@ def measure(metric: str | Metric, expected: Any, actual: Any) -> tuple[float, in
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"metric must return one number, but returned {value!r}") from None
     # The damage of one layer can be under float32's rounding of the logits.
-    terms = _BUILT_IN[metric](main_tensor(expected).double(), main_tensor(actual).double())
-    return float(terms.sum()), terms.numel()
+    pairs = zip(_compared(expected), _compared(actual), strict=True)
+    terms = [_BUILT_IN[metric](a.double(), b.double()) for a, b in pairs]
+    terms = terms[:1] if metric == "kl" else terms
+    return sum(float(each.sum()) for each in terms), sum(each.numel() for each in terms)

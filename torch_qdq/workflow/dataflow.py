@@ -56,26 +56,34 @@ class _Watcher(TorchFunctionMode):
 
 
 def _watch(
-    run: Callable[[], Any], producers: Iterable[nn.Module], consumers: Iterable[nn.Module] = ()
+    model: nn.Module,
+    run: Callable[[], Any],
+    producers: Iterable[nn.Module],
+    consumers: Iterable[nn.Module] = (),
 ) -> _Watcher:
-    watcher = _Watcher()
+    watcher, results = _Watcher(), []
     with contextlib.ExitStack() as hooks:
         for producer in producers:
             hooks.enter_context(producer.register_forward_hook(watcher.note_output, prepend=True))
         for consumer in consumers:
             hooks.enter_context(consumer.register_forward_pre_hook(watcher.enter))
             hooks.enter_context(consumer.register_forward_hook(watcher.leave))
+        hooks.enter_context(model.register_forward_hook(lambda *call: results.append(call[-1])))
         with watcher:
-            result = run()
-    watcher.note_reads(result, None)
+            results.append(run())
+    # An output that is still alive was returned, in whatever container, or kept for later.
+    watcher.note_reads(list(watcher.producers.keys()), None)
     return watcher
 
 
 def exclusive_pairs(
-    run: Callable[[], Any], producers: Iterable[nn.Module], consumers: Iterable[nn.Module]
+    model: nn.Module,
+    run: Callable[[], Any],
+    producers: Iterable[nn.Module],
+    consumers: Iterable[nn.Module],
 ) -> dict[nn.Module, nn.Module]:
     """Producers whose output goes to one consumer alone, which takes nothing else."""
-    watcher = _watch(run, producers, consumers)
+    watcher = _watch(model, run, producers, consumers)
     return {
         producer: consumer
         for consumer, (producer, *others) in watcher.sources.items()
@@ -85,17 +93,23 @@ def exclusive_pairs(
     }
 
 
-def rectified_quantizers(model: nn.Module, run: Callable[[], Any]) -> set[Quantizer]:
-    """Output quantizers that only a ReLU reads, and that so need no negative codes."""
-    layers: dict[nn.Module, Quantizer] = {
+def output_quantizers(model: nn.Module) -> dict[nn.Module, Quantizer]:
+    """By layer, those with a calibrated range."""
+    return {
         layer: layer.output_quantizer
         for layer in modules_of(model, QuantizedLayer).values()
         if layer.output_quantizer is not None and not layer.output_quantizer.per_call
     }
-    if not layers:
+
+
+def signed_outputs(model: nn.Module, run: Callable[[], Any]) -> set[Quantizer]:
+    """Calls `run`. Returns the output quantizers that more than a ReLU read."""
+    quantizers = output_quantizers(model)
+    if not quantizers:
+        run()
         return set()
     return {
-        layers[layer]
-        for layer, readers in _watch(run, layers).readers.items()
-        if readers and all(func in _RELUS for func, _ in readers)
+        quantizers[layer]
+        for layer, readers in _watch(model, run, quantizers).readers.items()
+        if not readers or any(func not in _RELUS for func, _ in readers)
     }

@@ -53,9 +53,10 @@ def freeze(model: nn.Module, weight_dtype: torch.dtype) -> None:
             _store(table, _StoredEntries, stored_entries=table.entries())
     for quantizer in modules_of(model, FakeQuantize).values():
         if not quantizer.per_call and quantizer.is_ready:
-            quantizer.scale = quantizer.grid()[0].clone()
+            scale, _ = quantizer.grid()
+            quantizer.log_gain = None  # Before set_grid clears it, as the original shares it.
+            quantizer.set_grid(scale, quantizer.zero_point)
             quantizer.zero_point = quantizer.zero_point.to(quantizer.code_dtype)
-            quantizer.log_gain = None
 
 
 def _has_integer_kernel(layer: QuantizedLayer) -> bool:

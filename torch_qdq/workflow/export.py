@@ -1,8 +1,9 @@
 """Writes a prepared model as ONNX, and checks the file."""
 
-import copy
 import os
 import tempfile
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_qdq.nn import NumericVerify
+from torch_qdq.nn import NumericVerify, QuantizedLayer
 from torch_qdq.nn.checks import check_flags
 from torch_qdq.ops.onnx_table import onnx_translation_table, require_onnx
 from torch_qdq.workflow import survey
 from torch_qdq.workflow.deployed import freeze
-from torch_qdq.workflow.running import as_arguments, cloned
-from torch_qdq.workflow.taps import named_outputs, tapping
+from torch_qdq.workflow.outputs import named_outputs
+from torch_qdq.workflow.running import as_arguments, cloned, noting_calls
+from torch_qdq.workflow.taps import tapping
 from torch_qdq.workflow.verify import Verification, verify_files
 
 OPSET_VERSION = 21  # The first with blocks and 16-bit codes.
@@ -66,10 +68,7 @@ def export_onnx(
         args, kwargs = cloned(arguments)
         return simulation(*args, **kwargs)
 
-    with torch.no_grad():  # The model's own errors are clearer here than from the exporter.
-        output_names = list(named_outputs(run()))
-    if not output_names:
-        raise TypeError("model must return a tensor, or a tuple, list or dict that holds one")
+    output_names = _trial_run(simulation, run)
     program = _export_with_taps(simulation, arguments, weight_dtype, dynamic_shapes, output_names)
     onnx_graph.finish(program.model)
 
@@ -120,10 +119,28 @@ def _simulation_of(model: nn.Module) -> nn.Module:
             raise TypeError(
                 f"model must be float32, but {name!r} is {parameter.dtype}; call float()"
             )
-    simulation = copy.deepcopy(model).cpu().eval()
+    simulation = survey.copy_of(model).cpu().eval()
     for check in survey.modules_of(simulation, NumericVerify).values():
         check.quantizer.enabled = False
     return simulation
+
+
+@torch.no_grad()
+def _trial_run(simulation: nn.Module, run: Callable[[], Any]) -> list[str]:
+    """Returns the outputs' names. A model's errors are clearer here than in the exporter."""
+    layers = survey.modules_of(simulation, QuantizedLayer)
+    called: set[nn.Module] = set()
+    with noting_calls(layers.values(), called):
+        names = list(named_outputs(run()))
+    if not names:
+        raise TypeError("model must return a tensor, or a tuple, dict or dataclass that holds one")
+    if uncalled := [repr(name) for name, layer in layers.items() if layer not in called]:
+        warnings.warn(
+            f"These layers were not called: {', '.join(uncalled)}. One whose parent reads its "
+            "weight directly is exported in float.",
+            stacklevel=4,
+        )
+    return names
 
 
 def _export_with_taps(
@@ -134,7 +151,7 @@ def _export_with_taps(
     output_names: list[str],
 ) -> Any:
     """A program that returns the model's outputs and then each quantized activation."""
-    deployed = copy.deepcopy(simulation, {id(each): each for each in simulation.parameters()})
+    deployed = survey.copy_of(simulation, shares_parameters=True)
     freeze(deployed, weight_dtype)
     taps: list[Tensor] = []
 

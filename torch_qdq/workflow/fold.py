@@ -1,7 +1,6 @@
 """Folds BatchNorm into the convolution before it, as the runtimes' converters do."""
 
 import collections
-import copy
 from typing import Any, TypeVar
 
 import torch
@@ -37,11 +36,11 @@ def fold_batch_norm(
     check_flags(inplace=inplace)
     if survey.modules_of(survey.unwrapped(model), QuantizedLayer):
         raise ValueError("model is prepared already; call fold_batch_norm before prepare")
-    result = model if inplace else copy.deepcopy(model)
+    result = model if inplace else survey.copy_of(model)
     inner = survey.unwrapped(result)
     with inspecting(inner):
         pairs = exclusive_pairs(
-            lambda: forward(inner, cloned(batch)), _convolutions(inner), _batch_norms(inner)
+            inner, lambda: forward(inner, cloned(batch)), _convolutions(inner), _batch_norms(inner)
         )
     for convolution, norm in pairs.items():
         _fold(convolution, norm)

@@ -61,7 +61,7 @@ class LayerErrors:
 
     def attach(self) -> list[RemovableHandle]:
         if isinstance(self.layer, Table):
-            return [self.layer.register_forward_hook(self._see_table, with_kwargs=True)]
+            return [self.layer.register_forward_pre_hook(self._see_table, with_kwargs=True)]
         return [each.register_forward_hook(self._see, with_kwargs=True) for each in self.tensors]
 
     def results(self) -> dict[str, TensorError]:
@@ -79,10 +79,10 @@ class LayerErrors:
             exact, quantizer.forward(exact, *grid), quantizer.step_sizes(exact, *grid)
         )
 
-    def _see_table(self, table: Table, args: Any, kwargs: Any, output: Tensor) -> None:
+    def _see_table(self, table: Table, args: Any, kwargs: Any) -> None:
         (input,) = args + tuple(kwargs.values())
         self._see(table.input_quantizer, (input,), {}, None)
         exact, outputs = table.fn(input.float().clone()), table.output_quantizer
         steps = outputs.step_sizes(exact)
         clipped = (outputs.forward(exact) - exact).abs() > _CLIPPED * steps
-        self.sums["output"].add(exact, table.forward(input.float()), steps, clipped)
+        self.sums["output"].add(exact, table.forward(input.float().clone()), steps, clipped)

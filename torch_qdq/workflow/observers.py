@@ -37,7 +37,7 @@ class MinMax:
         seen = values.isfinite().any().expand_as(low)
         self.extremes = self.extremes.maximum(torch.stack([-low, high, seen]).to(self.extremes))
 
-    def combine(self, group: dist.ProcessGroup | None) -> None:
+    def combine(self, group: "dist.ProcessGroup | None") -> None:
         dist.all_reduce(self.extremes, dist.ReduceOp.MAX, group)
 
     def saw_data(self) -> bool:
@@ -61,7 +61,7 @@ class Histogram(MinMax):
         counts = bins.flatten().bincount(minlength=self.counts.numel())
         self.counts = self.counts + counts.view_as(self.counts).to(self.counts.device)
 
-    def combine(self, group: dist.ProcessGroup | None) -> None:
+    def combine(self, group: "dist.ProcessGroup | None") -> None:
         super().combine(group)
         dist.all_reduce(self.counts, group=group)
 

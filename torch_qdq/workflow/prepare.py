@@ -1,6 +1,5 @@
 """Puts quantizers into a model."""
 
-import copy
 import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -59,7 +58,7 @@ def prepare(
     defaults = Settings(TARGETS[target], **checked_options(options))
     plan = _plan(model, defaults, {} if overrides is None else overrides)
 
-    result: Any = model if inplace else copy.deepcopy(model)
+    result: Any = model if inplace else survey.copy_of(model)
     modules = dict(result.named_modules())
     for name, settings in plan.items():
         module = layer = modules[name]
@@ -119,8 +118,13 @@ def _plan(model: nn.Module, defaults: Settings, overrides: Overrides) -> dict[st
 
 
 def _quantize_layer(layer: Any, settings: Settings) -> None:
-    layer.__class__ = quantized_class(layer.__class__)
-    weight, has_tokens = layer.weight, layer.weight.dim() == 2
+    cls, weight = layer.__class__, survey.weight_of(layer)
+    if nn.utils.parametrize.is_parametrized(layer):
+        # torch's class for this one layer has to stay outermost, to be removed later.
+        layer.__class__ = type(cls.__name__, (quantized_class(cls.__base__),), dict(vars(cls)))
+    else:
+        layer.__class__ = quantized_class(cls)
+    has_tokens = weight.dim() == 2
     quantizers = {
         "input": settings.activation_quantizer(has_tokens=has_tokens),
         "weight": settings.weight_quantizer(weight, layer.layer_type.channel_axis),

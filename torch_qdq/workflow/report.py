@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from torch_qdq.nn.checks import check_flags
 from torch_qdq.workflow import damage, running, survey
-from torch_qdq.workflow.dataflow import rectified_quantizers
+from torch_qdq.workflow.dataflow import output_quantizers, signed_outputs
 from torch_qdq.workflow.local_error import LayerErrors
 from torch_qdq.workflow.overrides import check_patterns, matches
 from torch_qdq.workflow.results import LayerReport, Report, SkippedLayer
@@ -38,7 +38,7 @@ def report(
         batches: As for `calibrate`.
         forward: As for `calibrate`. It returns the output to compare.
         metric: "kl" over the last axis, "mse", or `metric(float_output, quantized_output)`, where
-            more is worse. The default is "kl" for an output that is shaped like logits.
+            more is worse. The default is "kl" for logits, and otherwise "mse".
         layers: Names or patterns, as in `prepare`'s overrides. The default is every layer.
         progress: Shows a progress bar.
     """
@@ -61,7 +61,8 @@ def report(
             expected = run(batch)
             if number == 1:
                 metric = metric or damage.default_metric(expected)
-                rectified = rectified_quantizers(model, partial(run, batch))
+                signed = signed_outputs(model, partial(run, batch))
+                rectified = set(output_quantizers(model).values()) - signed
                 errors = {name: LayerErrors(layer, rectified) for name, layer in chosen.items()}
             assert metric is not None
             title = f"Report, batch {number}"

@@ -91,3 +91,11 @@ def inspecting(model: nn.Module) -> Iterator[contextlib.ExitStack]:
         model.eval()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield stack
+
+
+@contextlib.contextmanager
+def noting_calls(modules: Iterable[nn.Module], called: set[nn.Module]) -> Iterator[None]:
+    with contextlib.ExitStack() as hooks:
+        for each in modules:
+            hooks.enter_context(each.register_forward_hook(lambda module, *_: called.add(module)))
+        yield

@@ -1,7 +1,8 @@
 """What a model holds: layers that are quantized, that could be, and that cannot be."""
 
+import copy
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -34,6 +35,26 @@ def unwrapped(model: nn.Module) -> nn.Module:
         return unwrapped(model.module)
     compiled = model._modules.get("_orig_mod")
     return model if compiled is None else unwrapped(compiled)
+
+
+def copy_of(model: M, *, shares_parameters: bool = False) -> M:
+    # weight_norm and pruning keep a computed weight, which deepcopy refuses.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    memo = {
+        id(each): each.detach().clone()
+        for each in attributes
+        if isinstance(each, Tensor) and not each.is_leaf
+    }
+    if shares_parameters:
+        memo |= {id(each): each for each in model.parameters()}
+    return copy.deepcopy(model, memo)
+
+
+def weight_of(layer: Any) -> Any:
+    """Computing a parametrized weight can change state, as spectral_norm does."""
+    if nn.utils.parametrize.is_parametrized(layer, "weight"):
+        return copy.deepcopy(layer.parametrizations.weight)()
+    return getattr(layer, "weight", None)
 
 
 def modules_of(model: nn.Module, kind: type[M]) -> dict[str, M]:
@@ -91,7 +112,7 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str | None]:
         base = registered_base(type(module))
         if base is None or isinstance(module, QuantizedLayer):
             continue
-        weight, axis = getattr(module, "weight", None), layer_type_of(base).channel_axis
+        weight, axis = weight_of(module), layer_type_of(base).channel_axis
         if module in read_by_parent:
             found[module] = "MultiheadAttention reads its weight and never calls it"
         elif type(module).forward is not base.forward or "forward" in vars(module):  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The places where a model quantizes an activation, and the tensors that it returns."""
+"""The places where a model quantizes an activation."""
 
 import collections
 import contextlib
@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import MappingKey, tree_flatten_with_path
 
 from torch_qdq.nn import Quantizer, Table
 from torch_qdq.workflow.survey import quantized_layers, quantizers_of
@@ -37,7 +36,9 @@ def tapping(model: nn.Module, visit: Visit) -> Iterator[None]:
             return None
         quantized = quantizer(exact)
         chosen = visit(numbered(name), exact, quantized)
-        return None if chosen is quantized else ((chosen,), {})
+        if chosen is quantized:
+            return None
+        return (exact.copy_(chosen) if table.works_in_place else chosen,), {}
 
     with contextlib.ExitStack() as hooks:
         for layer_name, layer in quantized_layers(model).items():
@@ -50,14 +51,3 @@ def tapping(model: nn.Module, visit: Visit) -> Iterator[None]:
                     hook = partial(after_quantizer, name)
                     hooks.enter_context(quantizer.register_forward_hook(hook, with_kwargs=True))
         yield
-
-
-def named_outputs(output: Any) -> dict[str, Tensor]:
-    """The tensors in a model's output, named after their keys and positions."""
-    named = {}
-    for path, leaf in tree_flatten_with_path(output)[0]:
-        if isinstance(leaf, Tensor):
-            steps = [str(step).strip("[]'.") for step in path]
-            is_named = bool(path) and isinstance(path[0], MappingKey)
-            named["_".join(steps if is_named else ["output", *steps])] = leaf
-    return named

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_qdq.workflow.taps import named_outputs, tapping
+from torch_qdq.workflow.outputs import named_outputs
+from torch_qdq.workflow.taps import tapping
 
 
 @dataclass(frozen=True)
