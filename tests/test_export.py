@@ -19,7 +19,7 @@ def path(tmp_path):
 def as_if_trained(model):
     for name, parameter in model.named_parameters():
         if name.endswith("log_gain"):
-            parameter.data.uniform_(-0.3, 0.3)
+            parameter.data.uniform_(-0.08, 0.08)
 
 
 def optimized_op_types(path):

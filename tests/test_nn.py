@@ -73,14 +73,14 @@ def test_learned_range_has_the_step_size_gradient(cls):
     module = cls(4, learn_range=True, **options).set_range(-4, 3.5)
     x = torch.tensor([0.625, 9.0, NAN], requires_grad=True)
     module(x).backward(torch.ones(3))
-    assert_values(module.log_gain.grad, [(0.5 - 0.625) + 3.5])
+    assert module.log_gain.grad.item() == pytest.approx(((0.5 - 0.625) + 3.5) * np.log(64))
     assert_values(x.grad, [1, 0, 0])
 
 
 @each_quantizer
 def test_learned_range_stays_positive(cls):
     module, x = cls(learn_range=True).set_range(-1e-3, 1e-3), torch.ones(100)
-    optimizer = torch.optim.Adam(module.parameters(), lr=0.1)
+    optimizer = torch.optim.Adam(module.parameters(), lr=1.0)
     for _ in range(100):
         optimizer.zero_grad()
         module(x).sum().backward()
@@ -139,7 +139,7 @@ def test_table_follows_its_ranges():
     module.input_quantizer.set_grid(1.0)
     module.output_quantizer.set_grid(1.0)
     assert module.entries()[8] == 8
-    module.output_quantizer.log_gain.data.fill_(np.log(2))
+    module.output_quantizer.log_gain.data.fill_(1 / 6)
     assert module.entries()[8] == 4
 
 

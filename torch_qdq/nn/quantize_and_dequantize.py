@@ -74,10 +74,10 @@ class QuantizeAndDequantize(Quantizer):
         if self.log_gain is None or not torch.is_grad_enabled():
             return output
         # The op's bounds have no gradient, so this adds that of learned step size quantization.
-        low, high, log_gain = (self._spread(each, input) for each in (*bounds, self.log_gain))
+        low, high, gain = (self._spread(each, input) for each in (*bounds, self._gain()))
         unclipped = torch.where((low <= input) & (input <= high), input, 0)
         slope = (output - unclipped).detach().nan_to_num(0, 0, 0)
-        return with_gradient_of(log_gain * slope, output)
+        return with_gradient_of(gain.log() * slope, output)
 
     def bounds(self, input: Tensor) -> tuple[Tensor, Tensor]:
         """The range in use for this input."""

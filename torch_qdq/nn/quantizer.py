@@ -15,12 +15,17 @@ if TYPE_CHECKING:
 # For a group of zeros. The product of two of these, a bias's scale, is still a normal float32.
 LEAST_SCALE = 2.0**-60
 
+# Adam moves a parameter by about its learning rate each step. With base e, a range would barely
+# change in a short training at the weights' rate.
+_GAIN_BASE = 64.0
+_MOST_LOG_GAIN = 3.0  # So that no training can take a scale to zero or infinity.
+
 
 class Quantizer(nn.Module):
     """The base of `FakeQuantize` and `QuantizeAndDequantize`.
 
     A range is stored by `calibrate` or `set_range`, or with `per_call` is that of each input.
-    `learn_range` multiplies either by `exp(log_gain)`, so no optimizer step can make it negative.
+    `learn_range` multiplies either by `64 ** log_gain`, which no step can make negative.
 
     Attributes:
         enabled: If False, the input passes unchanged.
@@ -149,8 +154,12 @@ class Quantizer(nn.Module):
                 "batches that reach it, or load a calibrated state dict."
             )
 
+    def _gain(self) -> Tensor:
+        assert self.log_gain is not None
+        return _GAIN_BASE ** self.log_gain.float().clamp(-_MOST_LOG_GAIN, _MOST_LOG_GAIN)
+
     def _with_gain(self, value: Tensor) -> Tensor:
-        return value if self.log_gain is None else value * self.log_gain.float().exp()
+        return value if self.log_gain is None else value * self._gain()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def keeping_dtype(tensor: Tensor) -> Tensor:
