@@ -78,13 +78,8 @@ def check(op, sample, expected):
     for opset_version in (18, 21) if "affine" in op.name else (18,):
         model, inputs = translated(op, sample, opset_version)
         for optimized in False, True:
-            actual, wanted = run(model, *inputs, optimized=optimized), expected
-            if "QuantizeLinear" in op_types(model):  # It leaves the code of NaN open.
-                numbers = ~sample.args[0].isnan()
-                actual, wanted = (
-                    [as_tuple(each)[0].double()[numbers]] for each in (actual, wanted)
-                )
-            assert_same_bits(actual, wanted, f"{sample}, opset {opset_version}, {optimized=}")
+            actual = run(model, *inputs, optimized=optimized)
+            assert_same_bits(actual, expected, f"{sample}, opset {opset_version}, {optimized=}")
 
 
 @pytest.mark.parametrize("case", ACCEPTED, ids=lambda case: case["id"])
@@ -136,7 +131,6 @@ def test_exporter_takes_every_op(raw):
     calls = []
     for op in OPS:
         *_, sample = exportable(op, op.typical_samples(op.dtypes[-1 if "verify" in op.name else 2]))
-        sample = sample.map(lambda t: t.nan_to_num(0) if t.is_floating_point() else t)
         calls.append((op.overload(sample) if raw else op.function, sample))
     calls.append((qdq.quantize_and_dequantize, Sample((torch.randn(9).double(), -0.1, 0.7))))
     expected = [output for f, sample in calls for output in as_tuple(sample(f))]
@@ -170,7 +164,8 @@ def test_affine_ops_are_the_standard_operators(raw):
         ]
 
     x = torch.randn(4, 5) * 5
-    model = export(function, x, raw=raw, opset_version=21)
+    with qdq.onnx_without_nan():
+        model = export(function, x, raw=raw, opset_version=21)
     assert sorted(op_types(model)) == ["Clip", *["DequantizeLinear"] * 4, *["QuantizeLinear"] * 4]
     assert_same_bits(run(model, x), function(x))
 

@@ -5,7 +5,7 @@ from torch_qdq.nn import register_layer
 from torch_qdq.ops.affine import dequantize_affine, fake_quantize_affine, quantize_affine
 from torch_qdq.ops.min_max import dequantize, quantize
 from torch_qdq.ops.numeric_verify import numeric_verify
-from torch_qdq.ops.onnx_table import onnx_translation_table
+from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan
 from torch_qdq.ops.quantize_and_dequantize import quantize_and_dequantize
 from torch_qdq.ops.table import make_table, table
 from torch_qdq.workflow.calibrate import calibrate
@@ -32,6 +32,7 @@ __all__ = [
     "nn",
     "numeric_verify",
     "onnx_translation_table",
+    "onnx_without_nan",
     "prepare",
     "quantize",
     "quantize_affine",

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_qdq.nn import NumericVerify, QuantizedLayer
 from torch_qdq.nn.checks import check_flags
-from torch_qdq.ops.onnx_table import onnx_translation_table, require_onnx
+from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan, require_onnx
 from torch_qdq.workflow import survey
 from torch_qdq.workflow.deployed import freeze
 from torch_qdq.workflow.outputs import named_outputs
@@ -163,7 +163,7 @@ def _export_with_taps(
         return *named_outputs(output).values(), *taps
 
     args, kwargs = cloned(arguments)
-    with tapping(deployed, record), torch.no_grad():
+    with tapping(deployed, record), onnx_without_nan(), torch.no_grad():
         deployed.register_forward_pre_hook(lambda *_: taps.clear(), prepend=True)
         deployed.register_forward_hook(add_taps)
         return torch.onnx.export(

@@ -1,11 +1,15 @@
 """The affine ops: QuantizeLinear and DequantizeLinear where those give the same bits."""
 
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from torch_qdq.ops.onnx.arithmetic import rounded, saturated, spread, working_type
 from torch_qdq.ops.onnx.values import Value
+
+# QuantizeLinear leaves the code of NaN open, but a test beside it prevents integer kernels.
+HANDLES_NAN = ContextVar("HANDLES_NAN", default=True)
 
 _CODE_DTYPES = torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32
 _BLOCKS_AND_16_BITS_SINCE = 21
@@ -63,6 +67,7 @@ def quantize_affine(
     scale, zero_point = scale.cast(x.dtype), zero_point or input.constant(0, dtype)
 
     if _is_exact_as_operator(input, dtype, **options):
+        x = x.is_nan().where(0, x) if HANDLES_NAN.get() else x
         parameters = [scale, zero_point.cast(dtype)]
         codes = _linear_operator("QuantizeLinear", x, parameters, dtype, *grouping)
         if (lowest, highest) == (limits.min, limits.max):
@@ -120,8 +125,7 @@ def fake_quantize_affine(
     x = input.cast(working_type(input.dtype))
     grouping = {name: options[name] for name in ("axis", "block_size")}
     real = dequantize_affine(codes, scale, zero_point, dtype=x.dtype, **grouping)
-    # Next to QuantizeLinear, a test for NaN would keep a runtime from using integer kernels.
-    if not _is_exact_as_operator(input, dtype, **options):
+    if HANDLES_NAN.get() or not _is_exact_as_operator(input, dtype, **options):
         real = x.is_nan().where(x, real)
     return real.cast(input.dtype)
 

@@ -29,11 +29,13 @@ def translate(op: torch._ops.OpOverload, arguments: dict[str, Any]) -> Any:
     """Takes every argument by name, with `Value`s for tensors. Returns the outputs' handles."""
     check_exportable(op, arguments)
     input = arguments["input"]
-    if input.rank == 0:  # Constants are 1-d.
-        arguments = arguments | {"input": input.reshape([1])}
+    # Constants are 1-d. With a Reshape beside int8 codes, ONNX Runtime can break its own graph.
+    if input.rank == 0:
+        vector = input.node("Expand", input.constant([1], torch.int64), shape=(1,))
+        arguments = arguments | {"input": vector}
     result = TRANSLATIONS[op._opname](**arguments)
     first, *others = result if isinstance(result, tuple) else [result]
-    first = first.reshape([]) if input.rank == 0 else first
+    first = first.take(first.constant(0, torch.int64)) if input.rank == 0 else first
     return (first.handle, *(each.handle for each in others)) if others else first.handle
 
 

@@ -1,8 +1,11 @@
-"""The table that lets torch.onnx.export convert raw `torch.ops.torch_qdq` calls."""
+"""What users pass to torch.onnx.export, or put around it."""
 
+import contextlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from torch_qdq.ops.onnx.affine import HANDLES_NAN
 
 
 def require_onnx(caller: str, *packages: str) -> None:
@@ -23,3 +26,16 @@ def onnx_translation_table(opset_version: int = 18) -> dict[Callable[..., Any], 
     from torch_qdq.ops.onnx.script import translators
 
     return translators(opset_version)
+
+
+@contextlib.contextmanager
+def onnx_without_nan() -> Iterator[None]:
+    """An export within this has no test for NaN beside QuantizeLinear.
+
+    A runtime can then use integer kernels, and gives NaN a code of its own choice.
+    """
+    token = HANDLES_NAN.set(False)
+    try:
+        yield
+    finally:
+        HANDLES_NAN.reset(token)
