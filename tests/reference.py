@@ -33,7 +33,13 @@ def side(code, bound):
 
 def saturate(v, dtype, top=None):
     codes = torch.iinfo(dtype)
-    return v.double().clamp(codes.min, min(codes.max, top or codes.max)).long().to(dtype)
+    return (
+        v.double()
+        .nan_to_num(codes.min)
+        .clamp(codes.min, min(codes.max, top or codes.max))
+        .long()
+        .to(dtype)
+    )
 
 
 class Groups:

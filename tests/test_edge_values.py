@@ -232,3 +232,12 @@ def test_verify_uses_each_channels_scale(tensor):
     assert_values(qdq.numeric_verify(codes, tensor([5, 50]), [1, 10], axis=0), [-5, -50])
     with pytest.raises(RuntimeError, match=r"Mismatch in 1 of 2 .* index \[0\]"):
         qdq.numeric_verify(codes, tensor([6, 50]), [1, 10], axis=0)
+
+
+def test_minimum_range_that_overflows(device):
+    x = torch.tensor([1.0, INF, -INF], device=device)
+    codes, _, hi = qdq.quantize(
+        x, -1e30, 1e30, torch.int8, mode="SCALED", ensure_minimum_range=1e30
+    )
+    assert_values(codes, [0, -128, -128])
+    assert hi == INF

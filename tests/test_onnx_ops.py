@@ -110,6 +110,12 @@ def test_every_option_and_shape(op, dtype):
         check(op, sample, sample(op.function))
 
 
+def test_minimum_range_that_overflows():
+    args = torch.tensor([1.0, torch.inf]), -1e30, 1e30, torch.int8
+    sample = Sample(args, {"mode": "SCALED", "ensure_minimum_range": 1e30})
+    check(OPS_BY_NAME["quantize"], sample, sample(qdq.quantize))
+
+
 def check_through_the_exporter(calls, expected, **options):
     """The inputs are the graph's, and the parameters are constants."""
 

@@ -75,6 +75,7 @@ def quantize(
         lo, hi = least / scale, most / scale
         lo = (abs(lo) < _FLOAT32.tiny).where(0, lo)
         q = rounded(clamp(x, lo, hi) * scale, round_mode)
+        q = q.is_nan().where(codes.min, q)
     else:
         width = (hi - lo).cast(torch.float64)
         scale = (width.like(codes.max - codes.min) / width).cast(torch.float32)
