@@ -30,7 +30,7 @@ test-peers: build $(VENV)/peers
 	$(VENV)/bin/python -m pytest --peers -m peers $(ARGS)
 
 test-emulated test-exhaustive: test-%: build
-	$(VENV)/bin/python -m pytest --$* -m $* $(ARGS)
+	$(VENV)/bin/python -m pytest --slow --$* -m $* $(ARGS)
 
 test-sanitized: build
 	bash tests/sanitize.sh $(ARGS)

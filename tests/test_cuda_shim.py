@@ -38,7 +38,12 @@ def test_with_parameters_on_the_host(run_in_shim):
 
 
 def test_with_parameters_on_the_device(run_in_shim):
-    run_in_shim(*files("golden", "kernels", "autograd"), SHIM_DEVICE_PARAMETERS="1")
+    run_in_shim(*files("golden", "autograd"), SHIM_DEVICE_PARAMETERS="1")
+
+
+@pytest.mark.exhaustive
+def test_every_layout(run_in_shim):
+    run_in_shim(*files("kernels"), SHIM_DEVICE_PARAMETERS="1")
 
 
 def test_launch_counts_and_assertions(run_in_shim):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_fwd_grad_enabled
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from torch_qdq.ops.library import keyword_defaults, library
 
@@ -71,11 +72,10 @@ def register_derivatives(
 
     # The class's name shows in grad_fn and in autograd's errors.
     methods = {"forward": forward, "backward": padded_backward, "jvp": jvp}
-    function: Any = type(
-        op._opname.title().replace("_", ""),
-        (torch.autograd.Function,),
-        {name: staticmethod(method) for name, method in methods.items()},
-    )
+    members = {name: staticmethod(method) for name, method in methods.items()}
+    name = op._opname.title().replace("_", "")
+    function: Any = type(name, (torch.autograd.Function,), members)
+    at_one_level: Any = type(name, (_SingleLevelFunction,), members)
     RECORDERS[op] = function.apply
 
     def twin(*args: Any, **options: Any) -> Any:
@@ -86,7 +86,7 @@ def register_derivatives(
         # torch.func has chosen a level already, and we record that one as a built-in op would.
         with enable_single_level_autograd_function():
             modes = torch.is_grad_enabled(), _is_fwd_grad_enabled()
-            return super(torch.autograd.Function, function).apply(*arguments, modes)
+            return at_one_level.apply(*arguments, modes)
 
     schema = "_differentiable_" + str(op._schema).removeprefix("torch_qdq::")
     library.define(schema)
