@@ -25,7 +25,7 @@ if "$python" -c "import xdist" 2>/dev/null; then
   workers=(--numprocesses 8)
 fi
 OMP_NUM_THREADS=2 stage suite "${pytest[@]}" "${workers[@]}" --slow -k cuda \
-  --ignore tests/test_cuda_shim.py
+  --ignore tests/csrc/test_cuda_shim.py
 
 # Without the caching allocator, each tensor's end is a real boundary.
 for tool in memcheck racecheck; do
@@ -35,7 +35,7 @@ for tool in memcheck racecheck; do
   fi
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage "$tool" \
     compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kernel_substring=qdq \
-    "${pytest[@]}" tests/test_kernels.py \
+    "${pytest[@]}" tests/csrc/test_kernels.py \
     -k "cuda and (three_columns or rows_of_one_large_team or (every_tail and (float32 or int8)))"
 done
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from torch_qdq._extension import native
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() and native.has_cuda else [])]
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 CODES = (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32)
@@ -99,6 +99,11 @@ MEMORY_LAYOUTS = {
     "with_gaps": with_gaps,
     "misaligned": misaligned,
 }
+
+
+def files_named(*names):
+    """The test files of these names, in whichever folder each is."""
+    return [next((ROOT / "tests").rglob(f"test_{name}.py")) for name in names]
 
 
 def run_python(*args, cwd=ROOT, **environment):

@@ -1,5 +1,6 @@
 """Two gloo processes on the loopback interface, against the results of one."""
 
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,10 +20,10 @@ def ranks(tmp_path_factory):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
 
     def run(rank):
-        script = ROOT / "tests" / "distributed_checks.py"
-        return run_python(
-            script, rank, folder, GLOO_SOCKET_IFNAME=loopback, CUDA_VISIBLE_DEVICES=""
-        )
+        script = ROOT / "tests" / "integration" / "distributed_checks.py"
+        helpers = os.pathsep.join(sys.path)
+        environment = {"GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
+        return run_python(script, rank, folder, PYTHONPATH=helpers, **environment)
 
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(run, range(2)))

@@ -5,7 +5,7 @@ import platform
 import pytest
 import torch
 
-from support import run_python
+from support import files_named, run_python
 from torch_qdq._extension import native
 
 VALUE_TESTS = ["golden", "published", "edge_values", "kernels", "streaming"]
@@ -36,7 +36,7 @@ each_other_set = pytest.mark.parametrize(
 def test_same_values(capability, kernels):
     environment = {"ATEN_CPU_CAPABILITY": capability, "CUDA_VISIBLE_DEVICES": ""}
     assert f"CPU kernels   {kernels}" in run_python("-m", "torch_qdq", **environment).stdout
-    files = [f"tests/test_{name}.py" for name in VALUE_TESTS]
+    files = files_named(*VALUE_TESTS)
     result = run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, **environment)
     assert result.returncode == 0, result.stdout[-5000:]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from torch.utils import cpp_extension
 
 SHIM = Path(__file__).parent
-PACKAGE = SHIM.parent.parent / "torch_qdq"
+PACKAGE = SHIM.parents[2] / "torch_qdq"
 CSRC = PACKAGE / "csrc"
 
 

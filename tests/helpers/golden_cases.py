@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-_FOLDER = Path(__file__).parent / "golden"
+_FOLDER = Path(__file__).parents[1] / "golden"
 _ACTIVATIONS = {
     "exp": torch.exp,
     "sigmoid": torch.sigmoid,

@@ -11,15 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cuda_shim.compiling import CSRC, build_package
-from support import ROOT, run_python
+from support import ROOT, files_named, run_python
 
 pytestmark = pytest.mark.emulated
-EMULATION = ROOT / "tests" / "emulation"
+EMULATION = ROOT / "tests" / "csrc" / "emulation"
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
-
-
-def value_tests(*names):
-    return [ROOT / "tests" / f"test_{name}.py" for name in names]
 
 
 def test_neon(tmp_path):
@@ -47,7 +43,7 @@ def test_neon(tmp_path):
     command = ["sh", "-c", "exec qemu-aarch64 worker <requests >results"]
     with subprocess.Popen(command, cwd=tmp_path) as worker:
         try:
-            files = value_tests("golden", "published", "edge_values", "kernels")
+            files = files_named("golden", "published", "edge_values", "kernels")
             result = run_python(*PYTEST, *files, cwd=tmp_path, CUDA_VISIBLE_DEVICES="", **fifos)
         finally:
             worker.kill()
@@ -62,5 +58,5 @@ def test_baseline_on_a_cpu_without_avx():
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
     assert "CPU kernels   baseline" in run("-m", "torch_qdq").stdout
-    result = run(*PYTEST, *value_tests("golden"))
+    result = run(*PYTEST, *files_named("golden"))
     assert result.returncode == 0, result.stdout[-5000:] + result.stderr[-2000:]

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from cuda_shim.compiling import CSRC, SHIM, build_package, build_sanitized
-from support import ROOT, run_python
+from support import files_named, run_python
 
 pytestmark = [
     pytest.mark.slow,
@@ -29,21 +29,17 @@ def run_in_shim(tmp_path_factory):
     return run
 
 
-def files(*names):
-    return [ROOT / "tests" / f"test_{name}.py" for name in names]
-
-
 def test_with_parameters_on_the_host(run_in_shim):
-    run_in_shim(*files("golden", "published", "edge_values", "errors"))
+    run_in_shim(*files_named("golden", "published", "edge_values", "errors"))
 
 
 def test_with_parameters_on_the_device(run_in_shim):
-    run_in_shim(*files("golden", "autograd"), SHIM_DEVICE_PARAMETERS="1")
+    run_in_shim(*files_named("golden", "autograd"), SHIM_DEVICE_PARAMETERS="1")
 
 
 @pytest.mark.exhaustive
 def test_every_layout(run_in_shim):
-    run_in_shim(*files("kernels"), SHIM_DEVICE_PARAMETERS="1")
+    run_in_shim(*files_named("kernels"), SHIM_DEVICE_PARAMETERS="1")
 
 
 def test_launch_counts_and_assertions(run_in_shim):
