@@ -93,7 +93,8 @@ def test_nothing_waits_for_the_gpu(op, dtype, parameters_on):
 def test_device_side_assertion(words):
     # In another process, as it leaves CUDA unusable.
     call = f"BAD_DEVICE_PARAMETERS[{words!r}]('cuda').cpu()"
-    program = f"import sys; sys.path.append({str(ROOT / 'tests/helpers')!r}); from device_checks import *; "
+    helpers = str(ROOT / "tests" / "helpers")
+    program = f"import sys; sys.path.append({helpers!r}); from device_checks import *; "
     result = run_python("-c", program + call)
     assert "device-side assert" in result.stderr
     assert words in result.stdout + result.stderr

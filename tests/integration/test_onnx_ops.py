@@ -11,8 +11,9 @@ from golden_cases import CASES, decode
 from onnx_support import export, onnx, op_types, run
 from op_table import OPS, Sample, each_op_and_dtype
 from support import as_tuple, assert_same_bits
-from torch_qdq.ops.onnx.translate import translate
-from torch_qdq.ops.onnx.values import ONNX_DTYPES, Value
+from torch_qdq._integration import DEFINITIONS
+from torch_qdq._integration.onnx.translate import translate
+from torch_qdq._integration.onnx.values import ONNX_DTYPES, Value
 
 each_route = pytest.mark.parametrize("raw", [False, True], ids=["functions", "raw_ops"])
 
@@ -56,7 +57,7 @@ def translated(op, sample, opset_version):
     tensors = {name: each for name, each in arguments.items() if isinstance(each, torch.Tensor)}
     graph = PlainGraph(opset_version)
     values = {name: Value(graph, name, each.dtype, each.shape) for name, each in tensors.items()}
-    outputs = as_tuple(translate(op.overload(sample), arguments | values))
+    outputs = as_tuple(translate(DEFINITIONS[op.overload(sample)], arguments | values))
     make = onnx.helper
     model = make.make_model(
         make.make_graph(

@@ -16,7 +16,7 @@ from support import (
     assert_same_bits,
     gradients,
 )
-from torch_qdq.ops.calls import OUTPUTS
+from torch_qdq._integration import DEFINITIONS
 
 hypothesis = pytest.importorskip("hypothesis", reason="needs hypothesis")
 st = hypothesis.strategies
@@ -180,7 +180,7 @@ each_call = pytest.mark.parametrize(("op", "valid"), CALLS, ids=[str(op) for op,
 
 
 def test_every_op_has_a_call():
-    assert {op for op, _ in CALLS} >= set(OUTPUTS)
+    assert {op for op, _ in CALLS} >= set(DEFINITIONS)
 
 
 @each_call

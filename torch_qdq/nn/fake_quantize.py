@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_qdq.nn.checks import check_choice, check_flags, check_integer
+from torch_qdq._checks import check_choice, check_flags, check_integer
+from torch_qdq._groups import finite_range, finite_reach, spread
 from torch_qdq.nn.quantizer import LEAST_SCALE, Quantizer, code_range
 from torch_qdq.ops.affine import fake_quantize_affine, quantize_affine
 from torch_qdq.ops.arguments import Integers, Reals, as_integers, check_tensor
-from torch_qdq.ops.groups import finite_range, finite_reach, spread
 
 Grid = tuple[Tensor, Tensor | None]  # Scale and zero point.
 

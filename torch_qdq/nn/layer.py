@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_qdq.nn.checks import refuse_plain_onnx_export
 from torch_qdq.nn.fake_quantize import FakeQuantize, Grid
 from torch_qdq.nn.layer_types import LayerType, layer_type_of
+from torch_qdq.nn.plain_export import refuse_plain_onnx_export
 from torch_qdq.ops.affine import fake_quantize_affine
 
 BIAS_CODES = {"quant_min": -(2**31), "quant_max": 2**31 - 1}

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torch_qdq.nn.checks import check_integer
+from torch_qdq._checks import check_integer
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torch_qdq.nn.checks import check_type
+from torch_qdq._checks import check_type
 from torch_qdq.nn.fake_quantize import FakeQuantize
 from torch_qdq.ops.arguments import check_tensor
 from torch_qdq.ops.numeric_verify import numeric_verify

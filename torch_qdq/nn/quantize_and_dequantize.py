@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_qdq.nn.checks import check_choice, check_flags, check_integer
+from torch_qdq._checks import check_choice, check_flags, check_integer
+from torch_qdq._groups import finite_range, spread
 from torch_qdq.nn.quantizer import Quantizer, code_range, with_gradient_of
 from torch_qdq.ops.arguments import check_tensor
-from torch_qdq.ops.groups import finite_range, spread
 from torch_qdq.ops.quantize_and_dequantize import quantize_and_dequantize
 
 

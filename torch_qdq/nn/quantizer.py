@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from torch_qdq.nn.checks import check_flags, check_integer
+from torch_qdq._checks import check_flags, check_integer
 from torch_qdq.ops.arguments import Reals, as_reals
 
 if TYPE_CHECKING:

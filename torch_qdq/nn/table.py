@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from torch_qdq.nn.checks import check_choice, refuse_plain_onnx_export
+from torch_qdq._checks import check_choice
 from torch_qdq.nn.fake_quantize import FakeQuantize
+from torch_qdq.nn.plain_export import refuse_plain_onnx_export
 from torch_qdq.nn.quantizer import with_gradient_of
 from torch_qdq.ops.affine import dequantize_affine
 from torch_qdq.ops.arguments import check_tensor

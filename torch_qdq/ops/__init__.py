@@ -1,5 +1,3 @@
-"""The public functions, a file for each family of ops. Importing this registers the ops."""
+"""The public functions. Beside each stands the `OpDefinition` that joins its op to torch."""
 
-from torch_qdq.ops import autograd, batching, deferred, fakes
-
-__all__ = ["autograd", "batching", "deferred", "fakes"]
+import torch_qdq._extension  # noqa: F401  Defines the ops' schemas and kernels.

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
+
+from torch_qdq._compat import count_dispatch_modes, is_exporting, is_func_transform_active
 
 _Arrays: TypeAlias = Tensor | Sequence[Any] | np.ndarray[Any, Any] | np.number[Any]
 Data: TypeAlias = Tensor | np.ndarray[Any, Any]
@@ -64,7 +65,7 @@ def as_integers(name: str, value: Integers | None) -> Tensor | None:
 def _from_number(value: Any, dtype: torch.dtype) -> Tensor:
     if is_dynamo_compiling():  # Unlike a constructor, a product is not recompiled for each value.
         return torch.ones((), dtype=dtype, device="cpu") * value
-    if _len_torch_dispatch_stack() or _are_functorch_transforms_active():
+    if count_dispatch_modes() or is_func_transform_active():
         # Tracers need their own. The ONNX exporter would round a scalar_tensor to float32.
         make = torch.tensor if type(value) is float else torch.scalar_tensor
         return make(value, dtype=dtype, device="cpu")
@@ -100,8 +101,7 @@ def _from_array(name: str, value: object, *, takes_floats: bool) -> Tensor:
 
 def _from_traced_array(name: str, value: object) -> Tensor:
     """torch.compile holds an array as a tensor, whose dtype the op checks."""
-    # Not is_exporting(), which torch 2.11 also takes as true under torch.compile.
-    if isinstance(value, np.ndarray) and torch.compiler._is_exporting_flag:
+    if isinstance(value, np.ndarray) and is_exporting():
         # torch would export a placeholder with no data.
         raise TypeError(f"{name} must be a tensor, a number or a list for a strict export")
     tensor = torch.from_numpy(np.asarray(value))

@@ -3,9 +3,11 @@
 import contextlib
 import importlib.util
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
-from torch_qdq.ops.onnx.affine import HANDLES_NAN
+# QuantizeLinear leaves the code of NaN open, but a test beside it prevents integer kernels.
+HANDLES_NAN = ContextVar("HANDLES_NAN", default=True)
 
 
 def require_onnx(caller: str, *packages: str) -> None:
@@ -23,7 +25,7 @@ def onnx_translation_table(opset_version: int = 18) -> dict[Callable[..., Any], 
     if opset_version not in range(18, 24):
         raise ValueError(f"opset_version must be in 18..23, but got {opset_version!r}")
     require_onnx("onnx_translation_table", "onnx", "onnxscript")
-    from torch_qdq.ops.onnx.script import translators
+    from torch_qdq._integration.onnx.script import translators
 
     return translators(opset_version)
 

@@ -1,13 +1,33 @@
 """TensorFlow's QuantizeAndDequantizeV2 and V3."""
 
+from dataclasses import replace
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from torch_qdq.ops.arguments import Reals, as_reals, check_tensor
-from torch_qdq.ops.caller import caller_of
-from torch_qdq.ops.library import ops
+from torch_qdq._integration import (
+    Derivative,
+    Fusion,
+    OnnxForm,
+    OpDefinition,
+    register,
+    register_grid_op,
+)
+from torch_qdq._integration.definition import Arguments
+from torch_qdq._integration.inductor import Buffer, Element
+from torch_qdq._integration.onnx.values import Value
+from torch_qdq.ops.arguments import (
+    Reals,
+    as_reals,
+    check_tensor,
+)
+from torch_qdq.ops.derivatives import Gradients, Tangent, derivative_of_backward, zeros_where_needed
+from torch_qdq.ops.onnx_steps import rounded, scale_reaching, spread, working_type
 
-_with_int_bits = caller_of(ops.quantize_and_dequantize.default)
-_with_tensor_bits = caller_of(ops.quantize_and_dequantize.tensor_bits)
+_OPS = torch.ops.torch_qdq
+_BACKWARD = _OPS._quantize_and_dequantize_backward.default
+_RANGE = "input_min", "input_max"
 
 
 def quantize_and_dequantize(
@@ -57,3 +77,153 @@ def quantize_and_dequantize(
         axis=axis,
         block_size=block_size,
     )
+
+
+def _observes_range(arguments: Arguments) -> bool:
+    given = arguments.get("range_given")
+    return given is False or (given is None and all(arguments.get(each) is None for each in _RANGE))
+
+
+def _save(
+    ctx: Any, output: Tensor, input: Tensor, input_min: Tensor | None, input_max: Tensor | None
+) -> Gradients:
+    ctx.clamps = input_min is not None and ctx.options["range_given"] is not False
+    # A tangent of an ignored bound has to become zeros in the input's shape.
+    return None if input_min is None and input_max is None else input, input_min, input_max
+
+
+def _masked(ctx: Any, grad: Tensor, saved: Any) -> Tensor:
+    if not ctx.clamps:
+        return grad
+    grouping = ctx.options["axis"], ctx.options["block_size"]
+    return _BACKWARD(grad, *saved, *grouping)
+
+
+def _backward(ctx: Any, grad: Tensor) -> Gradients:
+    saved = ctx.saved_tensors
+    grad_input = _masked(ctx, grad, saved) if ctx.needs_input_grad[0] else None
+    return grad_input, *zeros_where_needed(ctx, saved[1:], 1)
+
+
+def _tangent(ctx: Any, saved: Any, tangent: Tangent, *others: Any) -> Tensor:
+    if tangent is None:
+        return torch.zeros_like(saved[0])
+    return _masked(ctx, tangent, saved) if ctx.clamps else tangent.clone()
+
+
+def _double_backward(ctx: Any, saved: Any, grad: Tensor) -> Tensor:
+    return _BACKWARD(grad, *saved, *ctx.other_arguments)
+
+
+def _fused(
+    fusion: Fusion, input: Buffer, input_min: Buffer, input_max: Buffer, **options: Any
+) -> Buffer:
+    if input_min is None or input_max is None or options["range_given"] is False:
+        return None
+    groups = fusion.count_groups(input, (input_min, input_max), options)
+    if groups is None or input.get_dtype() != torch.float32:
+        return None
+    width = (options[name] for name in ("signed_input", "num_bits", "narrow_range"))
+    grid = fusion.kernel(_OPS._range_grid.default)(input_min, input_max, groups, *width)
+
+    def apply(x: Element, lo: Element, hi: Element, scale: Element, step: Element) -> Element:
+        return fusion.roundings[options["round_mode"]](fusion.clamp(x, lo, hi) * scale) * step
+
+    return fusion.elementwise(apply, input, grid, options["axis"])
+
+
+def _in_onnx(
+    input: Value,
+    input_min: Value | None,
+    input_max: Value | None,
+    *,
+    signed_input: bool,
+    num_bits: int | Value,
+    range_given: bool | None,
+    round_mode: str,
+    narrow_range: bool,
+    axis: int | None,
+    block_size: int | None,
+) -> Value:
+    x = input.cast(working_type(input.dtype))
+    given = (input_min, input_max) if input_min and input_max and range_given is not False else None
+    bounds = given or _observed_range(x, axis, block_size)
+    lo, hi = (spread(each.cast(x.dtype), x, axis, block_size) for each in bounds)
+    qmin, qmax = _code_limits(x, num_bits, signed_input, narrow_range)
+
+    low_scale, high_scale = scale_reaching(qmin, lo), scale_reaching(qmax, hi)
+    low_rules = low_scale < high_scale
+    scale = low_rules.where(low_scale, high_scale)
+    step = low_rules.where(lo, hi) / low_rules.where(qmin, qmax)
+    has_grid = (scale < torch.finfo(x.dtype).max) & (step >= torch.finfo(x.dtype).tiny)
+    scale = has_grid.where(scale, x.like(0))
+    step = has_grid.where(step, (step < 0).where(-1, x.like(1)) * 0)
+
+    if given:
+        lo, hi = low_rules.select(lo, qmin * step), low_rules.select(qmax * step, hi)
+        x = (x > hi).select(hi, x)
+        x = (x < lo).select(lo, x)
+    y = rounded(x * scale, round_mode) * step
+    return abs(x).equals(torch.inf).where(x, y).cast(input.dtype)
+
+
+def _code_limits(
+    x: Value, num_bits: int | Value, signed: bool, narrow: bool
+) -> tuple[Value, Value]:
+    bits = num_bits if isinstance(num_bits, Value) else x.constant(num_bits, torch.int64)
+    shift = (bits.cast(torch.int64) - int(signed)).cast(torch.uint64)
+    count = shift.like(1).node("BitShift", shift, direction="LEFT").cast(torch.int64)
+    qmin = count * -1 + int(narrow) if signed else count.like(0)
+    return qmin.cast(x.dtype), (count - 1).cast(x.dtype)
+
+
+def _observed_range(x: Value, axis: int | None, block_size: int | None) -> tuple[Value, Value]:
+    values = x.is_finite().where(x, x.like(0))
+    kept = [] if axis is None else [axis % x.rank]
+    if block_size is not None:
+        (axis,) = kept
+        values = _in_blocks(values, axis, block_size)
+        kept = list(range(x.rank))
+    reduced = x.constant([dim for dim in range(values.rank) if dim not in kept], torch.int64)
+    shape = tuple(values.shape[dim] for dim in kept)
+    lo, hi = (
+        values.node(op_type, reduced, shape=shape, keepdims=0) if reduced.shape[0] else values
+        for op_type in ("ReduceMin", "ReduceMax")
+    )
+    zero = x.constant(0, x.dtype)
+    return (lo >= zero).where(zero, lo), (hi <= zero).where(zero, hi)
+
+
+def _in_blocks(x: Value, axis: int, block_size: int) -> Value:
+    """With a block at each index of `axis`, and its elements along a new last axis."""
+    zero, width, dim = (x.constant(each, torch.int64) for each in (0, block_size, axis))
+    size, count = x.sizes().take(dim), (x.shape[axis] + block_size - 1) // block_size
+    starts = zero.node("Range", size, width, shape=(count,)).reshape([-1, 1], (count, 1))
+    # The last block repeats the last element, which leaves its range as it is.
+    positions = (starts + x.constant(list(range(block_size)), torch.int64)).node("Min", size - 1)
+    blocks = x.take(positions, axis)
+    return blocks.transpose([*(dim for dim in range(blocks.rank) if dim != axis + 1), axis + 1])
+
+
+_DEFINITION = OpDefinition(
+    _OPS.quantize_and_dequantize.default,
+    parameters=_RANGE,
+    observes_range=_observes_range,
+    derivative=Derivative(_backward, _tangent, _save),
+    inductor=_fused,
+    onnx=OnnxForm(_in_onnx),
+)
+_with_int_bits = register(_DEFINITION)
+_with_tensor_bits = register(
+    replace(_DEFINITION, op=_OPS.quantize_and_dequantize.tensor_bits, inductor=None)
+)
+register(
+    OpDefinition(
+        _BACKWARD,
+        data=("grad", "input"),
+        parameters=_RANGE,
+        fake=lambda grad, input, *args: torch.empty_like(input),
+        derivative=derivative_of_backward(_BACKWARD, _double_backward),
+    )
+)
+register_grid_op(_OPS._range_grid.default, fields=4)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torch_qdq._integration import OnnxForm, OpDefinition, register
+from torch_qdq._integration.onnx.values import Value
 from torch_qdq.ops.affine import dequantize_affine, quantize_affine
 from torch_qdq.ops.arguments import (
     Integers,
@@ -14,10 +16,6 @@ from torch_qdq.ops.arguments import (
     check_is_dtype,
     check_tensor,
 )
-from torch_qdq.ops.caller import caller_of
-from torch_qdq.ops.library import ops
-
-_table = caller_of(ops.table.default)
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -33,7 +31,36 @@ def table(input: Tensor, table: Tensor, *, layout: str = "litert") -> Tensor:
     """
     check_tensor("input", input)
     check_tensor("table", table)
-    return _table(input, table, layout=layout)
+    return _call(input, table, layout=layout)
+
+
+def _fake(input: Tensor, table: Tensor, *, layout: str = "litert") -> Tensor:
+    has_fraction_bits = layout == "tosa" and input.dtype == torch.int16
+    return torch.empty_like(input, dtype=torch.int32 if has_fraction_bits else input.dtype)
+
+
+def _in_onnx(input: Value, table: Value, *, layout: str) -> Value:
+    code = input.cast(torch.int32)
+    if input.dtype != torch.int16:
+        # A negative index counts from the end, which is LiteRT's order.
+        return table.take(code + 128 if layout == "tosa" else code)
+    entries, index = table.cast(torch.int32), (code + 32768) / 128
+    entry, fraction = entries.take(index), code % 128
+    slope = entries.take(index + 1) - entry
+    if layout == "tosa":
+        return entry * 128 + slope * fraction
+    rise = _wrapped(slope) * fraction + 64
+    # Div rounds towards zero, and a shift rounds down.
+    return _wrapped(entry + (rise - rise % 128) / 128).cast(torch.int16)
+
+
+def _wrapped(v: Value) -> Value:
+    return (v + 32768) % 65536 - 32768
+
+
+_call = register(
+    OpDefinition(torch.ops.torch_qdq.table.default, fake=_fake, onnx=OnnxForm(_in_onnx))
+)
 
 
 def make_table(

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 from tqdm.auto import tqdm
 
+from torch_qdq._checks import check_choice, check_flags
 from torch_qdq.nn import Quantizer
-from torch_qdq.nn.checks import check_choice, check_flags
 from torch_qdq.workflow import running, survey
 from torch_qdq.workflow.findings import Findings
 from torch_qdq.workflow.observers import LeastSquares, MinMax, Percentile

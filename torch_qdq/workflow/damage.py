@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_qdq.nn.checks import check_choice
+from torch_qdq._checks import check_choice
 from torch_qdq.workflow.outputs import named_fields, named_outputs
 
 Metric = Callable[[Any, Any], Tensor | float]

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_qdq._checks import check_flags
 from torch_qdq.nn import NumericVerify, QuantizedLayer
-from torch_qdq.nn.checks import check_flags
 from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan, require_onnx
 from torch_qdq.workflow import survey
 from torch_qdq.workflow.deployed import freeze

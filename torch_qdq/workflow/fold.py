@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 
+from torch_qdq._checks import check_flags
 from torch_qdq.nn import QuantizedLayer
-from torch_qdq.nn.checks import check_flags
 from torch_qdq.workflow import survey
 from torch_qdq.workflow.dataflow import exclusive_pairs
 from torch_qdq.workflow.running import Forward, checked_forward, cloned, inspecting

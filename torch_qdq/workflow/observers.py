@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torch_qdq._groups import finite_range
 from torch_qdq.nn import Quantizer
-from torch_qdq.ops.groups import finite_range
 
 # A bin is the sign, the exponent and five fraction bits of a float32. Such bins never move, so
 # counts from any batches and ranks just add up.

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from torch_qdq._checks import check_choice, check_flags, check_type
 from torch_qdq.nn import QuantizedLayer, Table
-from torch_qdq.nn.checks import check_choice, check_flags, check_type
 from torch_qdq.nn.layer import quantized_class
 from torch_qdq.workflow import survey
 from torch_qdq.workflow.overrides import Overrides, check_patterns, checked_overrides, settings_for

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from torch_qdq.nn.checks import check_flags
+from torch_qdq._checks import check_flags
 from torch_qdq.workflow import damage, running, survey
 from torch_qdq.workflow.dataflow import output_quantizers, signed_outputs
 from torch_qdq.workflow.local_error import LayerErrors

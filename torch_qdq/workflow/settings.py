@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_qdq._checks import check_flags, check_integer
 from torch_qdq.nn import FakeQuantize, Table
-from torch_qdq.nn.checks import check_flags, check_integer
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""The steps that the translations share. docs/numerics.md defines them."""
+"""The steps that the ops' ONNX forms share. docs/numerics.md defines them."""
 
 import torch
 
-from torch_qdq.ops.onnx.values import Operand, Value
+from torch_qdq._integration.onnx.values import Operand, Value
 
 
 def working_type(dtype: torch.dtype) -> torch.dtype:

@@ -1,7 +1,31 @@
 """The groups of the ops, for the little that is done with them in plain torch."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+
+def has_axis(rank: int, axis: int) -> bool:
+    return -rank <= axis < rank
+
+
+def check_grouping(rank: int, axis: int | None, block_size: int | None) -> None:
+    if axis is not None and not has_axis(rank, axis):
+        raise ValueError(f"axis {axis} is out of range for an input of {rank} dimensions")
+    if block_size is not None and (block_size < 1 or axis is None):
+        raise ValueError(f"block_size must be positive and have an axis, but got {block_size}")
+
+
+def group_shape(shape: Sequence[int], axis: int | None, block_size: int | None) -> tuple[int, ...]:
+    """That of a parameter with a value for each group of a tensor of `shape`."""
+    if axis is None:
+        return ()
+    if block_size is None:
+        return (shape[axis],)
+    blocks = list(shape)
+    blocks[axis] = -(-shape[axis] // block_size)
+    return tuple(blocks)
 
 
 def finite_range(input: Tensor, axis: int | None, block_size: int | None) -> tuple[Tensor, Tensor]:
@@ -21,8 +45,7 @@ def _finite_values(
 ) -> tuple[Tensor, list[int]]:
     """A copy with zeros for the other values, and the dimensions that a group runs along."""
     values = input.detach().nan_to_num(0, 0, 0)
-    if axis is not None and not -input.dim() <= axis < input.dim():
-        raise ValueError(f"axis {axis} is out of range for an input of shape {list(input.shape)}")
+    check_grouping(input.dim(), axis, block_size)
     if axis is None:
         values, dims = values.reshape(1, values.numel()), [1]
     elif block_size is None:

@@ -1,9 +1,7 @@
-"""Checks that modules and the workflow share."""
+"""Checks of plain arguments, for modules and the workflow."""
 
 from collections.abc import Collection
 from numbers import Integral
-
-import torch
 
 
 def check_integer(name: str, value: object, least: int, most: int | None = None) -> int:
@@ -31,14 +29,3 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 def check_type(name: str, value: object, expected: type) -> None:
     if not isinstance(value, expected):
         raise TypeError(f"{name} must be a {expected.__name__}, but got {type(value).__name__}")
-
-
-def refuse_plain_onnx_export() -> None:
-    """It would keep float weights, and give a graph that ONNX Runtime computes otherwise."""
-    if not torch.compiler._is_exporting_flag:
-        return
-    # Not is_in_onnx_export(), which Dynamo takes as false when the exporter falls back on it.
-    from torch.onnx._internal.exporter import _flags
-
-    if _flags._is_onnx_exporting:
-        raise NotImplementedError("Export prepared layers and Tables with torch_qdq.export_onnx")

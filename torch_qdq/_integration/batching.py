@@ -6,41 +6,51 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import _add_batch_dim, _unwrap_batched
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
-from torch_qdq.ops.calls import OUTPUTS, Call, by_name
-from torch_qdq.ops.library import library
-
-_BATCHED = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
+from torch_qdq._compat import vmap_levels as levels
+from torch_qdq._integration.definition import OpDefinition, Per
+from torch_qdq._integration.op_call import OpCall
 
 
-# Not through torch.library.register_vmap, which refuses an op with a keyword-only tensor.
-def _kernel(op: torch._ops.OpOverload, /, *args: Any, **options: Any) -> Any:
-    interpreter: Any = retrieve_current_functorch_interpreter()
-    level, sample = interpreter.level(), Call(op, by_name(op, args, options))
+def register(definition: OpDefinition) -> None:
+    # Not through torch.library.register_vmap, which refuses an op with a keyword-only tensor.
+    if levels:
+        definition.library.impl(definition.op, partial(_kernel, definition), levels.key.name)
+
+
+def _kernel(definition: OpDefinition, /, *args: Any, **options: Any) -> Any:
+    interpreter = levels.current()
+    level, sample = interpreter.level(), OpCall(definition, definition.by_name(args, options))
     sample.check_shapes()
-    unwrapped = {name: _unwrap_batched(each, level) for name, each in sample.tensors.items()}
-    with torch._C._ExcludeDispatchKeyGuard(_BATCHED):  # Hands calls to the next level out.
+    unwrapped = {name: levels.unwrap(each, level) for name, each in sample.tensors.items()}
+    with levels.excluding(levels.KeySet(levels.key)):  # Hands calls to the next level out.
         batched = {
             name: t.movedim(dim, 0) for name, (t, dim) in unwrapped.items() if dim is not None
         }
         if not batched:
-            return op(*args, **options)
+            return definition.op(*args, **options)
         outputs = _run_batched(sample, batched, interpreter.batch_size())
-    results = tuple(_add_batch_dim(each, 0, level) for each in outputs)
+    results = tuple(levels.wrap(each, 0, level) for each in outputs)
     return results if len(results) > 1 else results[0]
 
 
-def _run_batched(sample: Call, batched: dict[str, Tensor], size: int) -> list[Tensor]:
+def _run_batched(sample: OpCall, batched: dict[str, Tensor], size: int) -> list[Tensor]:
     """`sample` gives the shapes. The batch is the first dimension of `batched` and the results."""
-    if batched.keys() & {"table", "num_bits"}:  # The kernels take one of each.
+    definition = sample.definition
+    shares_groups = (
+        sample.block_size is None
+        and not sample.observes_range
+        and not batched.keys() & sample.parameters
+        and sample.outputs == (Per.ELEMENT,)
+    )
+    has_no_rows = not shares_groups and "axis" not in definition.defaults
+    if has_no_rows or batched.keys() - {*definition.data, *definition.parameters}:
         calls = (sample.changed(**{n: t[i] for n, t in batched.items()}) for i in range(size))
         return [torch.stack(each) for each in zip(*(call.run() for call in calls), strict=True)]
 
     def for_each_sample(name: str) -> Tensor:
-        tensor = batched.get(name, sample.arguments[name])
-        return tensor if name in batched else tensor.expand(size, *tensor.shape)
+        tensor = sample.tensors[name]
+        return batched[name] if name in batched else tensor.expand(size, *tensor.shape)
 
     def for_each_group(name: str) -> Tensor:
         tensor = for_each_sample(name)
@@ -51,14 +61,9 @@ def _run_batched(sample: Call, batched: dict[str, Tensor], size: int) -> list[Te
 
     groups, data = sample.group_shape(), {name: for_each_sample(name) for name in sample.data}
     axis = None if sample.axis is None else sample.axis % sample.input.dim() + 1
-    unused = dict.fromkeys(["input_min", "input_max"] if sample.observes_range else [])
+    unused = dict.fromkeys(definition.parameters if sample.observes_range else [])
     call = sample.changed(**data, **unused)
-    if (
-        sample.block_size is None
-        and not sample.observes_range
-        and not batched.keys() & sample.parameters
-        and sample.outputs == ("element",)
-    ):
+    if shares_groups:
         return [*(call if axis is None else call.changed(axis=axis)).run()]
 
     parameters = {name: for_each_group(name) for name in sample.parameters}
@@ -67,15 +72,15 @@ def _run_batched(sample: Call, batched: dict[str, Tensor], size: int) -> list[Te
     else:
         outputs = _run_as_rows(call.changed(**parameters), axis, (size, *groups))
     for index, kind in enumerate(sample.outputs):
-        if kind == "scale" and sample.arguments["scale"].shape != groups:
+        if isinstance(kind, str) and sample.arguments[kind].shape != groups:
             total = outputs[index].reshape(size, math.prod(groups)).sum(1)
-            outputs[index] = total.reshape(size, *sample.arguments["scale"].shape)
-        elif kind == "nothing":
+            outputs[index] = total.reshape(size, *sample.arguments[kind].shape)
+        elif kind is Per.NOTHING:
             outputs[index] = outputs[index].reshape(size, 0)
     return outputs
 
 
-def _run_as_rows(call: Call, axis: int | None, groups: tuple[int, ...]) -> list[Tensor]:
+def _run_as_rows(call: OpCall, axis: int | None, groups: tuple[int, ...]) -> list[Tensor]:
     """With a row for each group of each sample."""
     source, place = (0, 0) if axis is None else (axis, 1)
     moved = {name: each.movedim(source, place) for name, each in call.data.items()}
@@ -88,11 +93,7 @@ def _run_as_rows(call: Call, axis: int | None, groups: tuple[int, ...]) -> list[
     ).run()
     return [
         output.reshape(shape).movedim(place, source)
-        if kind == "element"
-        else output.reshape((0,) if kind == "nothing" else groups)
+        if kind is Per.ELEMENT
+        else output.reshape((0,) if kind is Per.NOTHING else groups)
         for output, kind in zip(outputs, call.outputs, strict=True)
     ]
-
-
-for _op in OUTPUTS:
-    library.impl(_op, partial(_kernel, _op), "FuncTorchBatched")

@@ -6,19 +6,26 @@ cuts, and for an input that is a partial sum.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from torch_qdq.ops.calls import OUTPUTS, Call, by_name
+from torch_qdq import _compat
+from torch_qdq._integration.definition import Arguments, OpDefinition, Per
+from torch_qdq._integration.op_call import OpCall
 
 
-def _handler(op_call: torch._ops.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    call = Call(op_call, by_name(op_call, args, kwargs))
+def register(definition: OpDefinition) -> None:
+    if dtensor := _compat.dtensor():
+        dtensor.handlers[definition.op] = partial(_handler, definition)
+
+
+def _handler(definition: OpDefinition, op_call: Any, args: Any, kwargs: Arguments) -> Any:
+    call = OpCall(definition, definition.by_name(args, kwargs))
     call.check_shapes()
     mesh = next(each.device_mesh for each in call.tensors.values() if isinstance(each, DTensor))
     of_data = _data_placements(call, mesh)
@@ -41,28 +48,25 @@ def _handler(op_call: torch._ops.OpOverload, args: Any, kwargs: dict[str, Any]) 
 
     results: list[Tensor] = []
     for output, kind in zip(outputs, call.outputs, strict=True):
-        if kind == "element":
+        if kind is Per.ELEMENT:
             results.append(_whole(output, mesh, of_data, call.input.shape))
-        elif kind == "group":
+        elif kind is Per.GROUP:
             results.append(_whole(output, mesh, of_groups, call.group_shape()))
-        elif kind == "scale":
-            scale, pairs = (
-                call.arguments["scale"],
-                zip(of_data, placements_of("scale"), strict=True),
-            )
+        elif isinstance(kind, str):
+            parameter = call.arguments[kind]
             sums = [
-                Partial() if data.is_shard() and not own.is_shard() else own for data, own in pairs
+                Partial() if data.is_shard() and not own.is_shard() else own
+                for data, own in zip(of_data, placements_of(kind), strict=True)
             ]
-            gradient = _whole(output, mesh, sums, scale.shape)
-            results.append(
-                gradient if isinstance(scale, DTensor) else gradient.full_tensor().to(scale.device)
-            )
+            gradient = _whole(output, mesh, sums, parameter.shape)
+            is_plain = not isinstance(parameter, DTensor)
+            results.append(gradient.full_tensor().to(parameter.device) if is_plain else gradient)
         else:
             results.append(_whole(output, mesh, replicated, output.shape))
     return tuple(results) if len(results) > 1 else results[0]
 
 
-def _data_placements(call: Call, mesh: DeviceMesh) -> list[Placement]:
+def _data_placements(call: OpCall, mesh: DeviceMesh) -> list[Placement]:
     if not isinstance(call.input, DTensor):
         return [Replicate()] * mesh.ndim
     placements, kept = call.input.placements, []
@@ -75,11 +79,11 @@ def _data_placements(call: Call, mesh: DeviceMesh) -> list[Placement]:
     return kept
 
 
-def _is_along_axis(call: Call, placement: Placement) -> bool:
+def _is_along_axis(call: OpCall, placement: Placement) -> bool:
     return call.axis is not None and placement.is_shard(call.axis % call.input.dim())
 
 
-def _group_placement(call: Call, of_data: Placement) -> Placement:
+def _group_placement(call: OpCall, of_data: Placement) -> Placement:
     if call.block_size is not None:
         return of_data
     return Shard(0) if _is_along_axis(call, of_data) else Replicate()
@@ -101,7 +105,7 @@ def _whole(
     return DTensor.from_local(shard, mesh, placements, shape=torch.Size(shape), stride=stride)
 
 
-def _run_observing(call: Call, mesh: DeviceMesh, splitting: list[int]) -> tuple[Tensor]:
+def _run_observing(call: OpCall, mesh: DeviceMesh, splitting: list[int]) -> tuple[Tensor]:
     """Each group is given the extremes of all its shards as two more elements.
 
     Passing them as a range would clamp to it, which an observed range does not.
@@ -110,14 +114,11 @@ def _run_observing(call: Call, mesh: DeviceMesh, splitting: list[int]) -> tuple[
     rows = moved.reshape(len(moved), math.prod(moved.shape[1:]))
     finite = torch.nn.functional.pad(rows.nan_to_num(0, 0, 0), (0, 1))
     reach = torch.stack([-finite.amin(1), finite.amax(1)], 1)
+    collectives = _compat.dtensor()
     for dim in splitting:
-        reach = collectives.wait_tensor(collectives.all_reduce(reach, "max", (mesh, dim)))
+        reach = collectives.wait(collectives.all_reduce(reach, "max", (mesh, dim)))
     extended = torch.cat([rows, -reach[:, :1], reach[:, 1:]], 1)
     (output,) = call.changed(input=extended, axis=0).run()
     result = output[:, :-2].reshape(moved.shape)
     result = result[0] if call.axis is None else result.movedim(0, call.axis)
     return (torch.empty_like(call.input).copy_(result),)
-
-
-# A sharding strategy, the public way, can neither add a collective nor take plain parameters.
-DTensor._op_dispatcher._custom_op_handlers.update(dict.fromkeys(OUTPUTS, _handler))

@@ -7,10 +7,9 @@ import onnxscript
 import torch
 from onnxscript import ir
 
-from torch_qdq.ops.calls import by_name
-from torch_qdq.ops.library import ops
-from torch_qdq.ops.onnx.translate import TRANSLATIONS, translate
-from torch_qdq.ops.onnx.values import ONNX_DTYPES, Shape, Value
+from torch_qdq._integration.definition import DEFINITIONS, OpDefinition
+from torch_qdq._integration.onnx.translate import translate
+from torch_qdq._integration.onnx.values import ONNX_DTYPES, Shape, Value
 
 _TORCH_DTYPES = {number: dtype for dtype, number in ONNX_DTYPES.items()}
 
@@ -21,7 +20,8 @@ class _ScriptGraph:
         self.opset = getattr(onnxscript, f"opset{opset_version}")
 
     def constant(self, values: Any, dtype: torch.dtype) -> Any:
-        return self.opset.Constant(value=ir.tensor(torch.tensor(values, dtype=dtype).numpy()))
+        array = torch.tensor(values, dtype=dtype, device="cpu").numpy()
+        return self.opset.Constant(value=ir.tensor(array))
 
     def node(
         self,
@@ -36,10 +36,7 @@ class _ScriptGraph:
         return output
 
 
-def _translator(op: torch._ops.OpOverload, graph: _ScriptGraph) -> Callable[..., Any]:
-    defaults = {each.name: each.default_value for each in op._schema.arguments}
-    default_dtype = torch.int8 if op is ops.quantize_affine.default else torch.float32
-
+def _translator(definition: OpDefinition, graph: _ScriptGraph) -> Callable[..., Any]:
     def converted(name: str, value: Any) -> Any:
         if isinstance(value, ir.Value):
             assert value.dtype is not None
@@ -50,21 +47,12 @@ def _translator(op: torch._ops.OpOverload, graph: _ScriptGraph) -> Callable[...,
         return _TORCH_DTYPES[value] if name == "dtype" else value
 
     def translator(*args: Any, **options: Any) -> Any:
-        given = by_name(op, args, options)
-        arguments = defaults | ({"dtype": default_dtype} if "dtype" in defaults else {})
-        return translate(
-            op, arguments | {name: converted(name, each) for name, each in given.items()}
-        )
+        given = definition.by_name(args, options)
+        return translate(definition, {name: converted(name, each) for name, each in given.items()})
 
     return translator
 
 
 def translators(opset_version: int) -> dict[Callable[..., Any], Callable[..., Any]]:
     graph = _ScriptGraph(opset_version)
-    overloads = [
-        getattr(packet, each)
-        for name in TRANSLATIONS
-        for packet in [getattr(ops, name)]
-        for each in packet
-    ]
-    return {op: _translator(op, graph) for op in overloads}
+    return {op: _translator(each, graph) for op, each in DEFINITIONS.items() if each.onnx}
