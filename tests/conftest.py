@@ -39,6 +39,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "long: takes seconds, so `make test-quick` leaves it out")
     for mark, reason in OPT_IN_MARKS.items():
         config.addinivalue_line("markers", f"{mark}: {reason}, so it runs only with --{mark}")
 

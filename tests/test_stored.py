@@ -1,8 +1,12 @@
 """Files that users may have stored. Each folder of tests/stored must open in every later version.
 
-`python tests/test_stored.py FOLDER` writes a new one. Do that with the oldest supported torch.
+`PYTHONPATH=tests/helpers python tests/test_stored.py FOLDER` writes a new one. Do that with the
+oldest supported torch.
 """
 
+import dataclasses
+import functools
+import importlib
 import sys
 from pathlib import Path
 
@@ -44,6 +48,84 @@ def every_module():
     return qdq.prepare(model, learn_ranges=True, outputs=True, tables=True, overrides=blocks)
 
 
+def grouped_transposed():
+    return qdq.prepare(nn.ConvTranspose1d(6, 4, 3, groups=2), learn_ranges=True)
+
+
+def whole_models():
+    rounding = functools.partial(qdq.fake_quantize_affine, scale=0.25)
+    encoder = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    tokens = {"activations": qdq.ActivationSpec(per_token=True), "overrides": {"self_attn": None}}
+    return {
+        "modules": every_module(),
+        "transposed": grouped_transposed(),
+        "encoder": qdq.prepare(encoder, **tokens).eval(),
+        "table": qdq.nn.Table(rounding, torch.int16),
+    }
+
+
+SPECS = [qdq.WeightSpec(4, block_size=32), qdq.ActivationSpec(6, symmetric=True)]
+
+
+@each_version
+def test_whole_models(folder):
+    stored = torch.load(folder / "pickles.pt", weights_only=False)
+    for name, model in stored["models"].items():
+        torch.testing.assert_close(model(stored["input"]), stored["outputs"][name])
+        model(stored["input"].clone().requires_grad_()).sum().backward()
+        model.load_state_dict(model.state_dict())
+        assert qdq.report(qdq.calibrate(model, [stored["input"]]), [stored["input"]]).layers
+
+
+@pytest.mark.long
+@each_version
+def test_whole_models_export(folder, tmp_path):
+    pytest.importorskip("onnxruntime", reason="needs the onnx extra")
+    stored = torch.load(folder / "pickles.pt", weights_only=False)
+    model = stored["models"]["transposed"]
+    assert qdq.export_onnx(model, stored["input"], tmp_path / "model.onnx").max_difference < 1e-5
+
+
+@each_version
+def test_reports_and_specs(folder):
+    stored = torch.load(folder / "results.pt", weights_only=True)
+    assert stored["specs"] == SPECS
+    assert type(stored["report"]) is qdq.Report
+    assert dataclasses.asdict(stored["report"]) == stored["report_fields"]
+    assert all(layer.name in str(stored["report"]) for layer in stored["report"].layers)
+    assert stored["verification"].max_difference == 0.5
+
+
+@each_version
+def test_state_dict_of_a_grouped_transposed_convolution(folder):
+    model, stored = grouped_transposed(), torch.load(folder / "transposed_state_dict.pt")
+    gains = stored["weight_quantizer.log_gain"]
+    model.load_state_dict(stored)
+    assert model.weight_quantizer.log_gain.tolist() == gains.tolist() * (4 // len(gains))
+    assert stored["weight_quantizer.log_gain"] is gains
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "ops.affine.quantize_affine",
+        "ops.onnx_options.onnx_without_nan",
+        "ops.table.make_table",
+        "nn.layer_types.register_layer",
+        "workflow.calibrate.calibrate",
+        "workflow.export.export_onnx",
+        "workflow.fold.fold_batch_norm",
+        "workflow.prepare.prepare",
+        "workflow.report.report",
+        "workflow.results.Report",
+        "workflow.settings.WeightSpec",
+    ],
+)
+def test_public_names_are_where_the_first_release_had_them(path):
+    module, _, name = f"torch_qdq.{path}".rpartition(".")
+    assert getattr(importlib.import_module(module), name) is getattr(qdq, name)
+
+
 @each_version
 def test_state_dict(folder):
     model, stored = every_module(), torch.load(folder / "state_dict.pt")
@@ -76,6 +158,25 @@ def store(folder):
     torch.save(model.state_dict(), folder / "state_dict.pt")
     torch.export.save(program, folder / "program.pt2")
     torch.save({"input": x, "modules": model(x), "ops": EveryOp()(x)}, folder / "expected.pt")
+    store_pickles(folder)
+
+
+@torch.no_grad()
+def store_pickles(folder):
+    from torch_qdq.workflow.verify import Differences, Verification
+
+    torch.manual_seed(0)
+    x, models = torch.randn(6, 4), whole_models()
+    for model in models.values():
+        for parameter in qdq.calibrate(model, [x]).parameters():
+            parameter += torch.randn_like(parameter) / 9
+    outputs = {name: model(x) for name, model in models.items()}
+    torch.save({"input": x, "models": models, "outputs": outputs}, folder / "pickles.pt")
+    torch.save(models["transposed"].state_dict(), folder / "transposed_state_dict.pt")
+
+    report, run = qdq.report(models["encoder"], [x]), Differences({"y": 0.5}, {"y": 0.0})
+    results = {"report": report, "report_fields": dataclasses.asdict(report), "specs": SPECS}
+    torch.save(results | {"verification": Verification(run, run)}, folder / "results.pt")
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -46,3 +47,10 @@ def test_nan_and_another_shape_fail():
 )
 def test_table_tolerance(dtype, over):
     assert table_tolerance(-1, 3, 0, 2, dtype) == 6 / over
+
+
+def test_numpy_codes():
+    codes = np.array([1, -2], np.int8)
+    assert_dequantized_close(codes, [0.5, -1.2], 0.5)
+    with pytest.raises(AssertionError, match="code -2 dequantizes to -1"):
+        assert_dequantized_close(codes, [0.5, -1.3], 0.5)

@@ -1,6 +1,7 @@
 """The quantize, dequantize, table and verify ops of integer runtimes, bit for bit."""
 
-from torch_qdq import nn, testing
+from torch_qdq import _moved, nn, testing
+from torch_qdq.export.onnx.writer import export_onnx
 from torch_qdq.nn import register_layer
 from torch_qdq.ops.affine import dequantize_affine, fake_quantize_affine, quantize_affine
 from torch_qdq.ops.min_max import dequantize, quantize
@@ -8,13 +9,12 @@ from torch_qdq.ops.numeric_verify import numeric_verify
 from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan
 from torch_qdq.ops.quantize_and_dequantize import quantize_and_dequantize
 from torch_qdq.ops.table import make_table, table
-from torch_qdq.workflow.calibrate import calibrate
-from torch_qdq.workflow.export import export_onnx
-from torch_qdq.workflow.fold import fold_batch_norm
-from torch_qdq.workflow.prepare import prepare
-from torch_qdq.workflow.report import report
-from torch_qdq.workflow.results import Report
-from torch_qdq.workflow.settings import ActivationSpec, WeightSpec
+from torch_qdq.workflow.calibration.calibrate import calibrate
+from torch_qdq.workflow.prepare import ActivationSpec, WeightSpec, fold_batch_norm, prepare
+from torch_qdq.workflow.sensitivity.measure import report
+from torch_qdq.workflow.sensitivity.report import Report
+
+_moved.keep_old_paths()
 
 __version__ = "0.1.0.dev0"
 

@@ -260,6 +260,11 @@ def has_hooks(module: nn.Module, *kinds: str) -> bool:
     return any(getattr(module, f"_{kind}_hooks", True) for kind in kinds)
 
 
+def state_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
+    """What a module stores here comes back to it when `torch.save`'s file is loaded."""
+    return getattr(state_dict, "_metadata", {}).get(prefix[:-1], {})
+
+
 def inside_compiled(model: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` wrapped, if `model` is its wrapper."""
     return dict(model.named_children()).get("_orig_mod")

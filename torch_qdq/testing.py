@@ -1,17 +1,16 @@
 """Helpers for tests of quantized code."""
 
 import torch
-from torch import Tensor
 
 from torch_qdq.ops.affine import dequantize_affine
-from torch_qdq.ops.arguments import Integers, Reals, as_reals
+from torch_qdq.ops.arguments import Data, Integers, Reals, as_data, as_reals
 from torch_qdq.ops.table import check_table_dtype
 
 __all__ = ["assert_dequantized_close", "table_tolerance"]
 
 
 def assert_dequantized_close(
-    codes: Tensor,
+    codes: Data,
     expected: Reals,
     scale: Reals,
     zero_point: Integers = 0,
@@ -26,7 +25,7 @@ def assert_dequantized_close(
     """
     if atol is not None and not atol >= 0:
         raise ValueError(f"atol must be 0 or more, but got {atol}")
-    wanted = as_reals("expected", expected).detach()
+    codes, wanted = as_data("codes", codes), as_reals("expected", expected).detach()
     dtype = torch.promote_types(wanted.dtype, torch.float32)
     actual = dequantize_affine(codes, scale, zero_point, axis=axis, dtype=dtype).detach().double()
     wanted = wanted.to(actual)

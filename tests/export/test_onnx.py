@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import torch_qdq as qdq
 from models import Output, Residual, assert_state_is, perceptron, quantized, state_of
 from onnx_support import onnx, op_types, run, session_of
-from torch_qdq.workflow import deployed
+from torch_qdq.nn import QuantizedLayer
 
 
 @pytest.fixture
@@ -164,15 +165,68 @@ def test_keyword_inputs_named_outputs_and_a_layer_called_twice(path):
 
 
 def test_dataclass_output_and_a_table_that_works_in_place(path):
-    class Returning(nn.Sequential):
+    class InPlace(nn.Sequential):
         def forward(self, x):
             hidden = self[0](x)
             self[1](hidden)
             return Output(hidden, self[2](hidden))
 
     x = torch.randn(4, 8)
-    model = quantized(Returning(*perceptron(lambda: nn.SiLU(inplace=True))), x, tables=True)
+    model = quantized(InPlace(*perceptron(lambda: nn.SiLU(inplace=True))), x, tables=True)
     assert list(qdq.export_onnx(model, x, path).optimized.outputs) == ["other", "logits"]
+
+
+class Returning(nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.linear, self.outputs = nn.Linear(8, 8), outputs
+        self.register_buffer("anchors", torch.randn(3))
+
+    def forward(self, x, unused=None):
+        return self.outputs(self, self.linear(x), x)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "names"),
+    [
+        (lambda m, y, x: (y, x), ["output_0", "output_1"]),
+        (lambda m, y, x: (x, y, y, x.detach()), [f"output_{i}" for i in range(4)]),
+        (lambda m, y, x: {"y": y, "anchors": m.anchors}, ["y", "anchors"]),
+        (lambda m, y, x: {"x": y, "input": x}, ["x_", "input"]),
+        (lambda m, y, x: {"a_0": y, "a": [x + 1]}, ["a_0", "a_0_"]),
+    ],
+    ids=["input", "twice", "buffer", "name_of_an_input", "same_name"],
+)
+def test_outputs_that_are_not_new_or_share_a_name(outputs, names, path):
+    x = torch.randn(4, 8)
+    model = quantized(Returning(outputs), x)
+    assert qdq.export_onnx(model, x, path).max_difference < 1e-5
+    onnx.checker.check_model(path, full_check=True)
+    graph = onnx.load(path).graph
+    assert [each.name for each in (*graph.input, *graph.output)] == ["x", *names]
+    torch.testing.assert_close(run(path, x), tree_leaves(model(x)))
+
+
+def test_input_that_is_not_used(path):
+    batch = torch.randn(4, 8), torch.ones(2)
+    model = quantized(Returning(lambda m, y, x: y), batch)
+    assert qdq.export_onnx(model, batch, path).max_difference < 1e-5
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.uint8, torch.int8])
+@pytest.mark.parametrize("outputs", [False, True])
+def test_grouped_transposed_convolutions_and_clipped_outputs(weight_dtype, outputs, path):
+    x = torch.randn(2, 4, 5, 5) * 20
+    layers = (
+        nn.ConvTranspose2d(4, 4, 3, 2, groups=4),
+        nn.ReLU6(),
+        nn.ConvTranspose2d(4, 6, 2, groups=2),
+    )
+    model = nn.Sequential(*layers, nn.Hardtanh(-0.5, 0.25))
+    model[0].weight.data[2:] /= 1000
+    model = quantized(model, x, outputs=outputs)
+    result = qdq.export_onnx(model, x, path, weight_dtype=weight_dtype, tolerance=1e-5)
+    assert result.max_difference < 0.02
 
 
 @pytest.mark.parametrize("layer", [nn.Linear(8, 8), nn.GELU()], ids=["layer", "table"])
@@ -183,12 +237,13 @@ def test_plain_exporter_points_to_export_onnx(layer):
 
 
 def test_divergence_is_named_and_the_old_file_stays(path, monkeypatch):
-    def with_a_wrong_bias(layer, dtype):
-        stored = integer_parameters(layer, dtype)
-        return stored | {"bias_codes": stored["bias_codes"] * (0 if layer.in_features == 16 else 1)}
+    def with_a_wrong_bias(layer):
+        weight, bias = integer_parameters(layer)
+        bias.codes.mul_(0 if layer.in_features == 16 else 1)
+        return weight, bias
 
-    integer_parameters = deployed._integer_parameters
-    monkeypatch.setattr(deployed, "_integer_parameters", with_a_wrong_bias)
+    integer_parameters = QuantizedLayer.integer_parameters
+    monkeypatch.setattr(QuantizedLayer, "integer_parameters", with_a_wrong_bias)
     x = torch.randn(4, 8)
     model = quantized(perceptron().append(nn.Linear(4, 4)), x)
     path.write_text("old")

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import torch_qdq as qdq
+from torch_qdq.nn import QuantizedLayer, Table
 
 
 @dataclass
@@ -51,6 +52,12 @@ def report(model, *batches, **options):
 
 def quantized(model, batch, **options):
     return calibrate(qdq.prepare(model, **options), batch)
+
+
+def quantized_names(model):
+    return [
+        name for name, each in model.named_modules() if isinstance(each, QuantizedLayer | Table)
+    ]
 
 
 def state_of(model):

@@ -207,3 +207,25 @@ def test_unused_verify_still_runs(trace, requires_grad, device):
     assert_values(traced(codes, x), [2, 2])
     with pytest.raises(RuntimeError, match="Mismatch"):
         traced(codes + 99, x)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_one_graph"),
+    [
+        ({"num_bits": np.int64(4)}, True),
+        ({"axis": np.int64(1), "block_size": np.int64(3)}, True),
+        # Dynamo does not know the values of these types while it traces.
+        ({"num_bits": np.int32(4), "narrow_range": np.bool_(True)}, False),
+    ],
+)
+def test_numpy_scalars_as_options(options, is_one_graph):
+    def quantize(x):
+        return qdq.quantize_and_dequantize(x, **options)
+
+    x = torch.randn(4, 8)
+    compiled = torch.compile(quantize, fullgraph=is_one_graph, backend="aot_eager")
+    assert_same_bits(compiled(x), quantize(x))
+    options = {
+        name: type(value)(value + 1 - 2 * (name == "axis")) for name, value in options.items()
+    }
+    assert_same_bits(compiled(x), quantize(x))

@@ -59,8 +59,10 @@ def caller_of(definition: OpDefinition, record: Callable[..., Any] | None) -> Ca
 
 
 def _for_compiler(value: Any, input: Tensor) -> Any:
-    if isinstance(value, np.ndarray | np.generic):  # An option, which Dynamo holds as an array.
-        return value.item()
+    if isinstance(value, np.ndarray):  # An option: Dynamo holds a NumPy scalar as an array.
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        return guard_scalar(torch.as_tensor(value).item())
     # Inductor may capture the op in a CUDA graph, which would freeze host parameters.
     if input.is_cuda and isinstance(value, Tensor):
         return value.to(input.device, non_blocking=True)

@@ -5,6 +5,7 @@ from torch_qdq.nn.layer import QuantizedLayer
 from torch_qdq.nn.layer_types import register_layer
 from torch_qdq.nn.numeric_verify import NumericVerify
 from torch_qdq.nn.quantize_and_dequantize import QuantizeAndDequantize
+from torch_qdq.nn.quantized_tensor import QuantizedTensor
 from torch_qdq.nn.quantizer import Quantizer
 from torch_qdq.nn.table import Table
 
@@ -13,6 +14,7 @@ __all__ = [
     "NumericVerify",
     "QuantizeAndDequantize",
     "QuantizedLayer",
+    "QuantizedTensor",
     "Quantizer",
     "Table",
     "register_layer",

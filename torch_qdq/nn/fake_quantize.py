@@ -88,12 +88,22 @@ class FakeQuantize(Quantizer):
         """`grid` replaces the result of `self.grid(input)`."""
         if not self.enabled:
             return input
-        return fake_quantize_affine(input, *(grid or self.grid(input)), **self._options(input))
+        try:
+            return fake_quantize_affine(input, *(grid or self.grid(input)), **self._options(input))
+        except ValueError as error:
+            raise self._located(error) from None
 
     def quantize(self, input: Tensor, grid: Grid | None = None) -> Tensor:
-        """The codes behind the result of `forward`."""
+        """The codes behind the result of `forward`.
+
+        For a prepared layer's weight, whose bias may widen the grid, use `integer_parameters`.
+        """
         scale, zero_point = grid or self.grid(input)
-        return quantize_affine(input, scale, zero_point, self.code_dtype, **self._options(input))
+        options = self._options(input)
+        try:
+            return quantize_affine(input, scale, zero_point, self.code_dtype, **options)
+        except ValueError as error:
+            raise self._located(error) from None
 
     def grid(self, input: Tensor | None = None) -> Grid:
         """The scale and zero point in use. The latter is None if symmetric.
@@ -111,7 +121,10 @@ class FakeQuantize(Quantizer):
 
     @torch.no_grad()
     def set_grid(self, scale: Reals, zero_point: Integers = 0) -> "FakeQuantize":
-        """Stores a known grid, such as a deployed model's, in place of calibrating."""
+        """Stores a known grid, such as a deployed model's, in place of calibrating.
+
+        Returns self. If the range is learned, `freeze()` keeps it on this grid.
+        """
         scales = self._checked("scale", scale).float()
         zero_points = self._checked("zero_point", as_integers("zero_point", zero_point))  # type: ignore[arg-type]
         codes = (0, 0) if self.symmetric else (self.quant_min, self.quant_max)

@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from torch_qdq.nn.fake_quantize import FakeQuantize, Grid
 from torch_qdq.nn.layer_types import LayerType, layer_type_of
 from torch_qdq.nn.plain_export import refuse_plain_onnx_export
-from torch_qdq.ops.affine import fake_quantize_affine
+from torch_qdq.nn.quantized_tensor import QuantizedTensor
+from torch_qdq.ops.affine import fake_quantize_affine, quantize_affine
 
-BIAS_CODES = {"quant_min": -(2**31), "quant_max": 2**31 - 1}
+_BIAS_CODES: dict[str, Any] = {"quant_min": -(2**31), "quant_max": 2**31 - 1}
 # A bias may take half of an int32 accumulator.
 _BIAS_SHARE = 2.0**30
 
 
 class QuantizedLayer(nn.Module):
-    """Mixed into a layer's own class by `prepare`, so the layer keeps all that it had.
+    """`prepare` gives a layer a subclass of this and of its own class, so it keeps all it had.
 
     `weight` and `bias` stay the float parameters. Each quantizer may be None.
     """
@@ -47,15 +48,33 @@ class QuantizedLayer(nn.Module):
             return weight, bias
         refuse_plain_onnx_export()
         grid, bias_scale = self.parameter_grids(weight, bias)
+        weight = quantizer(weight, grid)
         if bias is not None and bias_scale is not None:
-            bias = fake_quantize_affine(
-                bias,
-                bias_scale,
-                axis=0,
-                round_mode=quantizer.round_mode,
-                **BIAS_CODES,  # type: ignore[arg-type]
-            )
-        return quantizer(weight, grid), bias
+            options = {"axis": 0, "round_mode": quantizer.round_mode, **_BIAS_CODES}
+            bias = fake_quantize_affine(bias, bias_scale, **options)
+        return weight, bias
+
+    @torch.no_grad()
+    def integer_parameters(self) -> tuple[QuantizedTensor | None, QuantizedTensor | None]:
+        """The codes and grids behind `simulated_parameters`. None for one that stays in float."""
+        weight, bias, quantizer = self.weight, getattr(self, "bias", None), self.weight_quantizer
+        if quantizer is None or not quantizer.enabled:
+            return None, None
+        (scale, zero_point), bias_scale = self.parameter_grids(weight, bias)
+        codes = quantizer.quantize(weight, (scale, zero_point))
+        integer_weight = QuantizedTensor(
+            codes,
+            scale,
+            (torch.zeros_like(scale) if zero_point is None else zero_point).to(codes.dtype),
+            groups=getattr(quantizer, "groups", 1),
+            **quantizer.grouping(weight),
+        )
+        if bias is None or bias_scale is None:
+            return integer_weight, None
+        codes = quantize_affine(
+            bias, bias_scale, dtype=torch.int32, axis=0, round_mode=quantizer.round_mode
+        )
+        return integer_weight, QuantizedTensor(codes, bias_scale, torch.zeros_like(codes), axis=0)
 
     def parameter_grids(self, weight: Tensor, bias: Tensor | None) -> tuple[Grid, Tensor | None]:
         """The weight's grid, and the bias's scale unless it has to stay in float."""
@@ -68,7 +87,7 @@ class QuantizedLayer(nn.Module):
         input_scale = inputs.grid()[0].detach()
         # Tiny weights, as folding a BatchNorm can leave, would make the bias overflow.
         least_scale = bias.detach().abs() / (input_scale * _BIAS_SHARE)
-        # Per-tensor weights and grouped ConvTranspose have several biases to a scale.
+        # Biases share a scale if the weight has one, or in a grouped ConvTranspose of format 0.1.
         sharing = bias.size(0) // scale.size(0)
         if sharing > 1:
             least_scale = least_scale.view(sharing, -1).amax(0)

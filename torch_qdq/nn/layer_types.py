@@ -7,13 +7,23 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torch_qdq import _compat
 from torch_qdq._checks import check_integer
+
+CONVOLUTIONS: tuple[type, ...] = nn.Conv1d, nn.Conv2d, nn.Conv3d
+TRANSPOSED_CONVOLUTIONS: tuple[type, ...] = (
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
 
 
 @dataclass(frozen=True, eq=False)
 class LayerType:
     compute: Callable[..., Tensor]
     channel_axis: int
+    # Whether each of the layer's `groups` has output channels of its own along that axis.
+    is_transposed_convolution: bool = False
 
 
 # By name, so that a type needs no import of its package.
@@ -62,10 +72,6 @@ def _transposed_linear(layer: Any, input: Tensor, weight: Tensor, bias: Tensor |
     return functional.linear(input, weight.T, bias)
 
 
-def _convolution(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return layer._conv_forward(input, weight, bias)
-
-
 def _transposed_convolution(
     layer: Any,
     input: Tensor,
@@ -73,26 +79,23 @@ def _transposed_convolution(
     bias: Tensor | None,
     output_size: list[int] | None = None,
 ) -> Tensor:
-    rank = len(layer.kernel_size)
-    output_padding = layer._output_padding(
-        input, output_size, layer.stride, layer.padding, layer.kernel_size, rank, layer.dilation
-    )
-    convolve = getattr(functional, f"conv_transpose{rank}d")
+    convolve = getattr(functional, f"conv_transpose{len(layer.kernel_size)}d")
     return convolve(
         input,
         weight,
         bias,
         layer.stride,
         layer.padding,
-        output_padding,
+        _compat.output_padding_of(layer, input, output_size),
         layer.groups,
         layer.dilation,
     )
 
 
 register_layer(nn.Linear, _linear)
-for _cls in nn.Conv1d, nn.Conv2d, nn.Conv3d:
-    register_layer(_cls, _convolution)
-for _transposed_cls in nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d:
-    register_layer(_transposed_cls, _transposed_convolution, channel_axis=1)
+if _compat.HAS_CONVOLUTION_STEPS:
+    for _cls in CONVOLUTIONS:
+        _LAYER_TYPES[qualified_name(_cls)] = LayerType(_compat.convolve, 0)
+    for _cls in TRANSPOSED_CONVOLUTIONS:
+        _LAYER_TYPES[qualified_name(_cls)] = LayerType(_transposed_convolution, 1, True)
 _LAYER_TYPES["transformers.pytorch_utils.Conv1D"] = LayerType(_transposed_linear, channel_axis=1)

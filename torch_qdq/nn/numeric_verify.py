@@ -1,11 +1,11 @@
 """`numeric_verify` as a module."""
 
-import torch
 from torch import Tensor, nn
 
 from torch_qdq._checks import check_type
 from torch_qdq.nn.fake_quantize import FakeQuantize
-from torch_qdq.ops.arguments import check_tensor
+from torch_qdq.nn.location import located
+from torch_qdq.ops.arguments import as_data, check_tensor
 from torch_qdq.ops.numeric_verify import numeric_verify
 
 
@@ -26,7 +26,7 @@ class NumericVerify(nn.Module):
             raise ValueError("quantizer must be per tensor or per axis")
         if not tolerance >= 0:
             raise ValueError(f"tolerance must be 0 or more, but got {tolerance}")
-        self.tolerance = tolerance
+        self.tolerance = float(tolerance)
 
     def forward(self, input: Tensor, reference: Tensor | None = None) -> Tensor:
         """Floats are quantized first, and are their own reference by default. Codes need one."""
@@ -40,21 +40,27 @@ class NumericVerify(nn.Module):
         """The dequantized codes less the reference, unchecked."""
         return self._verify(input, reference, debug_mode=True)
 
-    @torch.no_grad()
     def _verify(self, input: Tensor, reference: Tensor | None, *, debug_mode: bool) -> Tensor:
         check_tensor("input", input)
         if reference is None and not input.is_floating_point():
             raise ValueError(f"an input of {input.dtype} codes needs a reference")
-        reference = input if reference is None else reference
-        grid = self.quantizer.grid(reference)
-        return numeric_verify(
-            self.quantizer.quantize(input, grid) if input.is_floating_point() else input,
-            reference,
-            *grid,
-            tolerance=self.tolerance,
-            debug_mode=debug_mode,
-            axis=self.quantizer.axis,
-        )
+        reference = input if reference is None else as_data("reference", reference)
+        # Not under no_grad: an exported program with such a region and no result does not load.
+        input, reference = input.detach(), reference.detach()
+        scale, zero_point = self.quantizer.grid(reference)
+        grid = scale.detach(), zero_point
+        codes = self.quantizer.quantize(input, grid) if input.is_floating_point() else input
+        try:
+            return numeric_verify(
+                codes,
+                reference,
+                *grid,
+                tolerance=self.tolerance,
+                debug_mode=debug_mode,
+                axis=self.quantizer.axis,
+            )
+        except (RuntimeError, ValueError) as error:
+            raise located(error, self) from None
 
     def extra_repr(self) -> str:
         return f"tolerance={self.tolerance}"

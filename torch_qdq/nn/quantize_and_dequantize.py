@@ -7,7 +7,8 @@ from torch import Tensor
 
 from torch_qdq._checks import check_choice, check_flags, check_integer
 from torch_qdq._groups import finite_range, spread
-from torch_qdq.nn.quantizer import Quantizer, code_range, with_gradient_of
+from torch_qdq.nn.gradients import is_recording, with_gradient_of
+from torch_qdq.nn.quantizer import Quantizer, code_range
 from torch_qdq.ops.arguments import check_tensor
 from torch_qdq.ops.quantize_and_dequantize import quantize_and_dequantize
 
@@ -61,23 +62,26 @@ class QuantizeAndDequantize(Quantizer):
         check_tensor("input", input)
         op_observes = self.per_call and self.log_gain is None
         bounds = () if op_observes else [bound.detach() for bound in self.bounds(input)]
-        output = quantize_and_dequantize(
-            input,
-            *bounds,
-            signed_input=self.signed_input,
-            num_bits=self.num_bits,
-            round_mode=self.round_mode,
-            narrow_range=self.narrow_range,
-            axis=self.axis,
-            block_size=self.block_size,
-        )
-        if self.log_gain is None or not torch.is_grad_enabled():
+        try:
+            output = quantize_and_dequantize(
+                input,
+                *bounds,
+                signed_input=self.signed_input,
+                num_bits=self.num_bits,
+                round_mode=self.round_mode,
+                narrow_range=self.narrow_range,
+                axis=self.axis,
+                block_size=self.block_size,
+            )
+        except ValueError as error:
+            raise self._located(error) from None
+        if self.log_gain is None or not is_recording(self.log_gain):
             return output
         # The op's bounds have no gradient, so this adds that of learned step size quantization.
         low, high, gain = (self._spread(each, input) for each in (*bounds, self._gain()))
-        unclipped = torch.where((low <= input) & (input <= high), input, 0)
-        slope = (output - unclipped).detach().nan_to_num(0, 0, 0)
-        return with_gradient_of(gain.log() * slope, output)
+        x = input.detach().to(torch.promote_types(input.dtype, torch.float32))  # For the sum.
+        slope = output.detach().to(x.dtype) - torch.where((low <= x) & (x <= high), x, 0)
+        return with_gradient_of(gain.log() * slope.nan_to_num(0, 0, 0), output)
 
     def bounds(self, input: Tensor) -> tuple[Tensor, Tensor]:
         """The range in use for this input."""
@@ -86,6 +90,9 @@ class QuantizeAndDequantize(Quantizer):
             low, high = finite_range(input, self.axis, self.block_size)
         else:
             low, high = self.input_min, self.input_max
+            if not self._can_read_state():
+                # The range may have been reset unseen, and the op would take 0..0 as a valid one.
+                low = torch.where(self.calibrated, low, torch.nan)
         return self._with_gain(low), self._with_gain(high)
 
     def step_sizes(self, input: Tensor) -> Tensor:

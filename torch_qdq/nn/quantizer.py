@@ -1,5 +1,7 @@
 """What the quantizer modules share: where a range comes from, and how it is stored."""
 
+import math
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torch_qdq._checks import check_flags, check_integer
+from torch_qdq._compat import assert_on_device, is_func_transform_active, is_traced, state_metadata
+from torch_qdq.nn.location import located, name_in_running_model
 from torch_qdq.ops.arguments import Reals, as_reals
 
 if TYPE_CHECKING:
@@ -16,9 +20,16 @@ if TYPE_CHECKING:
 LEAST_SCALE = 2.0**-60
 
 # Adam moves a parameter by about its learning rate each step. With base e, a range would barely
-# change in a short training at the weights' rate.
-_GAIN_BASE = 64.0
-_MOST_LOG_GAIN = 3.0  # So that no training can take a scale to zero or infinity.
+# change in a short training at the weights' rate. Both are ints, because
+# torch.compile(dynamic=True) makes a symbol of a global float, and cannot take its logarithm.
+_GAIN_BASE = 64
+_MOST_LOG_GAIN = 3  # So that no training can take a scale to zero or infinity.
+
+_NO_RANGE = (
+    "{} has no range yet. Call torch_qdq.calibrate(model, batches) with batches that reach it, "
+    "and with train_mode=True if it runs only in training. Or load a calibrated state dict, or "
+    "leave its layer in float with the overrides of prepare."
+)
 
 
 class Quantizer(nn.Module):
@@ -73,8 +84,8 @@ class Quantizer(nn.Module):
         self.block_size = block_size
         self.per_call = per_call
         self.enabled = True
-        self.label = f"This {type(self).__name__}"
-        # Mirrors the `calibrated` buffer, so that forward reads no tensor on the host.
+        self.label = self._default_label()
+        # What the `calibrated` buffer last said, for when it cannot be read, or only by waiting.
         self._known_ready = per_call
         if not per_call:
             self.register_buffer("calibrated", torch.tensor(False))
@@ -85,9 +96,9 @@ class Quantizer(nn.Module):
     @property
     def is_ready(self) -> bool:
         """Whether it has a range. DDP and AveragedModel set the buffer without telling us."""
-        if self._known_ready or torch.compiler.is_compiling():
-            return self._known_ready
-        return not self.calibrated.is_meta and bool(self.calibrated)
+        if not self.per_call and self._can_read_state():
+            self._known_ready = bool(self.calibrated)
+        return self._known_ready
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -96,7 +107,7 @@ class Quantizer(nn.Module):
             tensor.zero_()
         self._known_ready = self.per_call
         if not self.per_call:
-            self.codes.copy_(torch.tensor([self.quant_min, self.quant_max]))
+            self.codes.copy_(torch.tensor([self.quant_min, self.quant_max], device="cpu"))
 
     @torch.no_grad()
     def set_range(self, low: Reals, high: Reals) -> "Self":
@@ -106,6 +117,14 @@ class Quantizer(nn.Module):
             raise ValueError(f"low and high must be finite and in order, but got {low} and {high}")
         self._store_range(lows, highs)
         self._mark_calibrated()
+        return self
+
+    def freeze(self) -> "Self":
+        """Stops learning the range, also in an optimizer that has it already. Returns self.
+
+        `requires_grad_(True)` resumes it.
+        """
+        self.requires_grad_(False).zero_grad(set_to_none=True)
         return self
 
     def fit_grid(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -147,16 +166,40 @@ class Quantizer(nn.Module):
         self.calibrated.fill_(True)
         self._known_ready = True
 
+    def _can_read_state(self) -> bool:
+        if is_traced():
+            return False
+        flag = self.calibrated
+        is_real = type(flag) is Tensor and not flag.is_meta
+        return is_real and (flag.is_cpu or not self._known_ready)
+
     def _check_ready(self) -> None:
-        if not self.is_ready:
-            raise RuntimeError(
-                f"{self.label} has no range yet. Call torch_qdq.calibrate(model, batches) with "
-                "batches that reach it, or load a calibrated state dict."
-            )
+        if self.is_ready:
+            return
+        if not is_traced():
+            name = None if self._own_label() else name_in_running_model(self)
+            raise RuntimeError(_NO_RANGE.format(f"The quantizer {name!r}" if name else self.label))
+        # The graph asks the buffer when it runs. Inductor puts the message in a C++ string as is.
+        if torch.compiler.is_dynamo_compiling() or not is_func_transform_active():
+            label = re.sub(r"[^\w .'-]", "?", self.label)
+            assert_on_device(self.calibrated, _NO_RANGE.format(label))
+
+    def _default_label(self) -> str:
+        return f"This {type(self).__name__}"
+
+    def _own_label(self) -> str | None:
+        return None if self.label == self._default_label() else self.label
+
+    def _located(self, error: ValueError) -> ValueError:
+        """For a range that training has made NaN, of which the op cannot say whose it is."""
+        return located(error, self, self._own_label())
 
     def _gain(self) -> Tensor:
         assert self.log_gain is not None
-        return _GAIN_BASE ** self.log_gain.float().clamp(-_MOST_LOG_GAIN, _MOST_LOG_GAIN)
+        log_gain = self.log_gain.float()
+        fixed = log_gain.detach()
+        # Past its limit it keeps the gradient that it has there, so that it can come back.
+        return _GAIN_BASE ** (fixed.clamp(-_MOST_LOG_GAIN, _MOST_LOG_GAIN) + (log_gain - fixed))
 
     def _with_gain(self, value: Tensor) -> Tensor:
         return value if self.log_gain is None else value * self._gain()
@@ -172,21 +215,50 @@ class Quantizer(nn.Module):
             self.reset_parameters()
         return self
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        metadata = state_metadata(state, kwargs.get("prefix", ""))
+        metadata.update(axis=self.axis, block_size=self.block_size)
+        return state
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # A float model's checkpoint has nothing for us, which is no error.
-        if not any(prefix + name in state_dict for name in (*self._buffers, *self._parameters)):
+        metadata, *_, errors = args
+        stored = {
+            key.removeprefix(prefix): value
+            for key, value in state_dict.items()
+            if key.startswith(prefix)
+        }
+        if not stored:  # A float model's checkpoint has nothing for us, which is no error.
             return
-        stored, ours = state_dict.get(prefix + "codes"), [self.quant_min, self.quant_max]
-        if stored is not None and not stored.is_meta and stored.tolist() != ours:
-            errors = args[-1]
+        if difference := self._other_kind_of_grid(stored, metadata):
             errors.append(
-                f"{prefix}codes is {stored.tolist()} in the state dict, but {ours} in the model. "
-                "Prepare it with the same target and widths, or leave out the quantizers' entries."
+                f"{prefix}{difference} in the model. Prepare it with the same target and specs, "
+                "or leave out the quantizers' entries."
             )
             return
         super()._load_from_state_dict(state_dict, prefix, *args)
         if not self.per_call and not self.calibrated.is_meta:
             self._known_ready = bool(self.calibrated)
+
+    def _other_kind_of_grid(self, stored: dict[str, Any], metadata: dict[str, Any]) -> str | None:
+        """Says how a state differs from ours, if it would load and then mean something else."""
+        if math.prod(self.range_shape) > 1 and "axis" in metadata and self.state_dict():
+            theirs, ours = (metadata["axis"], metadata["block_size"]), (self.axis, self.block_size)
+            # Axes that count from different ends may be the same one.
+            is_comparable = ((theirs[0] or 0) < 0) == ((ours[0] or 0) < 0)
+            if theirs[1] != ours[1] or (is_comparable and theirs[0] != ours[0]):
+                return f"axis and block_size are {theirs} in the state dict, but {ours}"
+        if self.per_call:
+            return None
+        values = {name: each for name, each in stored.items() if not each.is_meta}
+        codes = [self.quant_min, self.quant_max]
+        if "codes" in values and values["codes"].tolist() != codes:
+            return f"codes is {values['codes'].tolist()} in the state dict, but {codes}"
+        if foreign := stored.keys() - {"log_gain", *dict(self.named_buffers())}:
+            return f"{min(foreign)} is in the state dict, but there is a {type(self).__name__}"
+        if self.symmetric and "zero_point" in values and values["zero_point"].any():
+            return "zero_point is not 0 in the state dict, but the grid is symmetric"
+        return None
 
     def extra_repr(self) -> str:
         options = {"axis": self.axis, "block_size": self.block_size}
@@ -203,11 +275,3 @@ class Quantizer(nn.Module):
 def code_range(num_bits: int, signed: bool, narrow_range: bool) -> tuple[int, int]:
     half = 1 << (num_bits - 1)
     return (-half + narrow_range, half - 1) if signed else (0, 2 * half - 1)
-
-
-def with_gradient_of(surrogate: Tensor, value: Tensor) -> Tensor:
-    """`value`, bit for bit, with the gradient of `surrogate` added to its own."""
-    if not surrogate.requires_grad:
-        return value
-    # Subtracting keeps the sign of a zero, which adding would not.
-    return value - (surrogate.detach() - surrogate).nan_to_num(0).to(value.dtype)

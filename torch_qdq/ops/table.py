@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torch_qdq._compat import is_traced
 from torch_qdq._integration import OnnxForm, OpDefinition, register
 from torch_qdq._integration.onnx.values import Value
 from torch_qdq.ops.affine import dequantize_affine, quantize_affine
@@ -76,7 +77,7 @@ def make_table(
     """Returns the table that LiteRT builds for `fn`, on the CPU, for use with `table`.
 
     Args:
-        fn: An elementwise function. It is called once, with a float64 tensor.
+        fn: An elementwise function. It is called with float64 tensors.
         input_scale: The scale of the codes that are looked up.
         input_zero_point: Their zero point.
         output_scale: The scale of the entries.
@@ -98,7 +99,28 @@ def make_table(
 
     if dtype == torch.int16 and zero_out != 0:
         raise ValueError(f"output_zero_point must be 0 for an int16 table, but got {zero_out}")
-    return build_table(fn, scale_in, zero_in, scale_out, zero_out, dtype=dtype, layout=layout)
+    entries = build_table(fn, scale_in, zero_in, scale_out, zero_out, dtype=dtype, layout=layout)
+    if not is_traced():
+        check_elementwise(fn, entries.device)
+    return entries
+
+
+def check_elementwise(fn: Activation, device: torch.device) -> None:
+    """A function with a parameter for each of 256 channels would also take a table's points."""
+    problem = (
+        "fn must give each element a value that depends on that element alone, and so cannot "
+        "differ by channel, but"
+    )
+    points = torch.tensor([0.25, 0.5, 0.75], dtype=torch.float32, device=device)
+    try:
+        alone = torch.cat([_evaluate(fn, each) for each in points.split(1)])
+        together = _evaluate(fn, points)
+    except (IndexError, RuntimeError, ValueError) as error:
+        raise ValueError(f"{problem} it fails on a short float64 vector: {error}") from error
+    if not torch.allclose(alone, together, equal_nan=True):
+        raise ValueError(
+            f"{problem} gives {alone.tolist()} one by one and {together.tolist()} together"
+        )
 
 
 def build_table(
@@ -158,7 +180,10 @@ def _round_away(values: Tensor) -> Tensor:
 @torch.no_grad()
 def _evaluate(fn: Activation, points: Tensor) -> Tensor:
     # float64 comes closest to the C library's float32 functions, which LiteRT calls.
-    values = fn(points.double())
+    if type(fn) is torch.nn.PReLU:  # Unlike arithmetic, it does not promote its weight.
+        values = torch.prelu(points.double(), fn.weight.to(points.device, torch.float64))
+    else:
+        values = fn(points.double())
     if not isinstance(values, Tensor) or values.is_complex():
         found = values.dtype if isinstance(values, Tensor) else type(values).__name__
         raise TypeError(f"fn must return a tensor of real numbers, but returned {found}")

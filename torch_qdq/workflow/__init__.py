@@ -1,1 +1,1 @@
-"""Whole models: prepare, calibrate, report and export."""
+"""Whole models: prepare them, calibrate them, and find their sensitive layers."""

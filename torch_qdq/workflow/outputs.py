@@ -1,7 +1,7 @@
 """The tensors in whatever a model returns."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -15,14 +15,26 @@ def named_fields(output: Any) -> Mapping[Any, Any] | None:
     return output._asdict() if hasattr(output, "_asdict") else None
 
 
-def named_outputs(output: Any, name: str = "") -> dict[str, Tensor]:
+def named_outputs(output: Any) -> dict[str, Tensor]:
     """Named after their keys and positions. Other objects, such as caches, are passed over."""
+    named: dict[str, Tensor] = {}
+    for name, tensor in _with_names(output, ""):
+        named[unused_name(name, named)] = tensor
+    return named
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _with_names(output: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(output, Tensor):
-        return {name or "output": output}
-    if (fields := named_fields(output)) is not None:
-        parts = {f"{name}_{key}" if name else str(key): each for key, each in fields.items()}
+        yield name or "output", output
+    elif (fields := named_fields(output)) is not None:
+        for key, each in fields.items():
+            yield from _with_names(each, f"{name}_{key}" if name else str(key))
     elif isinstance(output, tuple | list):
-        parts = {f"{name or 'output'}_{index}": each for index, each in enumerate(output)}
-    else:
-        return {}
-    return dict(item for key, each in parts.items() for item in named_outputs(each, key).items())
+        for index, each in enumerate(output):
+            yield from _with_names(each, f"{name or 'output'}_{index}")

@@ -168,9 +168,31 @@ def test_layer_that_saw_only_zeros_is_named():
         quantized(model, torch.randn(4, 8))
 
 
-def test_progress_is_shown(capsys):
-    qdq.calibrate(FakeQuantize(), [torch.ones(1)] * 3)
-    assert "Calibrating" in capsys.readouterr().err
+class Auxiliary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 8))
+        self.head = nn.Linear(8, 2)
+
+    def forward(self, x):
+        y = self.body(x)
+        return (y, self.head(y)) if self.training else y
+
+
+def test_head_that_runs_only_in_training():
+    model, x = qdq.prepare(Auxiliary()), torch.randn(64, 8) * 3
+    with pytest.warns(UserWarning, match="saw no data: 'head'.*train_mode=True.*overrides"):
+        calibrate(model, x)
+    with pytest.raises(
+        RuntimeError, match=r"layer 'head' has no range.*train_mode=True.*overrides"
+    ):
+        model(x)
+    model.body[0].reset_running_stats()
+    body, random_state = state_of(model.body), torch.get_rng_state()
+    calibrate(model, x, train_mode=True)
+    assert_state_is(model.body, body)
+    assert torch.get_rng_state().equal(random_state)
+    assert model(x)[1].shape == (64, 2)
 
 
 @pytest.mark.parametrize(

@@ -8,23 +8,16 @@ from torch.nn.utils import prune
 
 import torch_qdq as qdq
 from models import (
-    Residual,
     assert_state_is,
     calibrate,
     perceptron,
     quantized,
+    quantized_names,
     report,
     state_of,
-    with_random_statistics,
 )
 from support import assert_same_bits, run_python
-from torch_qdq.nn import QuantizedLayer, Table
-
-
-def quantized_names(model):
-    return [
-        name for name, each in model.named_modules() if isinstance(each, QuantizedLayer | Table)
-    ]
+from torch_qdq.nn import Table
 
 
 @pytest.mark.parametrize(
@@ -140,21 +133,6 @@ def test_ties_and_names_stay_and_a_float_checkpoint_loads():
         prepared(torch.arange(3))
 
 
-def test_part_of_a_quantizers_state_is_an_error():
-    model = qdq.prepare(perceptron())
-    state = state_of(model)
-    del state["0.input_quantizer.scale"]
-    with pytest.raises(RuntimeError, match=r"Missing key.*0\.input_quantizer\.scale"):
-        model.load_state_dict(state)
-
-
-@pytest.mark.parametrize("options", [{"target": "litert"}, {"activations": 4}])
-def test_ranges_for_other_codes_are_refused(options):
-    state = quantized(perceptron(), torch.randn(4, 8)).state_dict()
-    with pytest.raises(RuntimeError, match=r"0.input_quantizer.codes is \[0, 255\] in the state"):
-        qdq.prepare(perceptron(), **options).load_state_dict(state)
-
-
 def test_model_that_is_built_on_the_meta_device():
     model, x = perceptron(), torch.randn(4, 8)
     with torch.device("meta"):
@@ -164,13 +142,6 @@ def test_model_that_is_built_on_the_meta_device():
     torch.use_deterministic_algorithms(False)
     prepared.load_state_dict(model.state_dict())
     assert_state_is(calibrate(prepared, x), state_of(quantized(model, x, learn_ranges=True)))
-
-
-def test_ranges_that_arrive_without_loading_are_used():
-    model, x = qdq.prepare(perceptron()), torch.randn(4, 8)
-    average = torch.optim.swa_utils.AveragedModel(model)
-    average.update_parameters(calibrate(model, x))
-    assert_same_bits(average(x), model(x))
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm")
@@ -204,18 +175,6 @@ def test_activation_that_works_in_place_still_does():
     assert_same_bits(model[2](hidden), model(x))
     model[2](hidden).sum().backward()
     assert all(each.grad is not None for each in model.parameters())
-
-
-def test_overrides():
-    model = nn.ModuleDict({"a": perceptron(), "b": perceptron(), "ab": nn.Linear(2, 2)})
-    overrides = {"a": None, "*.2": {"weights": 4}, "b.0": 6}
-    prepared = qdq.prepare(model, overrides=overrides)
-    widths = {
-        name: [each and each.num_bits for each in (layer.weight_quantizer, layer.input_quantizer)]
-        for name in quantized_names(prepared)
-        for layer in [prepared.get_submodule(name)]
-    }
-    assert widths == {"a.2": [4, None], "b.0": [6, 6], "b.2": [4, 8], "ab": [8, 8]}
 
 
 def test_tables_replace_activations_wherever_they_are_held(device):
@@ -298,40 +257,6 @@ def test_import_leaves_out_optional_and_slow_packages():
     modules = run_python("-c", "import sys, torch_qdq; print(*sys.modules)").stdout.split()
     assert "torch_qdq.workflow.prepare" in modules
     assert not {"transformers", "matplotlib", "onnx", "onnxscript", "torch._dynamo"} & set(modules)
-
-
-def test_batch_norm_folds():
-    model, x = with_random_statistics(Residual()), torch.randn(2, 3, 6, 6)
-    folded = qdq.fold_batch_norm(model.train(), x)
-    assert [type(folded.stem_norm), type(folded.branch_norm)] == [nn.Identity] * 2
-    assert folded.training
-    torch.testing.assert_close(folded(x), model.eval()(x))
-
-
-def test_batch_norm_folds_into_a_grouped_transposed_convolution():
-    model = nn.Sequential(nn.ConvTranspose1d(4, 6, 3, groups=2), nn.BatchNorm1d(6))
-    model, x = with_random_statistics(model), torch.randn(2, 4, 5)
-    folded = qdq.fold_batch_norm(model, x)
-    assert isinstance(folded[1], nn.Identity)
-    torch.testing.assert_close(folded(x), model(x))
-
-
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda m, x: m[1](y := m[0](x)) + y,
-        lambda m, x: (m[1](y := m[0](x)), y),
-        lambda m, x: m[1](m[0](x).relu_()),
-        lambda m, x: m[1](m[0](x).add_(1)),
-        lambda m, x: m[1](m[0](x)) + m[1](x),
-        lambda m, x: m[1](m[0](x)) + m[0](x),
-        lambda m, x: m[0](m[1](x)),
-    ],
-)
-def test_batch_norm_that_is_not_the_only_reader_stays(forward):
-    model = with_random_statistics(nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2)))
-    folded = qdq.fold_batch_norm(model, torch.randn(3, 2, 4), forward=forward)
-    assert_state_is(folded, state_of(model))
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,13 @@ def test_model_is_left_as_it_was(x):
     assert all(each.training and not each._forward_hooks for each in model.modules())
 
 
+@pytest.mark.parametrize("outputs", [False, True])
+def test_model_runs_once_in_float_once_whole_and_once_for_each_layer(x, outputs):
+    model, runs = quantized(perceptron().to(x.device), x, outputs=outputs), []
+    report(model, x, forward=lambda m, x: runs.append(x) or m(x))
+    assert len(runs) == 4
+
+
 def test_compiled_model_keeps_its_names(x):
     model = calibrate(torch.compile(qdq.prepare(perceptron().to(x.device))), x)
     assert {layer.name for layer in report(model, x).layers} == {"0", "2"}

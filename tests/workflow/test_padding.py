@@ -1,0 +1,148 @@
+"""Padded batches give the ranges and the report of the same tokens without padding."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import torch_qdq as qdq
+from models import (
+    calibrate,
+    perceptron,
+    quantized,
+    report,
+)
+
+LENGTHS = [2, 7, 4]
+MASK = torch.arange(7) < torch.tensor(LENGTHS)[:, None]
+
+
+def scales(model):
+    return {name: each for name, each in model.state_dict().items() if name.endswith(".scale")}
+
+
+def figures(found):
+    """Those that a flipped tie in one of few tokens moves only a little."""
+    local = {
+        (layer.name, name): error.sqnr
+        for layer in found.layers
+        for name, error in layer.tensors.items()
+    }
+    return local | {(layer.name, "damage"): layer.damage for layer in found.layers}
+
+
+def assert_padding_is_ignored(model, padded, unpadded, *, prepared=None, metric=None, **options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "These layers stay in float")
+        ours, theirs = (qdq.prepare(model, weights=4, **prepared or {}) for _ in range(2))
+    calibrate(ours, padded, **options)
+    calibrate(theirs, *unpadded)
+    torch.testing.assert_close(scales(ours), scales(theirs), rtol=1e-4, atol=0)
+    found, wanted = (
+        report(ours, padded, metric=metric, **options),
+        report(ours, *unpadded, metric=metric),
+    )
+    assert figures(found) == pytest.approx(figures(wanted), rel=0.02)
+
+
+@pytest.mark.parametrize("head", ["BertModel", "BertForMaskedLM", "BertForQuestionAnswering"])
+@pytest.mark.parametrize("is_positional", [False, True])
+def test_bert(head, is_positional):
+    transformers = pytest.importorskip("transformers", reason="needs transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 11}
+    config = transformers.BertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    model, tokens = getattr(transformers, head)(config), torch.randint(1, 11, (3, 7)) * MASK
+    model.get_input_embeddings().weight.data[0, 0] = 99  # An outlier, as padding often is.
+    padded = {"input_ids": tokens, "attention_mask": MASK.long()}
+    unpadded = [tokens[None, row, :length] for row, length in enumerate(LENGTHS)]
+    assert_padding_is_ignored(
+        model,
+        tuple(padded.values()) if is_positional else padded,
+        unpadded,
+        prepared={"tables": True, "outputs": True},
+    )
+
+
+def test_encoders_mask_does_not_cover_a_decoder_of_the_same_length():
+    transformers = pytest.importorskip("transformers", reason="needs transformers")
+    config = transformers.T5Config(
+        vocab_size=11, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2
+    )
+    model = transformers.T5ForConditionalGeneration(config)
+    source, target = torch.randint(1, 11, (2, 3, 7))
+    batch = {"input_ids": source * MASK, "attention_mask": MASK, "decoder_input_ids": target}
+    unpadded = [
+        {"input_ids": source[None, row, :length], "decoder_input_ids": target[None, row]}
+        for row, length in enumerate(LENGTHS)
+    ]
+    found, wanted = (scales(calibrate(qdq.prepare(model), *each)) for each in ([batch], unpadded))
+    for name in found:
+        if not name.endswith(
+            ("EncDecAttention.k.input_quantizer.scale", ".v.input_quantizer.scale")
+        ):
+            torch.testing.assert_close(found[name], wanted[name], rtol=1e-4, atol=0)
+
+
+def tokens_with_loud_padding():
+    x = torch.randn(3, 7, 8)
+    x[~MASK] = functional.one_hot(torch.tensor(0), 8) * 99.0
+    return x, [x[None, row, :length] for row, length in enumerate(LENGTHS)]
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_torchs_encoder(batch_first):
+    x, unpadded = tokens_with_loud_padding()
+    if not batch_first:
+        x, unpadded = x.transpose(0, 1), [each.transpose(0, 1) for each in unpadded]
+    model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=batch_first)
+    assert_padding_is_ignored(model, {"src": x, "src_key_padding_mask": ~MASK}, unpadded)
+
+
+class Tagger(nn.Module):
+    """With tokens that are flattened, and then with channels first."""
+
+    def __init__(self):
+        super().__init__()
+        self.flat, self.pointwise = nn.Linear(8, 8), nn.Conv1d(8, 5, 1)
+
+    def forward(self, x, attention_mask=None):
+        return self.pointwise(self.flat(x.flatten(0, 1)).view_as(x).mT).mT
+
+
+@pytest.mark.parametrize(
+    "mask", [MASK, MASK.float(), MASK.float().log()], ids=["bool", "ones", "additive"]
+)
+def test_other_layouts_and_kinds_of_mask(mask):
+    x, unpadded = tokens_with_loud_padding()
+    assert_padding_is_ignored(Tagger(), (x, mask), unpadded, prepared={"outputs": True})
+
+
+def test_mask_that_the_model_never_sees():
+    x, unpadded = tokens_with_loud_padding()
+    assert_padding_is_ignored(perceptron(), x, unpadded, mask=lambda batch: batch[..., 0] != 99)
+
+
+def test_masks_can_be_turned_off():
+    x, _ = tokens_with_loud_padding()
+    model = calibrate(qdq.prepare(Tagger()), (x, MASK), mask=lambda batch: None)
+    assert model.flat.input_quantizer.scale > 99 / 255
+
+
+def test_users_metric_sees_no_error_at_padding():
+    x, _ = tokens_with_loud_padding()
+    model = quantized(Tagger(), (x, MASK))
+    assert 0 < report(model, (x, MASK), metric=lambda a, b: (a - b).abs().max()).damage < 0.1
+
+
+@pytest.mark.parametrize(
+    ("mask", "error", "message"),
+    [
+        (MASK, TypeError, "mask must be callable"),
+        (lambda batch: batch, ValueError, r"mask must return .* but got \[3, 7, 8\]"),
+    ],
+)
+def test_errors(mask, error, message):
+    with pytest.raises(error, match=message):
+        calibrate(qdq.prepare(perceptron()), torch.ones(3, 7, 8), mask=mask)

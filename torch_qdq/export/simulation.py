@@ -1,0 +1,75 @@
+"""The model that an export is made from and is held against, with its example."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_qdq._compat import tree_map_only
+from torch_qdq.nn import NumericVerify, QuantizedLayer
+from torch_qdq.workflow import model_tree
+from torch_qdq.workflow.batches import as_arguments, cloned
+from torch_qdq.workflow.modes import noting_calls
+from torch_qdq.workflow.outputs import named_outputs
+
+
+@contextlib.contextmanager
+def plain_settings() -> Iterator[None]:
+    """What the caller has set for other work must not end up in a file."""
+    has_other_device = torch.get_default_device().type != "cpu"
+    with (
+        torch.device("cpu") if has_other_device else contextlib.nullcontext(),
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        torch.no_grad(),
+    ):
+        yield
+
+
+class Simulation:
+    """A copy of a prepared model in eval mode, on the CPU, which is where a file is checked."""
+
+    def __init__(self, model: nn.Module, example_args: Any) -> None:
+        arguments = as_arguments(example_args)
+        if arguments is None:
+            raise TypeError(
+                "example_args must be a tensor, a tuple of arguments or a dict of keyword "
+                f"arguments, but got {type(example_args).__name__}"
+            )
+        model = model_tree.unwrapped(model)
+        model_tree.require_quantizers(model_tree.quantized_layers(model))
+        for name, parameter in model.named_parameters():
+            if parameter.is_floating_point() and parameter.dtype != torch.float32:
+                raise TypeError(
+                    f"model must be float32, but {name!r} is {parameter.dtype}; call float()"
+                )
+        self.arguments = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), arguments)
+        self.model = model_tree.copy_of(model).cpu().eval()
+        for check in model_tree.modules_of(self.model, NumericVerify).values():
+            check.quantizer.enabled = False
+
+    def run(self) -> dict[str, Tensor]:
+        """The outputs for the example, by name."""
+        args, kwargs = cloned(self.arguments)
+        return named_outputs(self.model(*args, **kwargs))
+
+    def try_out(self) -> dict[str, Tensor]:
+        """`run`, before any tracing, in which a model's errors would be less clear."""
+        layers = model_tree.modules_of(self.model, QuantizedLayer)
+        called: set[nn.Module] = set()
+        with noting_calls(layers.values(), called):
+            outputs = self.run()
+        if not outputs:
+            raise TypeError(
+                "model must return a tensor, or a tuple, dict or dataclass that holds one"
+            )
+        if uncalled := [repr(name) for name, layer in layers.items() if layer not in called]:
+            warnings.warn(
+                f"These layers were not called: {', '.join(uncalled)}. One whose parent reads its "
+                "weight directly is exported in float.",
+                stacklevel=3,
+            )
+        return outputs

@@ -1,0 +1,1 @@
+"""A model as integers and fixed grids, for no runtime in particular."""

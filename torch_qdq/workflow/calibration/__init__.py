@@ -1,0 +1,1 @@
+"""Finds the ranges of a model's activations from data."""

@@ -1,0 +1,75 @@
+"""Finds the modules, quantized layers and quantizers in a model, and copies it."""
+
+import copy
+from collections.abc import Collection
+from typing import TypeVar
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from torch_qdq._compat import inside_compiled
+from torch_qdq.nn import NumericVerify, QuantizedLayer, Quantizer, Table
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model within torch.compile's and DDP's wrappers, whose names are the original ones."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, but got {type(model).__name__}")
+    if isinstance(model, DistributedDataParallel | nn.DataParallel):
+        return unwrapped(model.module)
+    compiled = inside_compiled(model)
+    return model if compiled is None else unwrapped(compiled)
+
+
+def copy_of(model: M, *, shares_parameters: bool = False) -> M:
+    # weight_norm and pruning keep a computed weight, which deepcopy refuses.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    memo = {
+        id(each): each.detach().clone()
+        for each in attributes
+        if isinstance(each, Tensor) and not each.is_leaf
+    }
+    if shares_parameters:
+        memo |= {id(each): each for each in model.parameters()}
+    return copy.deepcopy(model, memo)
+
+
+def modules_of(model: nn.Module, kind: type[M]) -> dict[str, M]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, kind)}
+
+
+def names_by_module(model: nn.Module) -> dict[nn.Module, list[str]]:
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        names.setdefault(module, []).append(name)
+    return names
+
+
+def quantized_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Prepared layers, tables, and the quantizers that stand by themselves."""
+    layers: dict[str, nn.Module] = {}
+    owned: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        if isinstance(module, QuantizedLayer | Table | NumericVerify):
+            owned.update(quantizers_of(module).values())
+        if isinstance(module, QuantizedLayer | Table | Quantizer) and module not in owned:
+            layers[name] = module
+    return layers
+
+
+def quantizers_of(layer: nn.Module) -> dict[str, Quantizer]:
+    """By the tensor that each works on: "input", "weight" or "output"."""
+    if isinstance(layer, Quantizer):
+        return {"input": layer}
+    return {
+        name.removesuffix("_quantizer"): child
+        for name, child in layer.named_children()
+        if isinstance(child, Quantizer)
+    }
+
+
+def require_quantizers(found: Collection[object]) -> None:
+    if not found:
+        raise ValueError("model has no quantizers; pass the one that torch_qdq.prepare returned")

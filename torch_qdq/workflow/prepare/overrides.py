@@ -1,0 +1,40 @@
+"""What `prepare`'s overrides do to the settings of a layer."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+from torch_qdq.workflow.prepare.settings import Settings, checked_options
+
+Overrides = Mapping[str, Mapping[str, Any] | int | None]
+Change = dict[str, Any] | int  # Options of `Settings`, or a bit width.
+
+_FLOAT = {"weights": None, "activations": None, "tables": False}
+
+
+def checked_change(pattern: str, value: object) -> Change:
+    where = f" in overrides[{pattern!r}]"
+    if value is None:
+        return _FLOAT
+    if isinstance(value, Mapping):
+        return checked_options(dict(value), where)
+    if not isinstance(value, Integral):
+        raise TypeError(
+            f"the value{where} must be None, a bit width or a dict such as "
+            f"{{'weights': 4}}, but got {value!r}"
+        )
+    return checked_options({"weights": value}, where)["weights"].num_bits
+
+
+def overridden(defaults: Settings, changes: Iterable[Change]) -> Settings:
+    """A width changes only the widths. If the layer was all float, it is first as it last was."""
+    settings = last_quantized = defaults
+    for change in changes:
+        if isinstance(change, int):
+            specs = {name: getattr(last_quantized, name) for name in ("weights", "activations")}
+            change = {name: spec and replace(spec, num_bits=change) for name, spec in specs.items()}
+        settings = replace(settings, **change)
+        if settings.weights or settings.activations:
+            last_quantized = settings
+    return settings

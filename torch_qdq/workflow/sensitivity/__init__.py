@@ -1,0 +1,1 @@
+"""Measures what quantizing each layer does to a model's output."""
