@@ -8,8 +8,8 @@ NATIVE_SOURCES := $(shell find torch_qdq/csrc -type f)
 TORCH_READY := $(VENV)/torch-$(TORCH).ready
 BUILT := $(VENV)/built
 
-IN_VENV := build demo test test-peers test-sanitized test-emulated test-exhaustive bench \
-	bench-models lint format
+IN_VENV := build demo test test-quick test-oldest test-peers test-sanitized test-emulated \
+	test-exhaustive bench bench-models lint format
 
 .PHONY: $(IN_VENV) venv gpu-check clean
 
@@ -25,6 +25,13 @@ demo: build
 
 test: build
 	$(VENV)/bin/python -m pytest $(ARGS)
+
+test-quick: build
+	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest --quick --numprocesses 2 $(ARGS)
+
+test-oldest: build $(VENV)/oldest
+	PYTHONPATH=$(VENV)/oldest $(VENV)/bin/python -m pytest tests/export \
+		tests/integration/test_onnx_ops.py tests/workflow/sensitivity $(ARGS)
 
 test-peers: build $(VENV)/peers
 	$(VENV)/bin/python -m pytest --peers -m peers $(ARGS)
@@ -73,6 +80,12 @@ $(VENV)/peers: pyproject.toml | $(BUILT)
 	$(PIP_INSTALL) --no-build-isolation --editable ".[peers]"
 	touch $(BUILT)
 	touch $@
+
+# The onnx and plot extras at their lower bounds, in a folder that hides the newer ones.
+$(VENV)/oldest: pyproject.toml | $(BUILT)
+	rm -rf $@
+	$(PIP_INSTALL) --no-deps --target $@ \
+		$$(sed -nE '/^(onnx|plot) = /{s/.* = //; s/[][",]//g; s/>=/==/g; p}' pyproject.toml)
 
 # Missing or newer if something else has removed or replaced the build.
 torch_qdq/_built_for.txt:
