@@ -30,9 +30,6 @@ SANITIZER_FLAGS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", 
 
 NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false"]
 
-# For a build with no GPU in sight. Newer cards compile the PTX when they first load it.
-DEFAULT_ARCHITECTURES = "8.0+PTX"
-
 
 class NoCudaError(Exception):
     """Says why the CUDA kernels cannot be built."""
@@ -71,6 +68,23 @@ def choose_cuda(torch_cuda: str | None) -> tuple[str | None, str]:
         return None, str(reason)
 
 
+def default_architectures(toolkit: str, torch_flags: str) -> str:
+    """For a build with no GPU in sight: enough to run on every card that torch runs on.
+
+    Each architecture is compiled separately, so there are at most two. The oldest reaches all
+    later cards through its PTX, which the driver compiles on first use. 8.0 spares Ampere and
+    Ada cards that wait.
+    """
+    command = [f"{toolkit}/bin/nvcc", "--list-gpu-arch"]
+    nvcc_flags = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    of_nvcc, of_torch = (
+        {int(number) for number in re.findall(r"_(\d+)", flags)}
+        for flags in (nvcc_flags, torch_flags)
+    )
+    oldest = min(of_nvcc & of_torch or of_nvcc)
+    return ";".join(f"{each // 10}.{each % 10}+PTX" for each in sorted({oldest, max(oldest, 80)}))
+
+
 def find_torch() -> bool:
     if importlib.util.find_spec("torch") is None:
         # pip's build isolation hides the user's packages, but still runs their interpreter.
@@ -89,7 +103,9 @@ def extension_arguments() -> dict[str, object]:
     if toolkit:
         os.environ["CUDA_HOME"] = toolkit  # Read when cpp_extension is imported.
         if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
-            os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_ARCHITECTURES
+            # Without a GPU, torch 2.11's torch.cuda.get_arch_list() is empty.
+            torch_flags = torch._C._cuda_getArchFlags() or ""
+            os.environ["TORCH_CUDA_ARCH_LIST"] = default_architectures(toolkit, torch_flags)
         architectures = os.environ.get("TORCH_CUDA_ARCH_LIST") or "the visible GPUs"
         summary = f"CPU kernels, and CUDA kernels for {architectures}"
 

@@ -13,8 +13,7 @@ struct Parcel {
   uint8_t bytes[4000];
 };
 
-__global__ void upload_kernel(
-    uint8_t* to, int count, const __grid_constant__ Parcel parcel) {
+__global__ void upload_kernel(uint8_t* to, int count, const Parcel parcel) {
   const int64_t index = thread_index();
   if (index < count) {
     to[index] = parcel.bytes[index];

@@ -9,7 +9,6 @@
 #include "fibers.h"
 
 #define __global__
-#define __grid_constant__
 #define __launch_bounds__(...)
 #define __shared__ static // Blocks run one at a time.
 
