@@ -1,11 +1,25 @@
 // Table lookup. Isa::ByteTable(entries).look_up(from, to) does kWidth bytes.
 #pragma once
 
+#include <utility>
+
 #include "core/formulas/table.h"
 #include "cpu/simd/walk.h"
 
 namespace qdq::cpu {
 namespace {
+
+// Takes the lanes whose index has kBit from `high`, and the others from `low`.
+template <int kBit, class V, int... kLane>
+QDQ_INLINE V blend(V low, V high, std::integer_sequence<int, kLane...>) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(
+      low, high, (kLane & kBit ? kLane + kLanes<V> : kLane)...);
+#else // GCC 11 has only this form, which Clang lacks.
+  return __builtin_shuffle(
+      low, high, V{(kLane & kBit ? kLane + kLanes<V> : kLane)...});
+#endif
+}
 
 // Two neighbouring entries in each lane. Broadcasting each pair from memory and
 // blending beats both the gather instruction and inserting lane by lane.
@@ -20,11 +34,8 @@ QDQ_INLINE V gather_pairs(const int16_t* table, const Codes& codes) {
     constexpr int kHalf = kCount / 2;
     const V low = gather_pairs<V, kFirst, kHalf>(table, codes);
     const V high = gather_pairs<V, kFirst + kHalf, kHalf>(table, codes);
-    return [&]<int... kLane>(std::integer_sequence<int, kLane...>)
-               QDQ_INLINE_LAMBDA {
-                 return __builtin_shufflevector(
-                     low, high, (kLane & kHalf ? kLane + kLanes<V> : kLane)...);
-               }(std::make_integer_sequence<int, kLanes<V>>{});
+    return blend<kHalf>(
+        low, high, std::make_integer_sequence<int, kLanes<V>>{});
   }
 }
 
