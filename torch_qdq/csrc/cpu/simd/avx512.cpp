@@ -70,8 +70,10 @@ struct Avx512 : X86 {
 };
 
 // A permute reads 128 entries, and the byte's top bit chooses between two.
-__attribute__((target("avx512f,avx512bw,avx512vbmi"))) void permute_bytes(
-    const TableOperands& operands, int64_t begin, int64_t end) {
+// Clang replaces the file's target with this one, so it repeats those features.
+__attribute__((
+    target("avx512f,avx512bw,avx512dq,avx512vl,f16c,avx512vbmi"))) void
+permute_bytes(const TableOperands& operands, int64_t begin, int64_t end) {
   const auto* input = static_cast<const uint8_t*>(operands.input);
   const auto* table = static_cast<const uint8_t*>(operands.table);
   auto* output = static_cast<uint8_t*>(operands.output);
