@@ -93,7 +93,7 @@ int main() {
       run<float, float>(
           Summing{{{}, codes, even, false}}, layout, misalignment);
       run<double, int8_t>(
-          Quantize{{{}, codes, Mode::Scaled, Span::Full}, even, 0}, layout,
+          Quantize{{}, {codes, Mode::Scaled, Span::Full}, even, 0}, layout,
           misalignment);
     }
     for (const int64_t count : {1, 20001}) {

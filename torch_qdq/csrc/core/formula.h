@@ -7,6 +7,9 @@
 //
 // V is a scalar or a vector of the signature's Carrier. Every operator in a
 // formula is one IEEE operation, and their order is part of the result.
+//
+// A formula is a kernel argument, so it adds no members to a base that has
+// some.
 #pragma once
 
 #include "core/operands.h"

@@ -13,21 +13,21 @@ class Columns {
   QDQ_DEVICE Columns(const ColumnPlan& plan, int64_t thread) : plan_(plan) {
     const int64_t row_team = thread / plan.packs;
     const int64_t position = (thread - row_team * plan.packs) * kPackSize;
-    band_ = row_team / plan.slices;
-    const int64_t slice = row_team - band_ * plan.slices;
+    band_ = row_team / plan.common.slices;
+    const int64_t slice = row_team - band_ * plan.common.slices;
     const int64_t folded_row = position / plan.width;
     const int64_t row_size = plan.width * plan.fold;
-    const Interval rows = plan.rows_of(band_);
+    const Interval rows = plan.common.rows_of(band_);
     column_ = position - folded_row * plan.width;
     part_ = slice * plan.fold + folded_row;
     lanes_ = int(at_most<int64_t>(row_size - position, kPackSize));
     begin = rows.begin * plan.width + slice * row_size + position;
     end = rows.end * plan.width;
-    stride = plan.slices * row_size;
+    stride = plan.common.slices * row_size;
   }
 
   QDQ_DEVICE bool is_spare() const {
-    return band_ >= plan_.bands;
+    return band_ >= plan_.common.bands;
   }
 
   // Calls visit(lane, group, part) for each lane that has a column.
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) column_kernel(
   }
 
   typename J::Group groups[J::kPackSize] = {};
-  if (F::kObservesRange && plan.observes) {
+  if (F::kObservesRange && plan.common.observes) {
     V lo[J::kPackSize] = {};
     V hi[J::kPackSize] = {};
     for_each_row(job, columns, [&](const auto& loaded, Place) {
@@ -105,10 +105,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1) column_kernel(
         observe(loaded.x(lane), lo[lane], hi[lane]);
       }
     });
-    if (plan.results) {
+    if (plan.common.results) {
       return columns.for_each_lane([&](int lane, int64_t group, int64_t part) {
-        plan.results[2 * part * plan.groups + group] = lo[lane];
-        plan.results[(2 * part + 1) * plan.groups + group] = hi[lane];
+        plan.common.results[2 * part * plan.common.groups + group] = lo[lane];
+        plan.common.results[(2 * part + 1) * plan.common.groups + group] =
+            hi[lane];
       });
     }
     columns.for_each_lane([&](int lane, int64_t, int64_t) {
@@ -126,7 +127,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) column_kernel(
   });
   if constexpr (F::kSums) {
     columns.for_each_lane([&](int lane, int64_t group, int64_t part) {
-      plan.results[part * plan.groups + group] = sums[lane];
+      plan.common.results[part * plan.common.groups + group] = sums[lane];
     });
   }
 }

@@ -14,7 +14,9 @@ struct KernelsOf {
       const Operands& operands,
       const RunPlan& plan,
       Stream& stream) {
-    start(run_kernel<F, S>, plan.grid, stream, std::get<F>(op), operands, plan);
+    start(
+        run_kernel<F, S>, plan.common.grid, stream, std::get<F>(op), operands,
+        plan);
   }
 
   static void columns(
@@ -23,8 +25,8 @@ struct KernelsOf {
       const ColumnPlan& plan,
       Stream& stream) {
     start(
-        column_kernel<F, S>, plan.grid, stream, std::get<F>(op), operands,
-        plan);
+        column_kernel<F, S>, plan.common.grid, stream, std::get<F>(op),
+        operands, plan);
   }
 
   static Kernels get() {

@@ -20,19 +20,20 @@ void launch_with(
     Stream& stream) {
   const Reduction reduction = kernels.reduction;
   auto plan = make_plan(operands.layout, kernels.pack_size, reduction);
-  plan.observes = reduction == Reduction::Range;
-  if (reduction == Reduction::None || plan.parts == 1) {
-    plan.results = operands.sums;
+  plan.common.observes = reduction == Reduction::Range;
+  if (reduction == Reduction::None || plan.common.parts == 1) {
+    plan.common.results = operands.sums;
     return kernel(op, operands, plan, stream);
   }
 
-  plan.results =
-      stream.scratch(plan.parts * plan.groups * (plan.observes ? 2 : 1));
+  plan.common.results = stream.scratch(
+      plan.common.parts * plan.common.groups * (plan.common.observes ? 2 : 1));
   kernel(op, operands, plan, stream);
-  const double* merged = merge_parts(plan, reduction, operands.sums, stream);
-  if (plan.observes) {
+  const double* merged =
+      merge_parts(plan.common, reduction, operands.sums, stream);
+  if (plan.common.observes) {
     operands.first = per_group(merged);
-    operands.second = per_group(merged + plan.groups);
+    operands.second = per_group(merged + plan.common.groups);
     plan = make_plan(operands.layout, kernels.pack_size, Reduction::None);
     kernel(op, operands, plan, stream);
   }

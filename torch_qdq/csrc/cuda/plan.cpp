@@ -68,7 +68,7 @@ RunPlan plan_runs(const Layout& layout, int pack_size, Reduction reduction) {
   plan.chunks = ceil_div(packs, team * in_flight);
   plan.visits = layout.repeats * plan.chunks;
 
-  const int64_t threads = plan.bands * team;
+  const int64_t threads = plan.common.bands * team;
   int64_t slices = ceil_div(kRunThreads, threads);
   if (reduction != Reduction::None) {
     const bool is_whole =
@@ -76,32 +76,35 @@ RunPlan plan_runs(const Layout& layout, int pack_size, Reduction reduction) {
     slices = is_whole ? 1 : ceil_div(kReducingThreads, threads);
   }
   plan.visits_per_slice = ceil_div(plan.visits, slices);
-  plan.parts = plan.slices = ceil_div(plan.visits, plan.visits_per_slice);
-  plan.grid = Grid::covering(
-      threads * plan.slices, team > kWarpThreads ? int(team) : kBlockThreads);
+  plan.common.parts = plan.common.slices =
+      ceil_div(plan.visits, plan.visits_per_slice);
+  plan.common.grid = Grid::covering(
+      threads * plan.common.slices,
+      team > kWarpThreads ? int(team) : kBlockThreads);
   return plan;
 }
 
 ColumnPlan plan_columns(
     const Layout& layout, int pack_size, Reduction reduction) {
   ColumnPlan plan{bands_of(layout), layout.width, 1, 0};
-  const int64_t threads = plan.bands * ceil_div(layout.width, pack_size);
+  const int64_t threads = plan.common.bands * ceil_div(layout.width, pack_size);
   const bool reduces = reduction != Reduction::None;
   const bool is_whole =
-      reduces && (threads >= kEnoughThreads || plan.band <= kFewRows);
+      reduces && (threads >= kEnoughThreads || plan.common.band <= kFewRows);
 
   const int64_t fold = pack_size / std::gcd<int64_t>(layout.width, pack_size);
-  if (!is_whole && plan.band >= fold * kLeastRows) {
+  if (!is_whole && plan.common.band >= fold * kLeastRows) {
     plan.fold = fold;
   }
   plan.packs = ceil_div(layout.width * plan.fold, pack_size);
   const int64_t wanted = reduces ? kReducingThreads : kColumnThreads;
   const int64_t slices = std::min(
-      ceil_div(wanted, plan.bands * plan.packs),
-      plan.band / plan.fold / kLeastRows);
-  plan.slices = is_whole ? 1 : std::max<int64_t>(slices, 1);
-  plan.parts = plan.slices * plan.fold;
-  plan.grid = Grid::covering(plan.bands * plan.slices * plan.packs);
+      ceil_div(wanted, plan.common.bands * plan.packs),
+      plan.common.band / plan.fold / kLeastRows);
+  plan.common.slices = is_whole ? 1 : std::max<int64_t>(slices, 1);
+  plan.common.parts = plan.common.slices * plan.fold;
+  plan.common.grid =
+      Grid::covering(plan.common.bands * plan.common.slices * plan.packs);
   return plan;
 }
 

@@ -23,7 +23,8 @@ struct Interval {
   int64_t end;
 };
 
-// What the two kernels' plans have in common.
+// What the two kernels' plans have in common. It is a member of each and not a
+// base, for the reason given at start() in platform.cuh.
 struct Plan {
   Grid grid;
   int64_t bands;
@@ -51,7 +52,8 @@ struct Plan {
 
 // A *team* of threads takes one slice of a group. In each *visit* it moves one
 // chunk of one repeat of the run.
-struct RunPlan : Plan {
+struct RunPlan {
+  Plan common;
   int team_shift; // A team is 2^shift threads: part of a warp, or the block.
   int64_t repeat_stride;
   int64_t chunks;
@@ -60,7 +62,8 @@ struct RunPlan : Plan {
 };
 
 // A thread keeps one pack of columns, and takes every slices-th row of a band.
-struct ColumnPlan : Plan {
+struct ColumnPlan {
+  Plan common;
   int64_t width;
   int64_t fold; // Rows seen as one, to make a whole number of packs.
   int64_t packs; // In a folded row.

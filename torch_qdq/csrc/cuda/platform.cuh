@@ -47,12 +47,19 @@ QDQ_DEVICE void store_whole(T* to, T value) {
   __stwb(reinterpret_cast<Access<T>*>(to), reinterpret<Access<T>>(value));
 }
 
+// nvcc lays out each argument twice, for the host compiler and for the GPU, and
+// never compares the two. They can disagree on whether a member goes in a
+// base's tail padding, as with GCC 11. In a standard-layout type, one class of
+// each hierarchy has all the members, so the question does not arise.
 template <class... Parameters, class... Arguments>
 void start(
     void (*kernel)(Parameters...),
     Grid grid,
     Stream& stream,
     const Arguments&... arguments) {
+  static_assert(
+      (std::is_standard_layout_v<Parameters> && ...),
+      "A kernel argument must not add members to a base that has some");
   const auto handle = static_cast<cudaStream_t>(stream.handle());
   kernel<<<grid.blocks, grid.threads, 0, handle>>>(arguments...);
   stream.check_launch();

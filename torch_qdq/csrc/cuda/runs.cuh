@@ -33,7 +33,7 @@ template <int kPackSize, int kInFlight>
 class Visits {
  public:
   QDQ_DEVICE Visits(const RunPlan& plan, int64_t band, int64_t slice, int rank)
-      : plan_(plan), run_(plan.rows_of(band)), rank_(rank) {
+      : plan_(plan), run_(plan.common.rows_of(band)), rank_(rank) {
     const int64_t first = slice * plan.visits_per_slice;
     left_ = at_most(plan.visits_per_slice, plan.visits - first);
     const int64_t repeat = first < plan.chunks ? 0 : first / plan.chunks;
@@ -105,10 +105,11 @@ __global__ void __launch_bounds__(kMostRunThreads<F>, (kResidentBlocks<F, S>))
   const int team = 1 << plan.team_shift;
   const int rank = threadIdx.x & (team - 1);
   const int64_t team_index = thread_index() >> plan.team_shift;
-  const int64_t slice = team_index < plan.bands ? 0 : team_index / plan.bands;
-  const int64_t band = team_index - slice * plan.bands;
+  const int64_t slice =
+      team_index < plan.common.bands ? 0 : team_index / plan.common.bands;
+  const int64_t band = team_index - slice * plan.common.bands;
   // Spare teams in the last block have no visits, but must join the shuffles.
-  const bool leads = rank == 0 && slice < plan.slices;
+  const bool leads = rank == 0 && slice < plan.common.slices;
 
   Visits<J::kPackSize, J::kInFlight> visits(plan, band, slice, rank);
   typename J::Loaded loaded[J::kInFlight] = {};
@@ -123,7 +124,7 @@ __global__ void __launch_bounds__(kMostRunThreads<F>, (kResidentBlocks<F, S>))
   read(visits); // First, so that it overlaps the reading of parameters.
 
   typename J::Group group[1];
-  if (F::kObservesRange && plan.observes) {
+  if (F::kObservesRange && plan.common.observes) {
     V lo = 0;
     V hi = 0;
     for (auto ahead = visits; ahead.left() > 0; ahead.advance(), read(ahead)) {
@@ -134,10 +135,10 @@ __global__ void __launch_bounds__(kMostRunThreads<F>, (kResidentBlocks<F, S>))
     }
     lo = merge_team(lo, team, Lower{});
     hi = merge_team(hi, team, Higher{});
-    if (plan.results) {
+    if (plan.common.results) {
       if (leads) {
-        plan.results[2 * slice * plan.groups + band] = lo;
-        plan.results[(2 * slice + 1) * plan.groups + band] = hi;
+        plan.common.results[2 * slice * plan.common.groups + band] = lo;
+        plan.common.results[(2 * slice + 1) * plan.common.groups + band] = hi;
       }
       return;
     }
@@ -159,7 +160,7 @@ __global__ void __launch_bounds__(kMostRunThreads<F>, (kResidentBlocks<F, S>))
   if constexpr (F::kSums) {
     const double total = merge_team(sum[0], team, Plus{});
     if (leads) {
-      plan.results[slice * plan.groups + band] = total;
+      plan.common.results[slice * plan.common.groups + band] = total;
     }
   }
 }

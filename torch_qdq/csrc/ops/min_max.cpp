@@ -4,22 +4,22 @@
 namespace qdq {
 namespace {
 
-MinMaxFormula min_max_formula(
+MinMaxGrid min_max_grid(
     c10::ScalarType code_dtype,
     std::string_view mode,
     std::optional<bool> narrow_range) {
-  MinMaxFormula formula;
-  formula.codes = codes_of(code_dtype);
-  formula.mode = parse_choice<Mode>(
+  MinMaxGrid grid;
+  grid.codes = codes_of(code_dtype);
+  grid.mode = parse_choice<Mode>(
       "mode", mode,
       {{"MIN_COMBINED", Mode::MinCombined},
        {"MIN_FIRST", Mode::MinFirst},
        {"SCALED", Mode::Scaled}});
-  formula.span = Span::Symmetric;
+  grid.span = Span::Symmetric;
   if (narrow_range) {
-    formula.span = *narrow_range ? Span::Narrow : Span::Full;
+    grid.span = *narrow_range ? Span::Narrow : Span::Full;
   }
-  return formula;
+  return grid;
 }
 
 at::Tensor dequantize(
@@ -33,7 +33,7 @@ at::Tensor dequantize(
   check_input(input, kCodes);
   check_dtype("dtype", dtype, kFloats);
   const Dequantize formula{
-      min_max_formula(input.scalar_type(), mode, narrow_range)};
+      {}, min_max_grid(input.scalar_type(), mode, narrow_range)};
 
   Call call(input, axis);
   call.set_range(
@@ -56,11 +56,12 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> quantize(
   check_input(input, kFloats);
   check_dtype("dtype", dtype, kCodes);
   const Quantize formula{
-      min_max_formula(dtype, mode, narrow_range),
+      {},
+      min_max_grid(dtype, mode, narrow_range),
       parse_choice("round_mode", round_mode, {kHalfAwayFromZero, kHalfToEven}),
       static_cast<float>(ensure_minimum_range)};
   TORCH_CHECK_VALUE(
-      formula.mode == Mode::Scaled ||
+      formula.grid.mode == Mode::Scaled ||
           formula.rounding == Rounding::HalfAwayFromZero,
       "round_mode must be 'HALF_AWAY_FROM_ZERO' for mode '", mode,
       "', but got '", round_mode, "'");

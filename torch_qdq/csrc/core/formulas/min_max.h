@@ -16,7 +16,7 @@ QDQ_INLINE V scale_reaching(V code, V bound) {
   return code * bound > V{} ? code / bound : largest<V>();
 }
 
-struct MinMaxFormula : Formula {
+struct MinMaxGrid {
   CodeRange codes;
   Mode mode;
   Span span;
@@ -30,9 +30,10 @@ struct MinMaxFormula : Formula {
   }
 };
 
-struct Quantize : MinMaxFormula {
+struct Quantize : Formula {
   static constexpr bool kReportsRange = true;
 
+  MinMaxGrid grid;
   Rounding rounding;
   float minimum_range;
 
@@ -44,46 +45,46 @@ struct Quantize : MinMaxFormula {
   template <class T, class V>
   QDQ_INLINE Group<V> derive(V lo, V hi) const {
     const V reach = at_least(magnitude(lo), magnitude(hi));
-    bool narrow = span == Span::Narrow;
-    if (mode == Mode::Scaled && span == Span::Symmetric) {
+    bool narrow = grid.span == Span::Narrow;
+    if (grid.mode == Mode::Scaled && grid.span == Span::Symmetric) {
       hi = reach;
-      lo = is_signed() ? -reach : V{};
-      narrow = is_signed();
+      lo = grid.is_signed() ? -reach : V{};
+      narrow = grid.is_signed();
     }
     lo = lo < V{} ? lo : V{};
     hi = at_least(hi, lo + at_least(reach, splat<V>(1)) * minimum_range);
     hi = hi > V{} ? hi : V{};
 
-    if (mode == Mode::Scaled) {
-      const V qmin = splat<V>(codes.min + narrow);
-      const V qmax = splat<V>(codes.max);
+    if (grid.mode == Mode::Scaled) {
+      const V qmin = splat<V>(grid.codes.min + narrow);
+      const V qmax = splat<V>(grid.codes.max);
       V scale = at_most(scale_reaching(qmin, lo), scale_reaching(qmax, hi));
       scale = at_most(scale, largest<V>());
       lo = qmin / scale;
       lo = magnitude(lo) < smallest_normal<V>() ? V{} : lo;
       return {lo, qmax / scale, scale, V{}, qmax};
     }
-    V scale = cast<float>(intervals() / cast<double>(hi - lo));
+    V scale = cast<float>(grid.intervals() / cast<double>(hi - lo));
     scale = is_finite(scale) ? scale : V{}; // Zero makes every code the lowest.
-    const V offset = round_away(lo * scale) - splat<V>(codes.min);
+    const V offset = round_away(lo * scale) - splat<V>(grid.codes.min);
     // MIN_FIRST stops at the last float32 below 2^31.
-    const int64_t top = mode == Mode::MinFirst ? 2147483520 : INT32_MAX;
-    return {lo, hi, scale, offset, splat<V>(at_most(codes.max, top))};
+    const int64_t top = grid.mode == Mode::MinFirst ? 2147483520 : INT32_MAX;
+    return {lo, hi, scale, offset, splat<V>(at_most(grid.codes.max, top))};
   }
 
   template <class T, class V>
   QDQ_INLINE V apply(const Group<V>& group, V x) const {
-    const V qmin = splat<V>(codes.min);
+    const V qmin = splat<V>(grid.codes.min);
     x = is_number(x) ? x : V{};
     V code;
-    if (mode == Mode::MinFirst) {
+    if (grid.mode == Mode::MinFirst) {
       code = round_away(x * group.scale) - group.offset;
-    } else if (mode == Mode::Scaled) {
+    } else if (grid.mode == Mode::Scaled) {
       code = round_as(rounding, clamp(x, group.lo, group.hi) * group.scale);
     } else {
       const V steps = (clamp(x, group.lo, group.hi) - group.lo) * group.scale;
-      code = is_signed() ? round_away(steps + qmin)
-                         : round_as(Rounding::HalfUp, steps);
+      code = grid.is_signed() ? round_away(steps + qmin)
+                              : round_as(Rounding::HalfUp, steps);
     }
     code = qmin < code ? code : qmin; // Also for the NaN of inf * 0.
     return at_most(code, group.top_code);
@@ -99,7 +100,9 @@ struct Quantize : MinMaxFormula {
   }
 };
 
-struct Dequantize : MinMaxFormula {
+struct Dequantize : Formula {
+  MinMaxGrid grid;
+
   // All three modes are (code + shift) * step + base. A shift of 0.0 and a base
   // of -0.0 change no bit.
   template <class V>
@@ -109,21 +112,22 @@ struct Dequantize : MinMaxFormula {
 
   template <class T, class V>
   QDQ_INLINE Group<V> derive(V lo, V hi) const {
-    const V qmin = splat<V>(codes.min);
-    const V qmax = splat<V>(codes.max);
-    if (mode == Mode::MinCombined) {
-      return {splat<V>(-codes.min), (hi - lo) / (qmax - qmin), lo};
+    const V qmin = splat<V>(grid.codes.min);
+    const V qmax = splat<V>(grid.codes.max);
+    if (grid.mode == Mode::MinCombined) {
+      return {splat<V>(-grid.codes.min), (hi - lo) / (qmax - qmin), lo};
     }
-    if (mode == Mode::MinFirst) {
-      const V step = cast<float>(cast<double>(hi - lo) / intervals());
+    if (grid.mode == Mode::MinFirst) {
+      const V step = cast<float>(cast<double>(hi - lo) / grid.intervals());
       const V start = step == V{} ? lo : round_away(lo / step) * step;
       return {V{}, step, start - qmin * step};
     }
     V step = hi / qmax;
-    if (span == Span::Symmetric) {
+    if (grid.span == Span::Symmetric) {
       step = at_least(magnitude(lo), magnitude(hi)) / qmax;
-    } else if (is_signed()) {
-      step = at_least(lo / splat<V>(codes.min + (span == Span::Narrow)), step);
+    } else if (grid.is_signed()) {
+      step = at_least(
+          lo / splat<V>(grid.codes.min + (grid.span == Span::Narrow)), step);
     }
     return {V{}, step, splat<V>(-0.0)};
   }
