@@ -112,23 +112,23 @@ def test_error_messages():
     assert_expected_inline(
         "\n".join(messages),
         """\
-ValueError: Invalid range: input_min 1 > input_max 0
-ValueError: Invalid range: input_min 2 > input_max 1
-ValueError: Invalid range: input_min 1.0000001 > input_max 1
+ValueError: Invalid range: input_min 1 > input_max 0. With range_given=False the range is observed instead
+ValueError: Invalid range: input_min 2 > input_max 1. With range_given=False the range is observed instead
+ValueError: Invalid range: input_min 1.0000001 > input_max 1. With range_given=False the range is observed instead
 ValueError: Invalid range: min_range 1 > max_range 0
 ValueError: Invalid range: min_range 1 > max_range 0
-ValueError: Invalid range: input_min 1 > input_max 0
-ValueError: Invalid range: input_min must be finite in float32, but got nan
-ValueError: Invalid range: input_max must be finite in float32, but got inf
-ValueError: Invalid range: input_max must be finite in float32, but got inf
+ValueError: Invalid range: input_min 1 > input_max 0. With range_given=False the range is observed instead
+ValueError: Invalid range: input_min must be finite in float32, but got nan. With range_given=False the range is observed instead
+ValueError: Invalid range: input_max must be finite in float32, but got inf. With range_given=False the range is observed instead
+ValueError: Invalid range: input_max must be finite in float32, but got inf. With range_given=False the range is observed instead
 ValueError: Invalid range: min_range must be finite in float32, but got -inf
 ValueError: Invalid range: max_range must be finite in float32, but got nan
-ValueError: a given range needs both input_min and input_max, but input_max is None
-ValueError: a given range needs both input_min and input_max, but input_min is None
-ValueError: num_bits must be in 1..61 for signed input, but got 0
-ValueError: num_bits must be in 1..61 for signed input, but got 62
-ValueError: num_bits must be in 1..62 for unsigned input, but got 63
-ValueError: num_bits must be in 1..61 for signed input, but got -1
+ValueError: a given range needs both input_min and input_max, but input_max is None. With range_given=False the range is observed instead
+ValueError: a given range needs both input_min and input_max, but input_min is None. With range_given=False the range is observed instead
+ValueError: num_bits must be in 1..61 when signed_input is True, but got 0
+ValueError: num_bits must be in 1..61 when signed_input is True, but got 62
+ValueError: num_bits must be in 1..62 when signed_input is False, but got 63
+ValueError: num_bits must be in 1..61 when signed_input is True, but got -1
 ValueError: num_bits must be 0-d, but got shape [1]
 ValueError: round_mode must be 'HALF_TO_EVEN' or 'HALF_UP', but got 'HALF_AWAY_FROM_ZERO'
 ValueError: round_mode must be 'HALF_AWAY_FROM_ZERO' for mode 'MIN_COMBINED', but got 'HALF_TO_EVEN'
@@ -144,26 +144,26 @@ ValueError: axis must be None for a 0-d input, but got 0
 ValueError: block_size needs an axis to cut into blocks, but axis is None
 ValueError: block_size must be positive, but got 0
 ValueError: scale must be a single value when axis is None, but got shape [3]
-ValueError: scale must be 0-d or have shape [2], a value per index along axis 0 of [2, 3], but got shape [3]
-ValueError: scale must be 0-d or have shape [2], a value per index along axis 0 of [2, 3], but got shape [2, 1]
-ValueError: scale must be 0-d or have shape [2, 2], a value per block of 2 along axis 1 of [2, 3], but got shape [2]
-ValueError: zero_point must be 0-d or have shape [3], a value per index along axis 1 of [2, 3], but got shape [1]
+ValueError: scale must be 0-d or have shape [2], a value per index along axis 0 of an input of shape [2, 3], but got shape [3]
+ValueError: scale must be 0-d or have shape [2], a value per index along axis 0 of an input of shape [2, 3], but got shape [2, 1]. A value per block needs block_size
+ValueError: scale must be 0-d or have shape [2, 2], a value per block of block_size 2 along axis 1 of an input of shape [2, 3], but got shape [2]
+ValueError: zero_point must be 0-d or have shape [3], a value per index along axis 1 of an input of shape [2, 3], but got shape [1]
 ValueError: scale must be positive and finite in float32, but got 0
 ValueError: scale must be positive and finite in float32, but got 0
 ValueError: scale must be positive and finite in float32, but got -1
 ValueError: scale must be positive and finite in float32, but got nan
 ValueError: scale must be positive and finite in float32, but got inf
 ValueError: scale must be positive and finite in float32, but got 0
-ValueError: zero_point must be within the codes -128..127, but got 128
-ValueError: zero_point must be within the codes -128..127, but got 100000
-ValueError: zero_point must be within the codes 1..127, but got 0
-ValueError: zero_point must be within the codes -8..7, but got 8
-ValueError: zero_point must be within the codes -2147483648..2147483647, but got 2147483648
-ValueError: zero_point must be within the codes 0..255, but got -1
+ValueError: zero_point must be within the codes -128..127 set by dtype, quant_min and quant_max, but got 128
+ValueError: zero_point must be within the codes -128..127 set by dtype, quant_min and quant_max, but got 100000
+ValueError: zero_point must be within the codes 1..127 set by dtype, quant_min and quant_max, but got 0
+ValueError: zero_point must be within the codes -8..7 set by quant_min and quant_max, but got 8
+ValueError: zero_point must be within the codes -2147483648..2147483647 set by the input's dtype, but got 2147483648
+ValueError: zero_point must be within the codes 0..255 set by the input's dtype, but got -1
 ValueError: zero_point must fit in int64, but got 1180591620717411303424
 ValueError: zero_point must fit in int64, but got 18446744073709551615
-ValueError: quant_min must be within uint8's 0..255, but got -1
-ValueError: quant_max must be within int32's -2147483648..2147483647, but got 2147483648
+ValueError: quant_min must be within 0..255, the range of dtype uint8, but got -1
+ValueError: quant_max must be within -2147483648..2147483647, the range of dtype int32, but got 2147483648
 ValueError: quant_min must not exceed quant_max, but got 5 > 4
 ValueError: table must have shape [256] for int8 input, but got [255]
 ValueError: table must have shape [513] for int16 input, but got [256]
@@ -204,7 +204,7 @@ TypeError: scale must be float16, bfloat16, float32, float64, uint8, int8, uint1
 TypeError: zero_point must be a tensor, a number, or a list or array of integers, but got 0.5
 TypeError: zero_point must be uint8, int8, uint16, int16, int32 or int64, but got float32
 TypeError: reference must be float16, bfloat16, float32 or float64, but got int8
-TypeError: table must be int8, but got uint8
+TypeError: table must have the input's dtype, int8, but got uint8
 TypeError: input must be uint8, int8 or int16, but got int32
 TypeError: input with layout 'tosa' must be int8 or int16, but got uint8
 TypeError: dtype with layout 'tosa' must be int8 or int16, but got uint8

@@ -1,6 +1,7 @@
 """Generated calls: valid ones against the plain reference, and hostile ones for a clear error."""
 
 import os
+import re
 import time
 
 import pytest
@@ -131,6 +132,12 @@ def valid_arguments():
             yield op.overload(sample), dict(zip(names, sample.args, strict=False)) | sample.kwargs
     x, one, four = torch.randn(3, 4), torch.ones(()), torch.ones(4)
     yield ops.quantize_and_dequantize.tensor_bits, {"input": x, "num_bits": torch.tensor(4)}
+    # Each has a value that is good only because of another argument.
+    yield ops.quantize_and_dequantize.default, {"input": x, "num_bits": 62, "signed_input": False}
+    yield ops.quantize_affine.default, {"input": x, "scale": one, "quant_min": -8}
+    wide_codes = {"input": x.short(), "scale": one, "zero_point": torch.tensor(1000)}
+    yield ops.dequantize_affine.default, wide_codes
+    yield ops.numeric_verify.default, wide_codes | {"reference": x, "tolerance": 1e10}
     for op, args in {
         ops._quantize_and_dequantize_backward: (x, x, -four, four, 1, None),
         ops._dequantize_affine_backward: (x, x.char(), four, None, 1, None),
@@ -187,11 +194,10 @@ def test_every_op_has_a_call():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_one_hostile_argument_is_named(op, valid):
     assert outcome(op, valid) is None
-    names = [each.name for each in op._schema.arguments]
     for argument in op._schema.arguments:
         for value in hostile_values(argument):
             message = outcome(op, valid | {argument.name: value})
-            is_named = message is None or any(name in message for name in [*names, "Mismatch"])
+            is_named = message is None or re.search(rf"\b{argument.name}\b", message)
             assert is_named, f"{argument.name}={value!r}: {message[:300]}"
 
 

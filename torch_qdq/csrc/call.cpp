@@ -38,8 +38,26 @@ void check_parameter_device(NamedTensor parameter, const at::Tensor& input) {
       ", but is on ", tensor.device());
 }
 
-at::Tensor groups_only(int64_t groups) {
+void check_same_dtype(NamedTensor other, const at::Tensor& input) {
+  const auto& [name, tensor] = other;
+  TORCH_CHECK_TYPE(
+      tensor.scalar_type() == input.scalar_type(), name,
+      " must have the input's dtype, ", dtype_name(input.scalar_type()),
+      ", but got ", dtype_name(tensor.scalar_type()));
+}
+
+at::Tensor groups_only(
+    int64_t groups, std::initializer_list<NamedTensor> parameters) {
   TORCH_CHECK_VALUE(groups >= 0, "groups must be 0 or more, but got ", groups);
+  for (const auto& [name, tensor] : parameters) {
+    if (tensor.defined()) {
+      check_tensor(name, tensor);
+      TORCH_CHECK_VALUE(
+          tensor.dim() == 0 || tensor.sizes() == at::IntArrayRef(groups), name,
+          " must be 0-d or have a value for each of ", groups,
+          " groups, but got shape ", tensor.sizes());
+    }
+  }
   return at::empty({groups, 0}, at::device(c10::kCPU).dtype(c10::kFloat));
 }
 
@@ -91,14 +109,16 @@ Parameter Call::for_kernel(const Given& given, Rule rule) {
   return values;
 }
 
-void Call::set_range(NamedTensor lo, NamedTensor hi, c10::ScalarType floats) {
+void Call::set_range(
+    NamedTensor lo, NamedTensor hi, c10::ScalarType floats, const char* hint) {
   const Given lows = parameter(lo, kFloats, kIntegers);
   const Given highs = parameter(hi, kFloats, kIntegers);
   // A host bound whose partner is on a GPU is checked against itself.
   if (!lows.is_checked_by_kernel() || !highs.is_checked_by_kernel()) {
     check_range(
         lows.is_checked_by_kernel() ? highs : lows,
-        highs.is_checked_by_kernel() ? lows : highs, kernel_dtype(floats));
+        highs.is_checked_by_kernel() ? lows : highs, kernel_dtype(floats),
+        hint);
   }
   operands_.first = for_kernel(lows, Rule::Range);
   operands_.second = for_kernel(highs, Rule::Range);
@@ -115,12 +135,13 @@ void Call::set_scale(const OptionalTensor& scale, c10::ScalarType floats) {
   operands_.first = for_kernel(scales, Rule::Affine);
 }
 
-void Call::set_zero_point(const OptionalTensor& zero_point, CodeRange codes) {
+void Call::set_zero_point(
+    const OptionalTensor& zero_point, CodeRange codes, const char* set_by) {
   const Given zero_points = is_given(zero_point)
       ? parameter({"zero_point", *zero_point}, kIntegers, {})
       : Given{{"zero_point", {}}, {}};
   if (!zero_points.is_checked_by_kernel()) {
-    check_zero_point(zero_points, codes);
+    check_zero_point(zero_points, codes, set_by);
   }
   operands_.second = for_kernel(zero_points, Rule::Affine);
   operands_.zero_points = codes;

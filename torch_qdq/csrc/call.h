@@ -30,8 +30,12 @@ void check_tensor(const char* name, const at::Tensor& tensor);
 // Parameters may be on the CPU or on the input's device.
 void check_parameter_device(NamedTensor parameter, const at::Tensor& input);
 
-// A CPU tensor with no elements, and that many groups along axis 0.
-at::Tensor groups_only(int64_t groups);
+void check_same_dtype(NamedTensor other, const at::Tensor& input);
+
+// A CPU tensor with no elements, and that many groups along axis 0. Checks
+// that those of the parameters that are defined fit the groups.
+at::Tensor groups_only(
+    int64_t groups, std::initializer_list<NamedTensor> parameters);
 
 void check_input(
     const at::Tensor& input, DTypeList allowed, DTypeList also_allowed = {});
@@ -45,9 +49,15 @@ class Call {
       std::optional<int64_t> block_size = std::nullopt);
 
   // Arithmetic is in float64 if `floats` is float64, and else in float32.
-  void set_range(NamedTensor lo, NamedTensor hi, c10::ScalarType floats);
+  void set_range(
+      NamedTensor lo,
+      NamedTensor hi,
+      c10::ScalarType floats,
+      const char* hint = "");
   void set_scale(const OptionalTensor& scale, c10::ScalarType floats);
-  void set_zero_point(const OptionalTensor& zero_point, CodeRange codes);
+  // `set_by` names the arguments that the codes come from.
+  void set_zero_point(
+      const OptionalTensor& zero_point, CodeRange codes, const char* set_by);
 
   void set_device_num_bits(const at::Tensor& num_bits);
 

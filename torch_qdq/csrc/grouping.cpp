@@ -74,9 +74,12 @@ void Grouping::check_parameter_shape(
       values.sizes());
   TORCH_CHECK_VALUE(
       !axis_, name, " must be 0-d or have shape ", shape(), ", a value per ",
-      block_size_ ? c10::str("block of ", *block_size_) : "index",
-      " along axis ", *axis_, " of ", input_.sizes(), ", but got shape ",
-      values.sizes());
+      block_size_ ? c10::str("block of block_size ", *block_size_) : "index",
+      " along axis ", *axis_, " of an input of shape ", input_.sizes(),
+      ", but got shape ", values.sizes(),
+      !block_size_ && values.dim() == input_.dim()
+          ? ". A value per block needs block_size"
+          : "");
 }
 
 at::DimVector Grouping::memory_order() const {

@@ -44,7 +44,8 @@ const char* type_name() {
 }
 
 template <class T>
-void check_range_as(const NamedParameter& lo, const NamedParameter& hi) {
+void check_range_as(
+    const NamedParameter& lo, const NamedParameter& hi, const char* hint) {
   const auto invalid = first_invalid<T>(
       lo, hi, [](T low, T high) { return is_valid_range(low, high); });
   if (!invalid) {
@@ -54,11 +55,11 @@ void check_range_as(const NamedParameter& lo, const NamedParameter& hi) {
   for (const auto& [name, bound] : {std::pair{lo.name, low}, {hi.name, high}}) {
     TORCH_CHECK_VALUE(
         is_finite(bound), "Invalid range: ", name, " must be finite in ",
-        type_name<T>(), ", but got ", to_text(bound));
+        type_name<T>(), ", but got ", to_text(bound), hint);
   }
   TORCH_CHECK_VALUE(
       false, "Invalid range: ", lo.name, " ", to_text(low), " > ", hi.name, " ",
-      to_text(high));
+      to_text(high), hint);
 }
 
 template <class T>
@@ -73,9 +74,12 @@ void check_scale_as(const NamedParameter& scale) {
 } // namespace
 
 void check_range(
-    const NamedParameter& lo, const NamedParameter& hi, DType working) {
-  working == DType::Float64 ? check_range_as<double>(lo, hi)
-                            : check_range_as<float>(lo, hi);
+    const NamedParameter& lo,
+    const NamedParameter& hi,
+    DType working,
+    const char* hint) {
+  working == DType::Float64 ? check_range_as<double>(lo, hi, hint)
+                            : check_range_as<float>(lo, hi, hint);
 }
 
 void check_scale(const NamedParameter& scale, DType working) {
@@ -83,13 +87,15 @@ void check_scale(const NamedParameter& scale, DType working) {
                             : check_scale_as<float>(scale);
 }
 
-void check_zero_point(const NamedParameter& zero_point, CodeRange codes) {
+void check_zero_point(
+    const NamedParameter& zero_point, CodeRange codes, const char* set_by) {
   const auto invalid = first_invalid<double>(
       zero_point, {},
       [&](double value, double) { return is_valid_zero_point(value, codes); });
   TORCH_CHECK_VALUE(
       !invalid, zero_point.name, " must be within the codes ", codes.min, "..",
-      codes.max, ", but got ", std::llrint(invalid->front()));
+      codes.max, " set by ", set_by, ", but got ",
+      std::llrint(invalid->front()));
 }
 
 } // namespace qdq

@@ -13,12 +13,18 @@ struct NamedParameter {
   c10::IntArrayRef shape = {}; // Empty if all groups have the same value.
 };
 
-// Ranges and scales are judged as the working type holds them.
+// Ranges and scales are judged as the working type holds them. `hint` ends the
+// message.
 void check_range(
-    const NamedParameter& lo, const NamedParameter& hi, DType working);
+    const NamedParameter& lo,
+    const NamedParameter& hi,
+    DType working,
+    const char* hint);
 
 void check_scale(const NamedParameter& scale, DType working);
 
-void check_zero_point(const NamedParameter& zero_point, CodeRange codes);
+// `set_by` names the arguments that the codes come from.
+void check_zero_point(
+    const NamedParameter& zero_point, CodeRange codes, const char* set_by);
 
 } // namespace qdq

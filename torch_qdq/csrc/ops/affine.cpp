@@ -4,6 +4,9 @@
 namespace qdq {
 namespace {
 
+constexpr const char* kQuantLimits = "quant_min and quant_max";
+constexpr const char* kInputDType = "the input's dtype";
+
 AffineGrid affine_grid(
     c10::ScalarType code_dtype,
     std::optional<int64_t> quant_min,
@@ -17,8 +20,8 @@ AffineGrid affine_grid(
        {std::pair{"quant_min", codes.min}, {"quant_max", codes.max}}) {
     TORCH_CHECK_VALUE(
         limits.min <= code && code <= limits.max, name, " must be within ",
-        dtype_name(code_dtype), "'s ", limits.min, "..", limits.max,
-        ", but got ", code);
+        limits.min, "..", limits.max, ", the range of dtype ",
+        dtype_name(code_dtype), ", but got ", code);
   }
   TORCH_CHECK_VALUE(
       codes.min <= codes.max, "quant_min must not exceed quant_max, but got ",
@@ -46,7 +49,7 @@ at::Tensor quantize_affine(
 
   Call call(input, axis, block_size);
   call.set_scale(scale, input.scalar_type());
-  call.set_zero_point(zero_point, grid.codes);
+  call.set_zero_point(zero_point, grid.codes, "dtype, quant_min and quant_max");
   at::Tensor codes = call.new_output(dtype);
   call.run(QuantizeAffine{grid});
   return codes;
@@ -66,7 +69,7 @@ at::Tensor dequantize_affine(
   // float16 is only converted. LiteRT gives such a tensor a scale of 0.
   if (input.scalar_type() != c10::kHalf) {
     call.set_scale(scale, dtype);
-    call.set_zero_point(zero_point, codes_of(input.scalar_type()));
+    call.set_zero_point(zero_point, codes_of(input.scalar_type()), kInputDType);
   }
   at::Tensor output = call.new_output(dtype);
   call.run(DequantizeAffine{});
@@ -84,7 +87,7 @@ at::Tensor dequantize_affine_backward(
   Call call(input, axis, block_size);
   call.set_other({"grad", grad}, kFloats);
   call.set_scale(scale, grad.scalar_type());
-  call.set_zero_point(zero_point, codes_of(input.scalar_type()));
+  call.set_zero_point(zero_point, codes_of(input.scalar_type()), kInputDType);
   return gradient_of(scale, call.run_and_sum(DequantizeAffineBackward{}));
 }
 
@@ -104,7 +107,7 @@ at::Tensor fake_quantize_affine(
 
   Call call(input, axis, block_size);
   call.set_scale(scale, input.scalar_type());
-  call.set_zero_point(zero_point, grid.codes);
+  call.set_zero_point(zero_point, grid.codes, kQuantLimits);
   at::Tensor output = call.new_output(input.scalar_type());
   call.run(FakeQuantizeAffine{grid});
   return output;
@@ -128,9 +131,10 @@ std::tuple<at::Tensor, at::Tensor> fake_quantize_affine_backward(
       affine_grid(c10::kInt, quant_min, quant_max, round_mode, reciprocal);
 
   Call call(input, axis, block_size);
-  call.set_other({"grad", grad}, {input.scalar_type()});
+  call.set_other({"grad", grad}, kFloats);
+  check_same_dtype({"grad", grad}, input);
   call.set_scale(scale, input.scalar_type());
-  call.set_zero_point(zero_point, grid.codes);
+  call.set_zero_point(zero_point, grid.codes, kQuantLimits);
   at::Tensor grad_input = call.new_output(input.scalar_type());
   if (!scale_needs_grad) {
     call.run(FakeQuantizeAffineBackward<Gradients::Input>{grid});
@@ -150,9 +154,14 @@ std::vector<at::Tensor> derive_affine_grid(
     int64_t quant_max) {
   const AffineGrid grid = affine_grid(
       c10::kInt, quant_min, quant_max, kHalfToEven.name, /*reciprocal=*/true);
-  Call call(groups_only(groups), 0);
+  Call call(
+      groups_only(
+          groups,
+          {{"scale", scale},
+           {"zero_point", zero_point.value_or(at::Tensor())}}),
+      0);
   call.set_scale(scale, c10::kFloat);
-  call.set_zero_point(zero_point, grid.codes);
+  call.set_zero_point(zero_point, grid.codes, kQuantLimits);
   return call.derive(grid);
 }
 

@@ -83,7 +83,8 @@ at::Tensor numeric_verify(
   call.set_other({"reference", reference}, kFloats);
   call.set_scale(scale, c10::kFloat);
   if (holds_codes) {
-    call.set_zero_point(zero_point, codes_of(input.scalar_type()));
+    call.set_zero_point(
+        zero_point, codes_of(input.scalar_type()), "the input's dtype");
   }
   at::Tensor diff = call.new_output(c10::kFloat);
   const at::Tensor counts = call.run_and_sum(formula);

@@ -4,11 +4,15 @@
 namespace qdq {
 namespace {
 
+constexpr const char* kRangeGivenHint =
+    ". With range_given=False the range is observed instead";
+
 void set_num_bits(Call&, BitWidth& width, int64_t num_bits) {
   width.num_bits = num_bits;
   TORCH_CHECK_VALUE(
-      width.is_valid(), "num_bits must be in 1..", width.most_bits(), " for ",
-      width.is_signed ? "signed" : "unsigned", " input, but got ", num_bits);
+      width.is_valid(), "num_bits must be in 1..", width.most_bits(),
+      " when signed_input is ", width.is_signed ? "True" : "False",
+      ", but got ", num_bits);
 }
 
 void set_num_bits(Call& call, BitWidth& width, const at::Tensor& num_bits) {
@@ -48,10 +52,11 @@ at::Tensor quantize_and_dequantize(
     TORCH_CHECK_VALUE(
         is_given(input_min) && is_given(input_max),
         "a given range needs both input_min and input_max, but ",
-        is_given(input_min) ? "input_max" : "input_min", " is None");
+        is_given(input_min) ? "input_max" : "input_min", " is None",
+        kRangeGivenHint);
     call.set_range(
         {"input_min", *input_min}, {"input_max", *input_max},
-        input.scalar_type());
+        input.scalar_type(), kRangeGivenHint);
     call.run(QuantizeAndDequantize<Range::Given>{{}, width, rounding});
   } else {
     call.run(QuantizeAndDequantize<Range::Observed>{{}, width, rounding});
@@ -68,7 +73,8 @@ at::Tensor quantize_and_dequantize_backward(
     std::optional<int64_t> block_size) {
   check_input(input, kFloats);
   Call call(input, axis, block_size);
-  call.set_other({"grad", grad}, {input.scalar_type()});
+  call.set_other({"grad", grad}, kFloats);
+  check_same_dtype({"grad", grad}, input);
   call.set_range(
       {"input_min", input_min}, {"input_max", input_max}, input.scalar_type());
   at::Tensor grad_input = call.new_output(input.scalar_type());
@@ -84,7 +90,9 @@ std::vector<at::Tensor> range_grid(
     bool signed_input,
     int64_t num_bits,
     bool narrow_range) {
-  Call call(groups_only(groups), 0);
+  Call call(
+      groups_only(groups, {{"input_min", input_min}, {"input_max", input_max}}),
+      0);
   BitWidth width{0, signed_input, narrow_range};
   set_num_bits(call, width, num_bits);
   call.set_range(

@@ -19,7 +19,7 @@ at::Tensor table(
   }
   check_tensor("table", table);
   check_parameter_device({"table", table}, input);
-  check_dtype("table", table.scalar_type(), {dtype});
+  check_same_dtype({"table", table}, input);
   const bool interpolates = dtype == c10::kShort;
   const int64_t size = interpolates ? kInt16TableSize : kByteTableSize;
   TORCH_CHECK_VALUE(
