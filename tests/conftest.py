@@ -34,6 +34,7 @@ OPT_IN_MARKS = {
 
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests that take seconds")
     for mark in OPT_IN_MARKS:
         parser.addoption(f"--{mark}", action="store_true", help=f"also run the tests marked {mark}")
 
@@ -42,6 +43,15 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "long: takes seconds, so `make test-quick` leaves it out")
     for mark, reason in OPT_IN_MARKS.items():
         config.addinivalue_line("markers", f"{mark}: {reason}, so it runs only with --{mark}")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_long(item):
+        return item.get_closest_marker("long") or "fresh_compiler" in item.fixturenames
+
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if is_long(item)])
+        items[:] = [item for item in items if not is_long(item)]
 
 
 def pytest_runtest_setup(item):

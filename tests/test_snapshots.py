@@ -34,7 +34,7 @@ torch_qdq.Report(metric, damage, layers, skipped)
     rows(self)
     plot(self, top=30, axes=None)
 torch_qdq.WeightSpec(num_bits=8, block_size=None, per_channel=True)
-torch_qdq.calibrate(model, batches, *, method='minmax', forward=None, percentile=99.99, progress=True, across_ranks=True, group=None)
+torch_qdq.calibrate(model, batches, *, method='minmax', forward=None, percentile=99.99, progress=None, across_ranks=True, group=None, mask=None, train_mode=False)
 torch_qdq.dequantize(input, min_range, max_range, *, mode='MIN_COMBINED', narrow_range=None, axis=None, dtype=torch.float32)
 torch_qdq.dequantize_affine(input, scale, zero_point=None, *, axis=None, block_size=None, dtype=torch.float32)
 torch_qdq.export_onnx(model, example_args, path, *, verify=True, dynamic_shapes=None, weight_dtype=torch.uint8, tolerance=0.001)
@@ -49,7 +49,7 @@ torch_qdq.quantize(input, min_range, max_range, dtype, *, mode='MIN_COMBINED', r
 torch_qdq.quantize_affine(input, scale, zero_point=None, dtype=torch.int8, *, axis=None, block_size=None, quant_min=None, quant_max=None, round_mode='HALF_TO_EVEN', reciprocal=False)
 torch_qdq.quantize_and_dequantize(input, input_min=None, input_max=None, *, signed_input=True, num_bits=8, range_given=None, round_mode='HALF_TO_EVEN', narrow_range=False, axis=None, block_size=None)
 torch_qdq.register_layer(cls, compute, *, channel_axis=0)
-torch_qdq.report(model, batches, *, forward=None, metric=None, layers=None, progress=True)
+torch_qdq.report(model, batches, *, forward=None, metric=None, layers=None, progress=None, mask=None)
 torch_qdq.table(input, table, *, layout='litert')
 torch_qdq.nn.FakeQuantize(num_bits=8, *, signed=True, symmetric=False, narrow_range=False, axis=None, block_size=None, range_shape=None, per_call=False, per_token=False, learn_range=False, round_mode='HALF_TO_EVEN', reciprocal=False)
     forward(self, input, grid=None)
@@ -69,12 +69,17 @@ torch_qdq.nn.QuantizeAndDequantize(num_bits=8, *, signed_input=True, narrow_rang
 torch_qdq.nn.QuantizedLayer(*args, **kwargs)
     forward(self, *args, **kwargs)
     simulated_parameters(self)
+    integer_parameters(self)
     parameter_grids(self, weight, bias)
+torch_qdq.nn.QuantizedTensor(codes, scale, zero_point, axis=None, block_size=None, groups=1)
+    dequantize(self, dtype=torch.float32)
 torch_qdq.nn.Quantizer(*, codes, symmetric, axis, block_size, range_shape, per_call, learn_range)
     reset_parameters(self)
     set_range(self, low, high)
+    freeze(self)
     fit_grid(self, low, high)
     step_sizes(self, input)
+    state_dict(self, *args, **kwargs)
     extra_repr(self)
 torch_qdq.nn.Table(fn, dtype=torch.int8, *, layout='litert', learn_range=False, round_mode='HALF_TO_EVEN', reciprocal=False)
     entries(self)
@@ -173,7 +178,7 @@ ValueError: input_scale must be positive and finite in float32, but got 0
 ValueError: input_scale must be a single value, but got shape [2]
 ValueError: input_zero_point must be within the codes -128..127, but got 128
 ValueError: output_zero_point must be 0 for an int16 table, but got 1
-ValueError: fn must keep its argument's shape [256], but returned []
+ValueError: fn must keep its argument's shape [512], but returned []
 ValueError: tolerance must be 0 or more, but got -1
 ValueError: tolerance must be 0 or more, but got nan
 ValueError: reference must have the input's shape [2, 3], but got [3, 2]

@@ -22,6 +22,7 @@ jobs:
         include:
           - { runner: ubuntu-24.04, command: .ci/run }
           - { runner: ubuntu-24.04, command: make test TORCH=2.11.0 }
+          - { runner: ubuntu-24.04, command: make test-oldest TORCH=2.11.0 }
           - { runner: ubuntu-24.04-arm, command: make test }
     steps:
       - uses: actions/checkout@v4
@@ -43,5 +44,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: sudo apt-get update && sudo apt-get install -y qemu-user g++-aarch64-linux-gnu
+      - run: sudo apt-get update && sudo apt-get install -y qemu-user g++-aarch64-linux-gnu g++-11
       - run: make ${{ matrix.target }}

@@ -33,6 +33,7 @@ each_other_set = pytest.mark.parametrize(
 
 
 @each_other_set
+@pytest.mark.long
 def test_same_values(capability, kernels):
     environment = {"ATEN_CPU_CAPABILITY": capability, "CUDA_VISIBLE_DEVICES": ""}
     assert f"CPU kernels   {kernels}" in run_python("-m", "torch_qdq", **environment).stdout
@@ -52,6 +53,7 @@ for axis, shape in (None, ()), (0, 301), (1, 1003):
 
 
 @each_other_set
+@pytest.mark.long
 def test_sums_in_the_same_order(capability, kernels):
     vector = run_python("-c", SCALE_GRADIENT)
     assert vector.returncode == 0, vector.stderr

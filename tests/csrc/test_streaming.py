@@ -15,6 +15,7 @@ ROWS = 2048
     [(4096, {"axis": 0}), (4096, {"axis": 1}), (4099, {"axis": 0}), (4099, {})],
     ids=["rows", "columns", "misaligned_rows", "tensor"],
 )
+@pytest.mark.long
 def test_same_bits_as_a_small_input(op, dtype, columns, grouping):
     repeats = ROWS // 16
     for small in op.samples(dtype, (16, columns), **grouping):

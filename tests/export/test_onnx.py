@@ -29,6 +29,7 @@ def optimized_op_types(path):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.long
 def test_digits(bits, path):
     recipe = pytest.importorskip("digits_recipe", reason="needs scikit-learn")
     torch.set_num_threads(1)
@@ -107,6 +108,7 @@ def test_convolutions_run_as_integer_kernels(learned, path):
         "activations_only",
     ],
 )
+@pytest.mark.long
 def test_options(options, path):
     x = torch.randn(2, 4, 64)
     layers = [
@@ -135,6 +137,7 @@ def test_options(options, path):
     ],
     ids=["learned", "per_call", "narrow", "signed", "signed_narrow"],
 )
+@pytest.mark.long
 def test_neighbouring_quantizers_stay_two(options, path):
     x = torch.randn(8, 3, 12)
     layers = nn.Conv1d(3, 8, 3), nn.ReLU(), nn.Conv1d(8, 8, 3), nn.MaxPool1d(2), nn.Flatten()

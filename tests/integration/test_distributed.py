@@ -39,6 +39,7 @@ def ranks(tmp_path_factory):
         "checkpoint_round_trips",
     ],
 )
+@pytest.mark.long
 def test_on_two_ranks(check, ranks):
     assert all(check in rank.stdout for rank in ranks), "\n".join(
         rank.stderr[-3000:] for rank in ranks

@@ -84,6 +84,7 @@ def check(op, sample, expected):
 
 
 @pytest.mark.parametrize("case", ACCEPTED, ids=lambda case: case["id"])
+@pytest.mark.long
 def test_golden(case):
     sample = Sample(tuple(decode(case, "args")), decode(case, "kwargs"))
     check(OPS_BY_NAME[case["op"]], sample, decode(case, "expect"))
@@ -134,6 +135,7 @@ def check_through_the_exporter(calls, expected, **options):
 
 
 @each_route
+@pytest.mark.long
 def test_exporter_takes_every_op(raw):
     calls = []
     for op in OPS:
@@ -158,6 +160,7 @@ def test_golden_through_the_exporter(first):
 
 
 @each_route
+@pytest.mark.long
 def test_affine_ops_are_the_standard_operators(raw):
     ops = torch.ops.torch_qdq if raw else qdq
     one, rows, blocks = torch.tensor(0.1), torch.rand(4) + 0.1, torch.rand(4, 3) + 0.1
@@ -178,6 +181,7 @@ def test_affine_ops_are_the_standard_operators(raw):
 
 
 @each_route
+@pytest.mark.long
 def test_dynamic_sizes_and_bfloat16(raw):
     ops = torch.ops.torch_qdq if raw else qdq
 
@@ -196,6 +200,7 @@ def test_dynamic_sizes_and_bfloat16(raw):
     assert_same_bits(run(model, x), function(x))
 
 
+@pytest.mark.long
 def test_factor_that_is_almost_one_is_kept():
     codes = torch.tensor([100], dtype=torch.int32)
     model = export(lambda codes: qdq.dequantize_affine(codes, 1.000001, 1), codes)
@@ -203,6 +208,7 @@ def test_factor_that_is_almost_one_is_kept():
 
 
 @each_route
+@pytest.mark.long
 def test_refusals(raw):
     ops, x, one = torch.ops.torch_qdq if raw else qdq, torch.randn(4, 6), torch.tensor(1.0)
     for function, message in [

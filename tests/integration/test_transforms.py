@@ -216,6 +216,7 @@ def test_functionalize(op, dtype, device):
 
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.long
 def test_per_sample_gradients_of_a_prepared_model(compiled):
     x = torch.randn(4, 8)
     model = quantized(perceptron(torch.nn.Tanh), x, learn_ranges=True, tables=True)

@@ -15,11 +15,13 @@ each_quantizer = pytest.mark.parametrize("cls", [FakeQuantize, QuantizeAndDequan
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiles_with_dynamic_shapes(backend):
     layers = FakeQuantize(learn_range=True), QuantizeAndDequantize(learn_range=True)
     x = torch.randn(5, 8)
-    model = nn.Sequential(*layers, perceptron(nn.Tanh), NumericVerify())
+    # Inductor takes a minute over a whole network.
+    more = [perceptron(nn.Tanh), NumericVerify()] if backend == "aot_eager" else [nn.Linear(8, 2)]
+    model = nn.Sequential(*layers, *more)
     model = quantized(model, x, learn_ranges=True, tables=True)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     found, wanted = (

@@ -95,9 +95,7 @@ TRACERS = {
     "export": lambda model, x: torch.export.export(model, (x,), strict=False).module(),
     "strict_export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
     "compile": lambda model, x: torch.compile(model, fullgraph=True, backend="aot_eager"),
-    "inductor": pytest.param(
-        lambda model, x: torch.compile(model, fullgraph=True), marks=pytest.mark.long
-    ),
+    "inductor": lambda model, x: torch.compile(model, fullgraph=True),
 }
 each_tracer = pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
 

@@ -50,10 +50,14 @@ def test_function_that_is_not_elementwise_is_refused(fn):
         calibrate(Table(lambda x: fn(x)), torch.randn(2, 256, 256))
 
 
-@pytest.mark.parametrize("fn", [Snake(256), nn.Softmax(-1)], ids=str)
-def test_no_table_is_made_of_such_a_function(fn):
+@pytest.mark.parametrize("channels", [256, 512])
+def test_make_table_refuses_a_function_that_differs_by_channel(channels):
     with pytest.raises(ValueError, match="cannot differ by channel"):
-        qdq.make_table(fn, 0.1, 0, 0.1, 0)
+        qdq.make_table(Snake(channels), 0.1, 0, 0.1, 0)
+
+
+@pytest.mark.parametrize("fn", [Snake(256), nn.Softmax(-1)], ids=str)
+def test_table_that_was_never_calibrated_refuses_it_too(fn):
     module = Table(lambda x: fn(x))
     for each in module.input_quantizer, module.output_quantizer:
         each.set_grid(0.1)

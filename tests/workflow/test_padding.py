@@ -119,6 +119,50 @@ def test_other_layouts_and_kinds_of_mask(mask):
     assert_padding_is_ignored(Tagger(), (x, mask), unpadded, prepared={"outputs": True})
 
 
+class Wrapping(nn.Module):
+    def __init__(self, forward, batch_first=True):
+        super().__init__()
+        self.encoder = nn.TransformerEncoderLayer(8, 2, 16, batch_first=batch_first)
+        self.head, self.compute = nn.Linear(8, 2), forward
+
+    def forward(self, x, mask, y=None):
+        return self.compute(self, x, mask, y)
+
+
+def test_head_of_a_wrapper_follows_the_mask_within():
+    def forward(model, x, mask, y):
+        return model.head(model.encoder(x, src_key_padding_mask=~mask))
+
+    x, rows = tokens_with_loud_padding()
+    unpadded = [(each, torch.ones(each.shape[:2]).bool()) for each in rows]
+    assert_padding_is_ignored(Wrapping(forward), (x, MASK), unpadded)
+
+
+def second_sequence(model, x, mask, y):
+    return model.head(y) + model.encoder(x, src_key_padding_mask=~mask)[:, :1, :2]
+
+
+def flattened_after_tokens_first(model, x, mask, y):
+    model.encoder(x.transpose(0, 1), src_key_padding_mask=~mask)
+    return model.head(x.flatten(0, 1))
+
+
+@pytest.mark.filterwarnings("ignore:These layers stay in float")
+@pytest.mark.parametrize("forward", [second_sequence, flattened_after_tokens_first])
+def test_real_token_is_kept_where_the_mask_may_not_apply(forward):
+    x, y = torch.randn(2, 3, 7, 8)
+    x[1, 5], y[0, 6] = 99, 99
+    batch = (x, MASK, y if forward is second_sequence else None)
+    model = quantized(Wrapping(forward, batch_first=forward is second_sequence), batch)
+    assert model.head.input_quantizer.scale > 99 / 255
+
+
+def test_mask_that_is_true_at_the_padding_drops_nothing():
+    x = torch.randn(3, 7, 8)
+    x[0, 0] = 99
+    assert quantized(Tagger(), (x, ~MASK)).flat.input_quantizer.scale > 99 / 255
+
+
 def test_mask_that_the_model_never_sees():
     x, unpadded = tokens_with_loud_padding()
     assert_padding_is_ignored(perceptron(), x, unpadded, mask=lambda batch: batch[..., 0] != 99)

@@ -91,12 +91,14 @@ def test_survives_state_dict_and_deepcopy(model, x):
         assert_same_bits(other(x), model(x))
 
 
+@pytest.mark.long
 def test_pickle_opens_in_a_new_process(model, x, tmp_path):
     torch.save((model, x, model(x).detach()), tmp_path / "model.pt")
     script = "import torch; m, x, y = torch.load(%r, weights_only=False); print(m(x).equal(y))"
     assert run_python("-c", script % str(tmp_path / "model.pt")).stdout == "True\n"
 
 
+@pytest.mark.long
 def test_digits_at_two_bits():
     recipe = pytest.importorskip("digits_recipe", reason="needs scikit-learn")
     torch.set_num_threads(1)

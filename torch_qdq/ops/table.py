@@ -1,5 +1,6 @@
 """Activation functions as the lookup tables of LiteRT and TOSA."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -19,6 +20,12 @@ from torch_qdq.ops.arguments import (
 )
 
 Activation = Callable[[Tensor], Tensor]
+
+# A function with a parameter for each of 256 channels would take a table's points without a word.
+_NOT_ELEMENTWISE = (
+    "fn must take a float64 vector of any length and work on each element alone, so it cannot "
+    "differ by channel. But it"
+)
 
 
 def table(input: Tensor, table: Tensor, *, layout: str = "litert") -> Tensor:
@@ -77,7 +84,7 @@ def make_table(
     """Returns the table that LiteRT builds for `fn`, on the CPU, for use with `table`.
 
     Args:
-        fn: An elementwise function. It is called with float64 tensors.
+        fn: An elementwise function. It is called once, with a float64 tensor.
         input_scale: The scale of the codes that are looked up.
         input_zero_point: Their zero point.
         output_scale: The scale of the entries.
@@ -99,27 +106,31 @@ def make_table(
 
     if dtype == torch.int16 and zero_out != 0:
         raise ValueError(f"output_zero_point must be 0 for an int16 table, but got {zero_out}")
-    entries = build_table(fn, scale_in, zero_in, scale_out, zero_out, dtype=dtype, layout=layout)
-    if not is_traced():
-        check_elementwise(fn, entries.device)
-    return entries
+    checked = fn if is_traced() else functools.partial(_at_two_positions, fn)
+    return build_table(checked, scale_in, zero_in, scale_out, zero_out, dtype=dtype, layout=layout)
+
+
+def _at_two_positions(fn: Activation, points: Tensor) -> Tensor:
+    """In one call, as `make_table` promises. That cannot show a function such as softmax."""
+    try:
+        values, mirrored = _evaluate(fn, torch.cat([points, points.flip(0)])).chunk(2)
+    except RuntimeError as error:
+        raise ValueError(f"{_NOT_ELEMENTWISE} fails: {error}") from error
+    if not torch.allclose(values, mirrored.flip(0), equal_nan=True):
+        raise ValueError(f"{_NOT_ELEMENTWISE} gives one point different values")
+    return values
 
 
 def check_elementwise(fn: Activation, device: torch.device) -> None:
-    """A function with a parameter for each of 256 channels would also take a table's points."""
-    problem = (
-        "fn must give each element a value that depends on that element alone, and so cannot "
-        "differ by channel, but"
-    )
     points = torch.tensor([0.25, 0.5, 0.75], dtype=torch.float32, device=device)
     try:
         alone = torch.cat([_evaluate(fn, each) for each in points.split(1)])
         together = _evaluate(fn, points)
     except (IndexError, RuntimeError, ValueError) as error:
-        raise ValueError(f"{problem} it fails on a short float64 vector: {error}") from error
+        raise ValueError(f"{_NOT_ELEMENTWISE} fails on a short one: {error}") from error
     if not torch.allclose(alone, together, equal_nan=True):
         raise ValueError(
-            f"{problem} gives {alone.tolist()} one by one and {together.tolist()} together"
+            f"{_NOT_ELEMENTWISE} gives {alone.tolist()} one by one and {together.tolist()} together"
         )
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_qdq.nn.layer_types import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
+from torch_qdq.workflow.dataflow import tensors_in
 from torch_qdq.workflow.model_tree import modules_of
 
 MaskOf = Callable[[Any], Tensor | None]
@@ -25,14 +26,15 @@ _SEQUENCES = _OWN_SEQUENCES | {
     "encoder_attention_mask": ("encoder_hidden_states",),
     "memory_key_padding_mask": ("memory",),
 }
+_COMPANIONS = {"labels", "position_ids", "token_type_ids"}  # Of a sequence, and not another one.
 _IMAGES = "pixel_values"  # A vision tower's patches are no tokens, even if there are as many.
 
 
 class Padding:
     """Follows the masks that a model's modules are called with, or those that `mask` gives.
 
-    A tensor has tokens if it begins with a mask's two sizes, in either order or flattened. If the
-    masks of two sequences fit, a position that either takes as real is kept.
+    A tensor has tokens if it begins with a mask's two sizes, in either order or flattened. To drop
+    a real token does far more harm than to keep padding, so any doubt is settled for keeping.
     """
 
     def __init__(self, model: nn.Module, mask: MaskOf | None) -> None:
@@ -43,6 +45,7 @@ class Padding:
         self._has_tokens_first = any(not each.batch_first for each in attention)
         self._outermost: list[Tensor] = []  # These go on to hold for heads and outputs.
         self._scopes: list[list[Tensor] | None] = []
+        self._outermost_arguments: dict[str, Any] = {}
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -93,10 +96,13 @@ class Padding:
         )
 
     def _fit(self, mask: Tensor, tensor: Tensor) -> Tensor | None:
-        orders = [mask.T, mask] if self._has_tokens_first else [mask, mask.T]
         if tensor.dim() == 2:
-            return orders[0].flatten() if len(tensor) == mask.numel() else None
-        return next((each for each in orders if each.shape == tensor.shape[:2]), None)
+            fits = [each.flatten() for each in (mask, mask.T) if len(tensor) == mask.numel()]
+        else:
+            fits = [each for each in (mask, mask.T) if each.shape == tensor.shape[:2]]
+        if len(fits) == 2 and self._has_tokens_first:  # Such a model may use both orders.
+            return fits[0] | fits[1]
+        return fits[0] if fits else None
 
     def _innermost(self) -> list[Tensor] | None:
         return next((each for each in reversed(self._scopes) if each is not None), None)
@@ -104,15 +110,23 @@ class Padding:
     def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         names = _parameters_of(type(module))
         given = dict(zip(names, args, strict=False)) | kwargs
+        if not self._scopes:
+            self._outermost_arguments = given | {"*": args[len(names) :]}
+        is_users_own = not any(
+            each.__module__.startswith("transformers.") for each in type(module).__mro__
+        )
         masks = {
             name: mask
             for name in _SEQUENCES
             if (name in names or name in given) and (mask := _real_tokens(name, given)) is not None
         }
-        has_own = not masks.keys().isdisjoint(_OWN_SEQUENCES)
-        scope = list(masks.values()) if has_own else [] if given.get(_IMAGES) is not None else None
+        scope = None if given.get(_IMAGES) is None else []
+        if not masks.keys().isdisjoint(_OWN_SEQUENCES):
+            scope = [] if is_users_own and _is_in_doubt(masks, given) else list(masks.values())
         if scope and self._innermost() is None:
-            self._outermost += scope
+            is_whole_model = not self._scopes
+            if is_whole_model or not _has_another_sequence(masks, self._outermost_arguments):
+                self._outermost += scope
         self._scopes.append(scope)
 
     def _leave(self, *call: Any) -> None:
@@ -129,6 +143,26 @@ def _parameters_of(cls: type[nn.Module]) -> list[str]:
 @functools.lru_cache(maxsize=1024)
 def _named_parameters(function: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(function).parameters)
+
+
+def _is_in_doubt(masks: dict[str, Tensor], given: dict[str, Any]) -> bool:
+    """Outside transformers, an `attention_mask` may be true at the padding, which comes last."""
+    may_be_inverted = "attention_mask" in masks and not masks["attention_mask"][:, :1].all()
+    return may_be_inverted or _has_another_sequence(masks, given)
+
+
+def _has_another_sequence(masks: dict[str, Tensor], given: dict[str, Any]) -> bool:
+    """Whether more arguments have the masks' sizes than there are masks."""
+    sizes = {shape for each in masks.values() for shape in (each.shape, each.T.shape)}
+    others = [
+        each
+        for name, each in given.items()
+        if name not in _COMPANIONS and not name.endswith("mask")
+    ]
+    sequences = [
+        each for each in tensors_in(others) if not each.is_nested and each.shape[:2] in sizes
+    ]
+    return len(sequences) > len(masks)
 
 
 def _real_tokens(name: str, given: dict[str, Any]) -> Tensor | None:
