@@ -19,11 +19,11 @@ SIZES = (256, 1024, 4096)
 Result = dict[str, Any]
 
 
-def measure(name: str, sizes: Iterable[int], threads: int, *flags: str) -> list[Result]:
-    """In a new process, as TensorFlow's threads and the allocator can be set only once."""
+def measure(name: str, sizes: Iterable[int], threads: int) -> list[Result]:
+    """In a new process, as TensorFlow's threads can be set only once."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "results.json"
-        command = [sys.executable, Path(__file__).with_name("measure.py"), name, output, *flags]
+        command = [sys.executable, Path(__file__).with_name("measure.py"), name, output]
         command += ["--threads", str(threads), "--sizes", *map(str, sizes)]
         quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}
         run = subprocess.run(command, env=quiet, stderr=subprocess.PIPE, text=True)
@@ -33,11 +33,11 @@ def measure(name: str, sizes: Iterable[int], threads: int, *flags: str) -> list[
 
 
 def fastest_peer(result: Result) -> str:
-    return min(result["peers"], key=result["peers"].get)
+    return min(result["leads"], key=result["leads"].get)
 
 
 def lead(result: Result) -> float:
-    return min(result["peers"].values()) / result["ours"]
+    return min(result["leads"].values())
 
 
 def over_floor(result: Result) -> str:
@@ -105,12 +105,18 @@ def print_torch_only(threads: int) -> None:
                 r["row"],
                 f"{r['ours'] * 1e6:.0f}",
                 over_floor(r),
-                f"{lead(r):.1f}" if r["peers"] else "",
+                f"{lead(r):.1f}" if r["leads"] else "",
             ]
             for r in measure("torch", [1024], threads)
         ),
     )
     for title, column, name, size in [
+        (
+            "`nn.FakeQuantize` with a dynamic range, 1024x1024",
+            "Time over `quantize_and_dequantize`",
+            "modules",
+            1024,
+        ),
         ("One element", "Time over torch's fake quantize", "overhead", 1),
         ("Compiled `q(relu(x)) + x`, 2048x2048", "Time over the plain formula", "fusion", 2048),
     ]:
@@ -121,7 +127,7 @@ def print_torch_only(threads: int) -> None:
         ["Row", "Time over that of 4096x4096", "Peak memory beyond the output, KiB"],
         (
             [r["row"], over_floor(r), str(r["extra_kib"])]
-            for r in measure("scaling", [4096], threads, "--default-allocator")
+            for r in measure("scaling", [4096], threads)
         ),
     )
 
@@ -143,9 +149,6 @@ def main() -> None:
     results = measure("peers", SIZES, threads)
     print_peers(f"Beside the fastest peer, {threads} threads", results)
     draw_chart(results, threads, arguments.chart)
-    print_peers("Beside the fastest peer, 1 thread", measure("peers", SIZES, 1))
-    results = measure("peers", SIZES[-1:], threads, "--default-allocator")
-    print_peers(f"With glibc's default allocator, {threads} threads", results)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,10 @@ from torch import Tensor
 
 import formulas
 import torch_qdq as qdq
-from rows import BOUND, SCALE, Row, torch_rows
-from timing import keep_freed_memory, time_in_turns
+from rows import BOUND, SCALE, Row, into_buffer, module_rows, torch_rows
+from timing import time_in_turns
+
+PREALLOCATED = {"LiteRT", "ONNX Runtime"}  # These write to buffers that are bound beforehand.
 
 
 def _as_array(result: Any) -> np.ndarray[Any, Any]:
@@ -32,9 +34,15 @@ def measure(row: Row, size: int) -> dict[str, Any]:
         distance = np.abs(_as_array(peer()) - _as_array(row.ours())).max()
         if not distance <= row.step * 1.001:
             sys.exit(f"{row.name}: {name} is {distance} from our result, but may be {row.step}")
-    ours, floor, *peers = time_in_turns([row.ours, row.floor, *row.peers.values()])
-    peer_times = dict(zip(row.peers, peers, strict=True))
-    return {"row": row.name, "size": size, "ours": ours, "floor": floor, "peers": peer_times}
+    calls = {"ours": row.ours, "floor": row.floor, **row.peers}
+    if not PREALLOCATED.isdisjoint(row.peers):
+        calls["ours with out="] = into_buffer(row.ours)
+    times = dict(zip(calls, time_in_turns(list(calls.values())), strict=True))
+    leads = {
+        name: times[name] / times["ours with out=" if name in PREALLOCATED else "ours"]
+        for name in row.peers
+    }
+    return {"row": row.name, "size": size, "leads": leads} | times
 
 
 def _rows_with_peers(x: Tensor) -> Iterator[Row]:
@@ -97,7 +105,6 @@ def measure_scaling(size: int) -> Iterator[dict[str, Any]]:
     for name, op in ops.items():
         op(large)
         peaks[name] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - room
-    keep_freed_memory()  # Only now, as a fragmented heap would count towards the peak.
     for name, op in ops.items():
         row = Row(name, partial(op, large), partial(op, large[:size]))
         yield measure(row, size) | {"extra_kib": peaks[name]}
@@ -106,6 +113,7 @@ def measure_scaling(size: int) -> Iterator[dict[str, Any]]:
 SETS: dict[str, Callable[[Tensor], Iterator[Row]]] = {
     "peers": _rows_with_peers,
     "torch": torch_rows,
+    "modules": module_rows,
     "overhead": _overhead_rows,
     "fusion": _fusion_rows,
 }
@@ -117,12 +125,9 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--sizes", type=int, nargs="+", required=True)
     parser.add_argument("--threads", type=int, required=True)
-    parser.add_argument("--default-allocator", action="store_true")
     arguments = parser.parse_args()
 
     warnings.simplefilter("ignore")  # Of peers that are deprecated.
-    if not arguments.default_allocator:
-        keep_freed_memory()
     torch.manual_seed(0)
     torch.set_num_threads(arguments.threads)
     results: list[dict[str, Any]] = []

@@ -23,6 +23,11 @@ class Row:
     step: float = 0  # How far a peer's result may be from ours.
 
 
+def into_buffer(call: Call) -> Call:
+    """One of our functions, writing to the same tensor each time."""
+    return partial(call, out=call())
+
+
 def torch_per_tensor(x: Tensor) -> Tensor:
     return torch.fake_quantize_per_tensor_affine(x, SCALE, 0, -128, 127)
 
@@ -89,6 +94,18 @@ def _other_rows(x: Tensor) -> Iterator[Row]:
         lambda: torch.autograd.grad(forward(), (weight, scale), grad),
         lambda: (x.neg(), x * grad),
     )
+
+
+def module_rows(x: Tensor) -> Iterator[Row]:
+    """The floor is `quantize_and_dequantize` with the same groups."""
+    weights = {"symmetric": True, "narrow_range": True, "per_call": True}
+    for name, grouping, options in [
+        ("per channel", {"axis": 0}, weights),
+        ("per block of 32", {"axis": 1, "block_size": 32}, weights),
+        ("per token", {"axis": 0}, None),
+    ]:
+        module = qdq.nn.FakeQuantize(**grouping | options if options else {"per_token": True})
+        yield Row(name, partial(module, x), partial(qdq.quantize_and_dequantize, x, **grouping))
 
 
 def torch_rows(x: Tensor) -> Iterator[Row]:

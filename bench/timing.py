@@ -1,22 +1,11 @@
 """Times calls against each other on a machine that may be noisy."""
 
-import ctypes
-import platform
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
 Call = Callable[[], Any]
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc returning large buffers to the system, which would time page faults."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_max, 0)
 
 
 def _wait_until_idle() -> None:

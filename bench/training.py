@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.ao import quantization
 
 import torch_qdq as qdq
-from timing import Call, keep_freed_memory, time_in_turns
+from timing import Call, time_in_turns
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
@@ -87,7 +87,6 @@ def main() -> None:
 
     argparse.ArgumentParser(description=__doc__).parse_args()
     warnings.simplefilter("ignore")  # torch.ao is deprecated.
-    keep_freed_memory()
     torch.manual_seed(0)
     print("| Model | Ours, ms | FakeQuantize | The same, frozen | Fused | Float |")
     print("| --- | ---: | ---: | ---: | ---: | ---: |")

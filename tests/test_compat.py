@@ -75,6 +75,17 @@ def test_only_its_feature_is_lost(missing, consequence, lost):
     assert problems == lost
 
 
+def test_calls_take_torchs_way_without_the_direct_one():
+    without = "import ctypes; ctypes.CDLL.__getitem__ = lambda _, name: getattr(0, name)"
+    result = run_python(
+        "-c",
+        PROGRAM.format(setup="").replace("import torch\n", f"import torch; {without}\n", 1),
+        "",
+    )
+    (warning,) = result.stdout.splitlines()
+    assert "small calls are slower" in warning
+
+
 def test_compile_works_without_inductors_and_dtensors_internals():
     handlers = "torch.distributed.tensor:DTensor._op_dispatcher._custom_op_handlers"
     warnings, problems = outcome(f"torch._inductor.lowering:make_pointwise {handlers}", "compile")

@@ -25,7 +25,7 @@ LAYERS = [
     ["workflow"],
     ["nn", "targets"],
     ["ops"],
-    ["_integration"],
+    ["_integration", "output_cache"],
     ["_checks", "_compat", "_extension", "_groups"],
 ]
 DEPTHS = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}

@@ -19,7 +19,7 @@ def signature_of(function):
 
 def test_signatures():
     lines = []
-    for module in qdq, qdq.nn, qdq.testing:
+    for module in qdq, qdq.nn, qdq.output_cache, qdq.testing:
         for name in module.__all__:
             if callable(public := getattr(module, name)):
                 lines.append(f"{module.__name__}.{name}{signature_of(public)}")
@@ -35,24 +35,26 @@ torch_qdq.Report(metric, damage, layers, skipped)
     plot(self, top=30, axes=None)
 torch_qdq.WeightSpec(num_bits=8, block_size=None, per_channel=True)
 torch_qdq.calibrate(model, batches, *, method='minmax', forward=None, percentile=99.99, progress=None, across_ranks=True, group=None, mask=None, train_mode=False)
-torch_qdq.dequantize(input, min_range, max_range, *, mode='MIN_COMBINED', narrow_range=None, axis=None, dtype=torch.float32)
-torch_qdq.dequantize_affine(input, scale, zero_point=None, *, axis=None, block_size=None, dtype=torch.float32)
+torch_qdq.dequantize(input, min_range, max_range, *, mode='MIN_COMBINED', narrow_range=None, axis=None, dtype=torch.float32, out=None)
+torch_qdq.dequantize_affine(input, scale, zero_point=None, *, axis=None, block_size=None, dtype=torch.float32, out=None)
 torch_qdq.export_onnx(model, example_args, path, *, verify=True, dynamic_shapes=None, weight_dtype=torch.uint8, tolerance=0.001)
-torch_qdq.fake_quantize_affine(input, scale, zero_point=None, *, quant_min=-128, quant_max=127, axis=None, block_size=None, round_mode='HALF_TO_EVEN', reciprocal=False)
+torch_qdq.fake_quantize_affine(input, scale, zero_point=None, *, quant_min=-128, quant_max=127, axis=None, block_size=None, round_mode='HALF_TO_EVEN', reciprocal=False, out=None)
+torch_qdq.fake_quantize_dynamic(input, gain=None, min_scale=None, *, quant_min=-128, quant_max=127, axis=None, block_size=None, round_mode='HALF_TO_EVEN', reciprocal=False, symmetric=False, out=None)
 torch_qdq.fold_batch_norm(model, batch, *, forward=None, inplace=False)
 torch_qdq.make_table(fn, input_scale, input_zero_point, output_scale, output_zero_point, dtype=torch.int8, *, layout='litert')
-torch_qdq.numeric_verify(input, reference, scale=1.0, zero_point=0, *, tolerance=5.0, debug_mode=False, axis=None)
+torch_qdq.numeric_verify(input, reference, scale=1.0, zero_point=0, *, tolerance=5.0, debug_mode=False, axis=None, out=None)
 torch_qdq.onnx_translation_table(opset_version=18)
 torch_qdq.onnx_without_nan()
 torch_qdq.prepare(model, *, target='onnxruntime', weights=8, activations=8, learn_ranges=False, overrides=None, inplace=False, outputs=False, tables=False)
-torch_qdq.quantize(input, min_range, max_range, dtype, *, mode='MIN_COMBINED', round_mode='HALF_AWAY_FROM_ZERO', narrow_range=None, axis=None, ensure_minimum_range=0.01)
-torch_qdq.quantize_affine(input, scale, zero_point=None, dtype=torch.int8, *, axis=None, block_size=None, quant_min=None, quant_max=None, round_mode='HALF_TO_EVEN', reciprocal=False)
-torch_qdq.quantize_and_dequantize(input, input_min=None, input_max=None, *, signed_input=True, num_bits=8, range_given=None, round_mode='HALF_TO_EVEN', narrow_range=False, axis=None, block_size=None)
+torch_qdq.quantize(input, min_range, max_range, dtype, *, mode='MIN_COMBINED', round_mode='HALF_AWAY_FROM_ZERO', narrow_range=None, axis=None, ensure_minimum_range=0.01, out=None)
+torch_qdq.quantize_affine(input, scale, zero_point=None, dtype=torch.int8, *, axis=None, block_size=None, quant_min=None, quant_max=None, round_mode='HALF_TO_EVEN', reciprocal=False, out=None)
+torch_qdq.quantize_and_dequantize(input, input_min=None, input_max=None, *, signed_input=True, num_bits=8, range_given=None, round_mode='HALF_TO_EVEN', narrow_range=False, axis=None, block_size=None, out=None)
 torch_qdq.register_layer(cls, compute, *, channel_axis=0)
 torch_qdq.report(model, batches, *, forward=None, metric=None, layers=None, progress=None, mask=None)
-torch_qdq.table(input, table, *, layout='litert')
+torch_qdq.table(input, table, *, layout='litert', out=None)
 torch_qdq.nn.FakeQuantize(num_bits=8, *, signed=True, symmetric=False, narrow_range=False, axis=None, block_size=None, range_shape=None, per_call=False, per_token=False, learn_range=False, round_mode='HALF_TO_EVEN', reciprocal=False)
     forward(self, input, grid=None)
+    fitted(self, input, min_scale=None)
     quantize(self, input, grid=None)
     grid(self, input=None)
     set_grid(self, scale, zero_point=0)
@@ -86,6 +88,10 @@ torch_qdq.nn.Table(fn, dtype=torch.int8, *, layout='litert', learn_range=False, 
     forward(self, input)
     extra_repr(self)
 torch_qdq.nn.register_layer(cls, compute, *, channel_axis=0)
+torch_qdq.output_cache.empty()
+torch_qdq.output_cache.limit()
+torch_qdq.output_cache.set_limit(max_bytes)
+torch_qdq.output_cache.size()
 torch_qdq.testing.assert_dequantized_close(codes, expected, scale, zero_point=0, *, axis=None, atol=None)
 torch_qdq.testing.table_tolerance(input_min, input_max, output_min, output_max, dtype)""",
     )
@@ -97,14 +103,25 @@ def test_schemas():
         "\n".join(schemas),
         """\
 torch_qdq::quantize_and_dequantize(Tensor input, Tensor? input_min=None, Tensor? input_max=None, *, bool signed_input=True, int num_bits=8, bool? range_given=None, str round_mode="HALF_TO_EVEN", bool narrow_range=False, int? axis=None, int? block_size=None) -> Tensor
+torch_qdq::quantize_and_dequantize.out(Tensor input, Tensor? input_min=None, Tensor? input_max=None, *, bool signed_input=True, int num_bits=8, bool? range_given=None, str round_mode="HALF_TO_EVEN", bool narrow_range=False, int? axis=None, int? block_size=None, Tensor(a!) out) -> Tensor(a!)
 torch_qdq::quantize_and_dequantize.tensor_bits(Tensor input, Tensor? input_min=None, Tensor? input_max=None, *, bool signed_input=True, Tensor num_bits, bool? range_given=None, str round_mode="HALF_TO_EVEN", bool narrow_range=False, int? axis=None, int? block_size=None) -> Tensor
+torch_qdq::quantize_and_dequantize.tensor_bits_out(Tensor input, Tensor? input_min=None, Tensor? input_max=None, *, bool signed_input=True, Tensor num_bits, bool? range_given=None, str round_mode="HALF_TO_EVEN", bool narrow_range=False, int? axis=None, int? block_size=None, Tensor(a!) out) -> Tensor(a!)
 torch_qdq::quantize(Tensor input, Tensor min_range, Tensor max_range, ScalarType dtype, *, str mode="MIN_COMBINED", str round_mode="HALF_AWAY_FROM_ZERO", bool? narrow_range=None, int? axis=None, float ensure_minimum_range=0.01) -> (Tensor codes, Tensor output_min, Tensor output_max)
+torch_qdq::quantize.out(Tensor input, Tensor min_range, Tensor max_range, ScalarType dtype, *, str mode="MIN_COMBINED", str round_mode="HALF_AWAY_FROM_ZERO", bool? narrow_range=None, int? axis=None, float ensure_minimum_range=0.01, Tensor(a!) codes, Tensor(b!) output_min, Tensor(c!) output_max) -> (Tensor(a!), Tensor(b!), Tensor(c!))
 torch_qdq::dequantize(Tensor input, Tensor min_range, Tensor max_range, *, str mode="MIN_COMBINED", bool? narrow_range=None, int? axis=None, ScalarType dtype=6) -> Tensor
+torch_qdq::dequantize.out(Tensor input, Tensor min_range, Tensor max_range, *, str mode="MIN_COMBINED", bool? narrow_range=None, int? axis=None, ScalarType dtype=6, Tensor(a!) out) -> Tensor(a!)
 torch_qdq::quantize_affine(Tensor input, Tensor scale, Tensor? zero_point=None, ScalarType dtype=1, *, int? axis=None, int? block_size=None, int? quant_min=None, int? quant_max=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False) -> Tensor
+torch_qdq::quantize_affine.out(Tensor input, Tensor scale, Tensor? zero_point=None, ScalarType dtype=1, *, int? axis=None, int? block_size=None, int? quant_min=None, int? quant_max=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False, Tensor(a!) out) -> Tensor(a!)
 torch_qdq::dequantize_affine(Tensor input, Tensor scale, Tensor? zero_point=None, *, int? axis=None, int? block_size=None, ScalarType dtype=6) -> Tensor
+torch_qdq::dequantize_affine.out(Tensor input, Tensor scale, Tensor? zero_point=None, *, int? axis=None, int? block_size=None, ScalarType dtype=6, Tensor(a!) out) -> Tensor(a!)
 torch_qdq::fake_quantize_affine(Tensor input, Tensor scale, Tensor? zero_point=None, *, int quant_min=-128, int quant_max=127, int? axis=None, int? block_size=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False) -> Tensor
+torch_qdq::fake_quantize_affine.out(Tensor input, Tensor scale, Tensor? zero_point=None, *, int quant_min=-128, int quant_max=127, int? axis=None, int? block_size=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False, Tensor(a!) out) -> Tensor(a!)
+torch_qdq::fake_quantize_dynamic(Tensor input, Tensor? gain=None, Tensor? min_scale=None, *, int quant_min=-128, int quant_max=127, int? axis=None, int? block_size=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False, bool symmetric=False) -> (Tensor output, Tensor scale, Tensor zero_point)
+torch_qdq::fake_quantize_dynamic.out(Tensor input, Tensor? gain=None, Tensor? min_scale=None, *, int quant_min=-128, int quant_max=127, int? axis=None, int? block_size=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False, bool symmetric=False, Tensor(a!) output, Tensor(b!) scale, Tensor(c!) zero_point) -> (Tensor(a!), Tensor(b!), Tensor(c!))
 torch_qdq::table(Tensor input, Tensor table, *, str layout="litert") -> Tensor
-torch_qdq::numeric_verify(Tensor input, Tensor reference, Tensor? scale=None, Tensor? zero_point=None, *, float tolerance=5., bool debug_mode=False, int? axis=None) -> Tensor""",
+torch_qdq::table.out(Tensor input, Tensor table, *, str layout="litert", Tensor(a!) out) -> Tensor(a!)
+torch_qdq::numeric_verify(Tensor input, Tensor reference, Tensor? scale=None, Tensor? zero_point=None, *, float tolerance=5., bool debug_mode=False, int? axis=None) -> Tensor
+torch_qdq::numeric_verify.out(Tensor input, Tensor reference, Tensor? scale=None, Tensor? zero_point=None, *, float tolerance=5., bool debug_mode=False, int? axis=None, Tensor(a!) out) -> Tensor(a!)""",
     )
 
 

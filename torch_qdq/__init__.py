@@ -1,9 +1,14 @@
 """The quantize, dequantize, table and verify ops of integer runtimes, bit for bit."""
 
-from torch_qdq import _moved, nn, testing
+from torch_qdq import _moved, nn, output_cache, testing
 from torch_qdq.export.onnx.writer import export_onnx
 from torch_qdq.nn import register_layer
-from torch_qdq.ops.affine import dequantize_affine, fake_quantize_affine, quantize_affine
+from torch_qdq.ops.affine import (
+    dequantize_affine,
+    fake_quantize_affine,
+    fake_quantize_dynamic,
+    quantize_affine,
+)
 from torch_qdq.ops.min_max import dequantize, quantize
 from torch_qdq.ops.numeric_verify import numeric_verify
 from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan
@@ -27,12 +32,14 @@ __all__ = [
     "dequantize_affine",
     "export_onnx",
     "fake_quantize_affine",
+    "fake_quantize_dynamic",
     "fold_batch_norm",
     "make_table",
     "nn",
     "numeric_verify",
     "onnx_translation_table",
     "onnx_without_nan",
+    "output_cache",
     "prepare",
     "quantize",
     "quantize_affine",

@@ -6,6 +6,7 @@ exceptions, without which no custom op or module can be written: an op's `_schem
 """
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import pkgutil
@@ -64,9 +65,14 @@ def schema_of(op: OpOverload) -> Any:
     return op._schema
 
 
-def without_python_frame(op: OpOverload) -> Callable[..., Any]:
-    """What `op(...)` calls."""
-    return getattr(op, "_op", op)
+def address_of_tensor_wrapper() -> int | None:
+    """That of `THPVariable_Wrap(at::TensorBase&&)`, which makes a tensor's Python object."""
+    try:
+        function = ctypes.CDLL(torch._C.__file__)["_Z16THPVariable_WrapON2at10TensorBaseE"]
+    except (AttributeError, OSError) as error:
+        warn_of_loss("small calls are slower", error)
+        return None
+    return ctypes.cast(function, ctypes.c_void_p).value
 
 
 mark_side_effect = _find(

@@ -24,7 +24,7 @@ def group_shape(shape: Sequence[int], axis: int | None, block_size: int | None) 
     if block_size is None:
         return (shape[axis],)
     blocks = list(shape)
-    blocks[axis] = -(-shape[axis] // block_size)
+    blocks[axis] = (shape[axis] + block_size - 1) // block_size
     return tuple(blocks)
 
 
@@ -32,12 +32,6 @@ def finite_range(input: Tensor, axis: int | None, block_size: int | None) -> tup
     """Each group's least and greatest finite value, in float32 and widened to take in zero."""
     values, dims = _finite_values(input, axis, block_size)
     return values.amin(dims).float().clamp(max=0), values.amax(dims).float().clamp(min=0)
-
-
-def finite_reach(input: Tensor, axis: int | None, block_size: int | None) -> Tensor:
-    """Each group's greatest finite magnitude, in float32."""
-    values, dims = _finite_values(input, axis, block_size)
-    return values.abs_().amax(dims).float()
 
 
 def _finite_values(
@@ -53,7 +47,7 @@ def _finite_values(
             values = values.unsqueeze(-1)
         dims = [dim for dim in range(values.dim()) if dim != axis % input.dim()]
     else:
-        axis %= input.dim()
+        axis, block_size = axis % input.dim(), min(block_size, max(input.size(axis), 1))
         if short_by := -input.size(axis) % block_size:
             after_axis = (0, 0) * (input.dim() - 1 - axis)
             values = torch.nn.functional.pad(values, (*after_axis, 0, short_by))
@@ -68,4 +62,5 @@ def spread(parameter: Tensor, input: Tensor, axis: int | None, block_size: int |
         return parameter.reshape(())
     if block_size is None:
         return parameter.reshape(-1, *[1] * (input.dim() - 1 - axis % input.dim()))
-    return parameter.repeat_interleave(block_size, axis).narrow(axis, 0, input.size(axis))
+    blocks = torch.arange(input.size(axis), device=parameter.device) // block_size
+    return parameter.index_select(axis, blocks)

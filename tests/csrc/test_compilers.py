@@ -73,7 +73,7 @@ def test_cpu_kernels_give_the_same_bits(tmp_path, monkeypatch):
     files = files_named("golden", "edge_values", "kernels")
     command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
     best = torch.backends.cpu.get_cpu_capability()
-    for capability in ["default", "", *["avx512"] * (best == "AVX512")]:
+    for capability in ["default", "", *["avx2"] * (best == "AVX512")]:
         environment = {"ATEN_CPU_CAPABILITY": capability, "CUDA_VISIBLE_DEVICES": ""}
         result = run_python(*command, cwd=tmp_path, **environment)
         assert result.returncode == 0, result.stdout[-5000:] + result.stderr[-2000:]

@@ -30,7 +30,7 @@ def run_in_shim(tmp_path_factory):
 
 
 def test_with_parameters_on_the_host(run_in_shim):
-    run_in_shim(*files_named("golden", "published", "edge_values", "errors"))
+    run_in_shim(*files_named("golden", "published", "edge_values", "errors", "dynamic"))
 
 
 def test_with_parameters_on_the_device(run_in_shim):
@@ -39,7 +39,7 @@ def test_with_parameters_on_the_device(run_in_shim):
 
 @pytest.mark.exhaustive
 def test_every_layout(run_in_shim):
-    run_in_shim(*files_named("kernels"), SHIM_DEVICE_PARAMETERS="1")
+    run_in_shim(*files_named("kernels", "out"), SHIM_DEVICE_PARAMETERS="1")
 
 
 def test_launch_counts_and_assertions(run_in_shim):

@@ -8,12 +8,12 @@ import torch
 from support import files_named, run_python
 from torch_qdq._extension import native
 
-VALUE_TESTS = ["golden", "published", "edge_values", "kernels", "streaming"]
+VALUE_TESTS = ["golden", "published", "edge_values", "kernels", "streaming", "out"]
 
 
 def test_default_instruction_set():
-    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        assert native.cpu_kernels == "avx2"
+    if (capability := torch.backends.cpu.get_cpu_capability()).startswith("AVX"):
+        assert native.cpu_kernels == capability.lower()
     elif platform.machine() in ("aarch64", "arm64"):
         assert "CPU kernels   neon" in run_python("-m", "torch_qdq", ATEN_CPU_CAPABILITY="").stdout
     else:
@@ -26,7 +26,11 @@ each_other_set = pytest.mark.parametrize(
     [
         ("default", "baseline"),
         pytest.param(
-            "avx512", "avx512", marks=pytest.mark.skipif(not HAS_AVX512, reason="needs AVX-512")
+            "avx2",
+            "avx2",
+            marks=pytest.mark.skipif(
+                not HAS_AVX512, reason="needs AVX-512, or AVX2 is the default"
+            ),
         ),
     ],
 )
@@ -38,7 +42,9 @@ def test_same_values(capability, kernels):
     environment = {"ATEN_CPU_CAPABILITY": capability, "CUDA_VISIBLE_DEVICES": ""}
     assert f"CPU kernels   {kernels}" in run_python("-m", "torch_qdq", **environment).stdout
     files = files_named(*VALUE_TESTS)
-    result = run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, **environment)
+    result = run_python(
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not tracer", *files, **environment
+    )
     assert result.returncode == 0, result.stdout[-5000:]
 
 

@@ -18,5 +18,6 @@ BAD_DEVICE_PARAMETERS = {
     "Invalid range": _call(qdq.quantize_and_dequantize, [0.0, 2.0], 1.0, axis=1),
     "num_bits": _call(qdq.quantize_and_dequantize, num_bits=torch.tensor(62)),
     "scale must be positive": _call(qdq.fake_quantize_affine, [1.0, 1.0, 0.0], axis=0),
+    "gain must be positive": _call(qdq.fake_quantize_dynamic, [1.0, 0.0], axis=1),
     "zero_point must be within": _call(qdq.quantize_affine, 1.0, 128),
 }

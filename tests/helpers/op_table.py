@@ -73,6 +73,19 @@ class Op:
         return Sample(tuple(args), sample.kwargs)
 
 
+class FirstOutput(Op):
+    """For the tests of gradients, an op whose other outputs have none."""
+
+    def __post_init__(self):
+        super().__post_init__()
+        for name in "function", "packet", "reference":
+            whole = getattr(self, name)
+            setattr(self, name, lambda *args, whole=whole, **kwargs: whole(*args, **kwargs)[0])
+
+    def overload(self, sample):
+        return self.packet
+
+
 def random_data(shape, dtype):
     """Codes of any value, or floats with ties for power-of-two steps and with special values."""
     if not dtype.is_floating_point:
@@ -161,6 +174,16 @@ def _fake_quantize_affine(input, shape):
     yield Sample((input, torch.tensor(1e-9), _zero_points(shape, torch.int64) + 2**30), wide)
 
 
+def _fake_quantize_dynamic(input, shape):
+    yield Sample((input,))
+    yield Sample(
+        (input.nan_to_num(NAN, 1, -1),), {"symmetric": True, "quant_min": -7, "quant_max": 7}
+    )
+    for options, symmetric in zip(_ROUNDINGS, [True, True, False, False], strict=True):
+        parameters = torch.rand(shape) + 0.5, _scales(shape) / 2
+        yield Sample((input, *parameters), options | {"symmetric": symmetric})
+
+
 def _table(input, shape):
     entries = random_data((513 if input.dtype == torch.int16 else 256,), input.dtype)
     yield Sample((input, entries))
@@ -183,10 +206,14 @@ OPS = [
     Op("quantize_affine", FLOATS, _quantize_affine),
     Op("dequantize_affine", (*CODES, torch.float16), _dequantize_affine, differentiable=(0, 1)),
     Op("fake_quantize_affine", FLOATS, _fake_quantize_affine, differentiable=(0, 1)),
+    Op("fake_quantize_dynamic", FLOATS, _fake_quantize_dynamic),
     Op("table", (torch.uint8, torch.int8, torch.int16), _table, grouping=()),
     Op("numeric_verify", (*CODES, torch.float16), _numeric_verify, ("axis",), (0, 1, 2)),
 ]
-DIFFERENTIABLE_OPS = [op for op in OPS if op.differentiable]
+DIFFERENTIABLE_OPS = [
+    *(op for op in OPS if op.differentiable),
+    FirstOutput("fake_quantize_dynamic", FLOATS, _fake_quantize_dynamic, differentiable=(0, 1, 2)),
+]
 
 
 def each_op(ops=OPS):

@@ -225,6 +225,45 @@ def fake_quantize_affine(
     return where(input.isnan(), input, y)
 
 
+def _fitted_grid(input, gain, min_scale, quant_min, quant_max, symmetric, groups):
+    limits = torch.finfo(torch.float32)
+    finite = input.detach().double().nan_to_num(0, 0, 0).clamp(limits.min, limits.max)
+    lo, hi = (groups.reduce(finite, how).float() for how in ("amin", "amax"))
+    if symmetric:
+        scale = hi / max(quant_max, 1)
+        scale = (scale.maximum(lo / quant_min) if quant_min < 0 else scale).clamp(min=2.0**-60)
+        zero_point = torch.zeros_like(scale)
+    else:
+        scale = ((hi / 2 - lo / 2) / ((quant_max - quant_min) / 2)).clamp(min=2.0**-60)
+        zero_point = (quant_min - (lo / scale).round()).clamp(max=quant_max)
+    scale = scale * groups.values(1 if gain is None else gain, torch.float32)
+    least = groups.values(min_scale, torch.float32)
+    return clamp(where(scale < least, least, scale), limits.tiny, limits.max), zero_point.int()
+
+
+def fake_quantize_dynamic(
+    input, gain=None, min_scale=None, *, quant_min=-128, quant_max=127, symmetric=False, **options
+):
+    groups = Groups(input, options.get("axis"), options.get("block_size"))
+    grid = _fitted_grid(input, gain, min_scale, quant_min, quant_max, symmetric, groups)
+    codes = {"quant_min": quant_min, "quant_max": quant_max}
+    return fake_quantize_affine(input, *grid, **codes, **options), *grid
+
+
+def fake_quantize_dynamic_gradients(
+    grad, input, gain=None, min_scale=None, *, symmetric=False, **options
+):
+    _, scale, zero_point = fake_quantize_dynamic(
+        input, gain, min_scale, symmetric=symmetric, **options
+    )
+    of_affine = fake_quantize_affine_gradients(grad, input, scale, zero_point, **options)
+    is_raised = scale == (0 if min_scale is None else min_scale.detach().float())
+    slopes = {1: 0 if gain is None else where(is_raised, 0, scale / gain.detach()), 2: is_raised}
+    return {0: of_affine[0]} | {
+        position: of_affine[1].float() * slope for position, slope in slopes.items()
+    }
+
+
 def table(input, table, *, layout="litert"):
     v, t = input.long(), table.long()
     if input.dtype != torch.int16:

@@ -13,7 +13,7 @@ from torch import nn
 
 import torch_qdq as qdq
 from models import assert_state_is, calibrate, perceptron, quantized, state_of
-from op_table import OPS
+from op_table import DIFFERENTIABLE_OPS, OPS
 from support import as_tuple, assert_same_bits, gradients
 
 # After torch_qdq, as users' imports may be.
@@ -50,7 +50,7 @@ def gathered(result):
 
 def ops_match_one_process(rank, mesh, folder):
     groupings = [{}, {"axis": 0}, {"axis": -1}, *({"axis": 1, "block_size": n} for n in (2, 3))]
-    for op, grouping, dim in itertools.product(OPS, groupings, [0, 1]):
+    for op, grouping, dim in itertools.product([*OPS, DIFFERENTIABLE_OPS[-1]], groupings, [0, 1]):
         dtype = torch.float32 if torch.float32 in op.dtypes else torch.int8
         for number, sample in enumerate(
             op.samples(dtype, (3, 7), **grouping) if op.takes(grouping) else []
@@ -68,8 +68,9 @@ def ops_match_one_process(rank, mesh, folder):
             expected = sample(op.function)
             assert_same_bits(gathered(actual), expected, sample)
 
-            observes = op.name == "quantize_and_dequantize" and (
-                len(sample.args) == 1 or "range_given" in sample.kwargs
+            observes = op.name == "fake_quantize_dynamic" or (
+                op.name == "quantize_and_dequantize"
+                and (len(sample.args) == 1 or "range_given" in sample.kwargs)
             )
             spans_shards = "block_size" not in grouping and grouping.get("axis", 9) not in (
                 dim,

@@ -46,7 +46,8 @@ def snap():
         inductor=fused,
         onnx=OnnxForm(in_onnx),
     )
-    yield register(definition)
+    call = register(definition)
+    yield lambda input, step, *, axis=None: call(input, step, axis)
     del DEFINITIONS[definition.op]
 
 

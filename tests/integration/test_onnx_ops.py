@@ -53,6 +53,7 @@ def translated(op, sample, opset_version):
     """A model, and its inputs. Every tensor is an input, so that nothing is folded."""
     bound = inspect.signature(op.function).bind(*sample.args, **sample.kwargs)
     bound.apply_defaults()
+    del bound.arguments["out"]
     arguments = {name: as_tensor(name, value) for name, value in bound.arguments.items()}
     tensors = {name: each for name, each in arguments.items() if isinstance(each, torch.Tensor)}
     graph = PlainGraph(opset_version)
@@ -76,7 +77,7 @@ def translated(op, sample, opset_version):
 
 
 def check(op, sample, expected):
-    for opset_version in (18, 21) if "affine" in op.name else (18,):
+    for opset_version in (18, 21) if op.name.endswith(("affine", "dynamic")) else (18,):
         model, inputs = translated(op, sample, opset_version)
         for optimized in False, True:
             actual = run(model, *inputs, optimized=optimized)

@@ -165,7 +165,11 @@ def test_numeric_verify_passes_its_input_on_or_raises(device):
         (lambda: FakeQuantize(range_shape=3), ValueError, "needs an axis"),
         (lambda: FakeQuantize(axis=0, block_size=2), ValueError, "block_size needs"),
         (lambda: FakeQuantize(axis=0, per_token=True), ValueError, "per_token=True takes no"),
-        (lambda: FakeQuantize(axis=2, per_call=True)(torch.ones(2)), ValueError, "axis 2"),
+        (
+            lambda: FakeQuantize(axis=2, per_call=True)(torch.ones(2)),
+            ValueError,
+            "axis must be in -1..0.*got 2",
+        ),
         (lambda: FakeQuantize(per_call=True)([1.0]), TypeError, "input must be a tensor"),
         (lambda: FakeQuantize(per_call=True).set_range(0, 1), ValueError, "stores no range"),
         (lambda: FakeQuantize().set_range(1, 0), ValueError, "finite and in order"),

@@ -21,7 +21,8 @@ from support import (
 
 @each_op()
 def test_schema_has_the_functions_names_order_and_defaults(op, dtype):
-    parameters = inspect.signature(op.function).parameters.values()
+    *parameters, out = inspect.signature(op.function).parameters.values()
+    assert (out.name, out.kind, out.default) == ("out", out.KEYWORD_ONLY, None)
     dtype_numbers = {torch.int8: 1, torch.float32: 6}
     for parameter, argument in zip(parameters, op.packet.default._schema.arguments, strict=True):
         assert argument.name == parameter.name

@@ -95,6 +95,9 @@ def test_only_arguments_are_saved(op, dtype, device):
         tracked = op.requiring_grad(sample.to(device))
         output = tracked(op.function)
         saved = output.grad_fn.saved_tensors
+        if op.name == "fake_quantize_dynamic":  # And the grid that it returns.
+            assert_same_bits(saved[-2:], tracked(qdq.fake_quantize_dynamic)[1:])
+            saved = saved[:-2]
         assert {id(tensor) for tensor in saved if tensor is not None} <= set(map(id, tracked.args))
 
 

@@ -23,7 +23,7 @@ __all__ = [
 
 
 def register(definition: OpDefinition) -> Callable[..., Any]:
-    """Returns the op's caller, which takes every positional argument and any of the options."""
+    """Returns `call(*all the op's arguments in the schema's order, out=None)`."""
     DEFINITIONS[definition.op] = definition
     fakes.register(definition)
     batching.register(definition)

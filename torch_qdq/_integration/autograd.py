@@ -16,16 +16,16 @@ from torch_qdq._compat import (
     is_func_transform_active,
     may_record_tangents,
     schema_of,
-    without_python_frame,
 )
 from torch_qdq._compat import transform_levels as levels
 from torch_qdq._integration.definition import Derivative, Gradients, OpDefinition
+from torch_qdq._integration.direct import direct_caller
 
 Modes = tuple[bool, bool]  # Whether gradients and tangents are being recorded.
 
 
 def register(definition: OpDefinition) -> Callable[..., Any] | None:
-    """Returns the autograd.Function's `apply(*positional arguments, options, None)`."""
+    """Returns the autograd.Function's `apply(*positional arguments, all options, None)`."""
     if definition.derivative is None:
         return None
     op, positional_defaults = definition.op, definition.positional_defaults
@@ -39,7 +39,7 @@ def register(definition: OpDefinition) -> Callable[..., Any] | None:
 
     def twin(*args: Any, **options: Any) -> Any:
         # The dispatcher leaves out arguments that equal their defaults.
-        arguments = *args, *positional_defaults[len(args) :], options
+        arguments = *args, *positional_defaults[len(args) :], definition.option_defaults | options
         if not (levels and is_func_transform_active()):
             return function.apply(*arguments, None)
         # torch.func has chosen a level already, and we record that one as a built-in op would.
@@ -51,22 +51,22 @@ def register(definition: OpDefinition) -> Callable[..., Any] | None:
     definition.library.impl(f"_differentiable_{name}", twin, "CompositeImplicitAutograd")
     if levels and not levels.has_kernel(op.name(), "Autograd"):
         definition.library.impl(name, _python_front(op, twin), "Autograd")
-    return function.apply
+    # Function.apply itself only adds steps for torch.func.
+    return super(torch.autograd.Function, function).apply
 
 
 def _function_members(definition: OpDefinition, derivative: Derivative) -> dict[str, Any]:
-    op, defaults = definition.op, definition.option_defaults
-    dispatch, save, gradients = without_python_frame(op), derivative.save, derivative.backward
+    op, save, gradients = definition.op, derivative.save, derivative.backward
+    direct = direct_caller(op, definition)
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         *args, options, modes = arguments
+        if modes is not None:
+            output = _at_outer_levels(modes, op, args, options)
         # Recording is off, so this reaches the kernel, and a traced graph holds only `op`.
-        output = (
-            dispatch(*args, **options)
-            if modes is None
-            else _at_outer_levels(modes, op, args, options)
-        )
-        ctx.options = defaults | options
+        elif (output := direct(*args, *options.values())) is NotImplemented:
+            output = op(*args, **options)
+        ctx.options = options
         ctx.set_materialize_grads(False)
         kept = save(ctx, output, *args)
         ctx.save_for_backward(*kept)
@@ -75,7 +75,8 @@ def _function_members(definition: OpDefinition, derivative: Derivative) -> dict[
         return output
 
     def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
-        given = () if all(grad is None for grad in grads) else gradients(ctx, *grads)
+        is_unused = grads[0] is None and all(grad is None for grad in grads)
+        given = () if is_unused else gradients(ctx, *grads)
         return given + (None,) * (len(ctx.needs_input_grad) - len(given))
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:

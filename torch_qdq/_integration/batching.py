@@ -61,7 +61,7 @@ def _run_batched(sample: OpCall, batched: dict[str, Tensor], size: int) -> list[
 
     groups, data = sample.group_shape(), {name: for_each_sample(name) for name in sample.data}
     axis = None if sample.axis is None else sample.axis % sample.input.dim() + 1
-    unused = dict.fromkeys(definition.parameters if sample.observes_range else [])
+    unused = dict.fromkeys(sample.ignored)
     call = sample.changed(**data, **unused)
     if shares_groups:
         return [*(call if axis is None else call.changed(axis=axis)).run()]

@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,8 +14,19 @@ from torch_qdq._compat import OpOverload, schema_of
 Arguments = dict[str, Any]  # By name. One that has its default value may be left out.
 Gradients = tuple[Tensor | None, ...]
 
-# A schema gives a dtype's default as its index in c10::ScalarType.
-_SCALAR_TYPES = "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
+# By their values in c10::ScalarType, as a schema and the dispatcher know them.
+SCALAR_TYPES = {
+    0: torch.uint8,
+    1: torch.int8,
+    2: torch.int16,
+    3: torch.int32,
+    4: torch.int64,
+    5: torch.float16,
+    6: torch.float32,
+    7: torch.float64,
+    15: torch.bfloat16,
+    27: torch.uint16,
+}
 
 
 class Per(enum.Enum):
@@ -85,10 +96,14 @@ class OpDefinition:
 
     Attributes:
         op: The overload, which has its schema and its kernel already.
+        converters: By argument, `convert(name, value)` checks what the function was given, and
+            turns it into what the op takes. A plain tensor, or a number for a parameter, may
+            reach the op without it.
         data: The arguments with a value for each element.
         parameters: The arguments with a value for each group.
         outputs: What each output has a value for, or a function of the arguments that says so.
-        observes_range: Whether a call ignores its parameters, and takes each group's range.
+        observes_range: Whether a call takes each group's range from its elements.
+        range_parameters: The parameters that it then ignores.
         fake: Takes the op's arguments, and returns its outputs without data.
         derivative: None if no output is differentiable.
         inductor: Takes a `Fusion` and all the op's arguments. Returns the result as an
@@ -98,10 +113,12 @@ class OpDefinition:
     """
 
     op: OpOverload
+    converters: dict[str, Callable[[str, Any], Any]] = field(default_factory=dict)
     data: tuple[str, ...] = ("input",)
     parameters: tuple[str, ...] = ()
     outputs: Outputs | Callable[[Arguments], Outputs] = (Per.ELEMENT,)
     observes_range: Callable[[Arguments], bool] = lambda arguments: False
+    range_parameters: tuple[str, ...] = ()
     fake: Callable[..., Any] = _like_input
     derivative: Derivative | None = None
     inductor: Callable[..., Any] | None = None
@@ -123,6 +140,12 @@ class OpDefinition:
         return [value for name, value in self.defaults.items() if name not in self.option_defaults]
 
     @property
+    def out_op(self) -> Any:
+        """The overload that takes `out=`, if there is one."""
+        overload = schema_of(self.op).overload_name
+        return getattr(self.op.overloadpacket, f"{overload}_out".lstrip("_"), None)
+
+    @property
     def library(self) -> torch.library.Library:
         return library_of(self.op.namespace)
 
@@ -133,7 +156,7 @@ class OpDefinition:
 def _default_of(argument: Any) -> Any:
     value = argument.default_value
     is_dtype = value is not None and "ScalarType" in str(argument.real_type)
-    return getattr(torch, _SCALAR_TYPES[value]) if is_dtype else value
+    return SCALAR_TYPES[value] if is_dtype else value
 
 
 @functools.cache

@@ -9,53 +9,72 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
-from torch_qdq._compat import (
-    count_dispatch_modes,
-    is_func_transform_active,
-    is_in_onnx_export,
-    is_jit_tracing,
-    without_python_frame,
-)
-from torch_qdq._integration.definition import OpDefinition
+from torch_qdq._compat import is_in_onnx_export, is_traced, schema_of
+from torch_qdq._integration.definition import Arguments, OpDefinition
+from torch_qdq._integration.direct import direct_caller
 from torch_qdq._integration.onnx.traced import trace_as_onnx
 
 
 def caller_of(definition: OpDefinition, record: Callable[..., Any] | None) -> Callable[..., Any]:
-    """Calls the op without the options that equal their defaults, as each is slow to parse."""
-    op, defaults = definition.op, definition.option_defaults
-    dispatch = without_python_frame(op)
+    """Returns `call(*all arguments in the schema's order, out=None)`."""
+    op, out_op = definition.op, definition.out_op
+    names, options = list(definition.defaults), list(definition.option_defaults)
+    out_names = [each.name for each in schema_of(out_op).arguments[len(names) :]] if out_op else []
+    converters = [(names.index(name), name, each) for name, each in definition.converters.items()]
+    first_option = len(names) - len(options)
+    direct = direct_caller(op, definition)
+    direct_to_out = direct_caller(out_op, definition)
 
-    def call(*args: Any, **options: Any) -> Any:
-        if is_dynamo_compiling():
-            return op(
-                *(_for_compiler(each, args[0]) for each in args),
-                **{name: _for_compiler(each, args[0]) for name, each in options.items()},
-            )
-        has_modes = count_dispatch_modes()
-        if has_modes and is_in_onnx_export():
-            return trace_as_onnx(definition, args, options)
-        changed = {}
-        if options != defaults:
-            for name, value in options.items():
-                default = defaults[name]
-                if value is not default and (type(value) is not type(default) or value != default):
-                    changed[name] = value
+    def call(*args: Any, out: Any = None) -> Any:
+        is_compiling = is_dynamo_compiling()
+        if not is_compiling:
+            result = direct(*args) if out is None else direct_to_out(*args, out)
+            if result is not NotImplemented:
+                return result
+
+        values = list(args)
+        for position, name, convert in converters:
+            values[position] = convert(name, values[position])
+        if is_compiling:
+            values = [_for_compiler(each, values[0]) for each in values]
+        positional, named = (
+            values[:first_option],
+            dict(zip(options, values[first_option:], strict=True)),
+        )
+        if out is not None:
+            outs = _checked_outs(out, out_names)
+            if not is_compiling and is_in_onnx_export():
+                return _copy_to(outs, trace_as_onnx(definition, positional, named))
+            result = NotImplemented if is_compiling else direct_to_out(*values, *outs.values())
+            return out_op(*positional, **named, **outs) if result is NotImplemented else result
+        if is_traced():
+            if not is_compiling and is_in_onnx_export():
+                return trace_as_onnx(definition, positional, named)
         # The dispatcher would come back to Python for this, at twice the cost.
-        if (
-            args[0].requires_grad
-            and record
+        elif (
+            record
+            and values[0].requires_grad
             and torch.is_grad_enabled()
-            and not (
-                has_modes
-                or has_torch_function(args)
-                or is_func_transform_active()
-                or is_jit_tracing()
-            )
+            and not has_torch_function(positional)
         ):
-            return record(*args, changed, None)
-        return dispatch(*args, **changed)
+            return record(*positional, named, None)
+        return op(*positional, **named)
 
     return call
+
+
+def _checked_outs(out: Any, names: list[str]) -> Arguments:
+    outs = list(out) if len(names) > 1 and isinstance(out, (tuple, list)) else [out]
+    if len(outs) != len(names) or not all(isinstance(each, Tensor) for each in outs):
+        expected = "a tensor" if len(names) == 1 else f"a tuple of {len(names)} tensors"
+        raise TypeError(f"out must be {expected}, but got {type(out).__name__}")
+    return dict(zip(names, outs, strict=True))
+
+
+def _copy_to(outs: Arguments, result: Any) -> Any:
+    if isinstance(result, Tensor):
+        return next(iter(outs.values())).copy_(result)
+    return tuple(out.copy_(each) for out, each in zip(outs.values(), result, strict=True))
 
 
 def _for_compiler(value: Any, input: Tensor) -> Any:

@@ -37,8 +37,12 @@ class OpCall:
     @property
     def parameters(self) -> dict[str, Tensor]:
         """Those that the op reads."""
-        names = () if self.observes_range else self.definition.parameters
+        names = set(self.definition.parameters) - set(self.ignored)
         return {name: each for name, each in self.tensors.items() if name in names}
+
+    @property
+    def ignored(self) -> tuple[str, ...]:
+        return self.definition.range_parameters if self.observes_range else ()
 
     @property
     def observes_range(self) -> bool:

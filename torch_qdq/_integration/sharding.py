@@ -105,7 +105,7 @@ def _whole(
     return DTensor.from_local(shard, mesh, placements, shape=torch.Size(shape), stride=stride)
 
 
-def _run_observing(call: OpCall, mesh: DeviceMesh, splitting: list[int]) -> tuple[Tensor]:
+def _run_observing(call: OpCall, mesh: DeviceMesh, splitting: list[int]) -> tuple[Tensor, ...]:
     """Each group is given the extremes of all its shards as two more elements.
 
     Passing them as a range would clamp to it, which an observed range does not.
@@ -118,7 +118,8 @@ def _run_observing(call: OpCall, mesh: DeviceMesh, splitting: list[int]) -> tupl
     for dim in splitting:
         reach = collectives.wait(collectives.all_reduce(reach, "max", (mesh, dim)))
     extended = torch.cat([rows, -reach[:, :1], reach[:, 1:]], 1)
-    (output,) = call.changed(input=extended, axis=0).run()
+    output, *per_group = call.changed(input=extended, axis=0).run()
     result = output[:, :-2].reshape(moved.shape)
     result = result[0] if call.axis is None else result.movedim(0, call.axis)
-    return (torch.empty_like(call.input).copy_(result),)
+    others = (each.reshape(call.group_shape()) for each in per_group)
+    return torch.empty_like(call.input).copy_(result), *others

@@ -8,15 +8,6 @@ namespace {
 constexpr DTypeList kIntegers = {c10::kByte,  c10::kChar, c10::kUInt16,
                                  c10::kShort, c10::kInt,  c10::kLong};
 
-bool have_same_memory_order(const at::Tensor& a, const at::Tensor& b) {
-  for (int64_t dim = 0; dim < a.dim(); ++dim) {
-    if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) {
-      return false;
-    }
-  }
-  return true;
-}
-
 } // namespace
 
 void check_tensor(const char* name, const at::Tensor& tensor) {
@@ -147,6 +138,21 @@ void Call::set_zero_point(
   operands_.zero_points = codes;
 }
 
+void Call::set_fit(
+    const OptionalTensor& gain, const OptionalTensor& min_scale) {
+  if (is_given(gain)) {
+    const Given gains = parameter({"gain", *gain}, kFloats, kIntegers);
+    if (!gains.is_checked_by_kernel()) {
+      check_scale(gains, DType::Float32);
+    }
+    operands_.gain = for_kernel(gains, Rule::None);
+  }
+  if (is_given(min_scale)) {
+    operands_.min_scale = for_kernel(
+        parameter({"min_scale", *min_scale}, kFloats, kIntegers), Rule::None);
+  }
+}
+
 void Call::set_device_num_bits(const at::Tensor& num_bits) {
   operands_.num_bits = parameter({"num_bits", num_bits}, kIntegers, {}).values;
 }
@@ -171,17 +177,21 @@ void Call::set_other(NamedTensor other, DTypeList allowed) {
   operands_.dtypes.other = kernel_dtype(tensor.scalar_type());
 }
 
-at::Tensor Call::new_output(c10::ScalarType dtype) {
-  at::Tensor output = empty_as(grouping_.input(), dtype);
+at::Tensor Call::new_output(c10::ScalarType dtype, bool may_fail_later) {
+  at::Tensor output =
+      (may_fail_later ? empty_as : output_for)(grouping_.input(), dtype);
   operands_.output = output.mutable_data_ptr();
   operands_.dtypes.output = kernel_dtype(dtype);
   return output;
 }
 
+at::Tensor Call::new_per_group(c10::ScalarType dtype) const {
+  return at::empty(grouping_.shape(), grouping_.input().options().dtype(dtype));
+}
+
 std::pair<at::Tensor, at::Tensor> Call::new_ranges() {
-  const auto options = grouping_.input().options().dtype(c10::kFloat);
-  at::Tensor lows = at::empty(grouping_.shape(), options);
-  at::Tensor highs = at::empty(grouping_.shape(), options);
+  const at::Tensor lows = new_per_group(c10::kFloat);
+  const at::Tensor highs = new_per_group(c10::kFloat);
   operands_.lows = lows.mutable_data_ptr<float>();
   operands_.highs = highs.mutable_data_ptr<float>();
   return {lows, highs};
@@ -206,6 +216,19 @@ at::Tensor Call::run_and_sum(const Op& op) {
     run(op);
   }
   return groups_differ() ? grouping_.from_group_order(sums) : sums;
+}
+
+std::pair<at::Tensor, at::Tensor> Call::run_and_fit(const Op& op) {
+  const at::Tensor scales = new_per_group(c10::kFloat);
+  const at::Tensor zero_points = new_per_group(c10::kInt);
+  if (scales.numel() > 0) {
+    operands_.fitted_scales = scales.mutable_data_ptr<float>();
+    operands_.fitted_zero_points = zero_points.mutable_data_ptr<int32_t>();
+    run(op);
+  }
+  return {
+      grouping_.from_group_order(scales).contiguous(),
+      grouping_.from_group_order(zero_points).contiguous()};
 }
 
 at::Tensor gradient_of(const at::Tensor& parameter, const at::Tensor& sums) {

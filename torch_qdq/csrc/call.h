@@ -9,6 +9,7 @@
 #include "cpu/parameters.h"
 #include "device.h"
 #include "grouping.h"
+#include "outputs.h"
 #include "value_checks.h"
 
 namespace qdq {
@@ -59,12 +60,15 @@ class Call {
   void set_zero_point(
       const OptionalTensor& zero_point, CodeRange codes, const char* set_by);
 
+  void set_fit(const OptionalTensor& gain, const OptionalTensor& min_scale);
+
   void set_device_num_bits(const at::Tensor& num_bits);
 
   // A second operand with the input's shape.
   void set_other(NamedTensor other, DTypeList allowed);
 
-  at::Tensor new_output(c10::ScalarType dtype);
+  // May be the caller's `out`, unless the op can still fail after it has run.
+  at::Tensor new_output(c10::ScalarType dtype, bool may_fail_later = false);
   std::pair<at::Tensor, at::Tensor> new_ranges();
 
   void run(const Op& op);
@@ -99,6 +103,9 @@ class Call {
   // no difference between groups.
   at::Tensor run_and_sum(const Op& op);
 
+  // Returns the scale and the zero point that the formula fits to each group.
+  std::pair<at::Tensor, at::Tensor> run_and_fit(const Op& op);
+
  private:
   // A parameter where the caller put it, with its values in group order.
   struct Given : NamedParameter {
@@ -111,6 +118,8 @@ class Call {
 
   Given parameter(NamedTensor given, DTypeList allowed, DTypeList also_allowed);
   Parameter for_kernel(const Given& given, Rule rule);
+
+  at::Tensor new_per_group(c10::ScalarType dtype) const;
 
   bool groups_differ() const {
     return operands_.first.per_group || operands_.second.per_group;

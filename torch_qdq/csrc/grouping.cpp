@@ -1,6 +1,5 @@
 #include "grouping.h"
 
-#include <ATen/ops/empty_strided.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
@@ -12,9 +11,13 @@ at::Tensor densified(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() ? tensor : tensor.clone();
 }
 
-at::Tensor empty_as(const at::Tensor& dense, c10::ScalarType dtype) {
-  return at::empty_strided(
-      dense.sizes(), dense.strides(), dense.options().dtype(dtype));
+bool have_same_memory_order(const at::Tensor& a, const at::Tensor& b) {
+  for (int64_t dim = 0; dim < a.dim(); ++dim) {
+    if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) {
+      return false;
+    }
+  }
+  return true;
 }
 
 Grouping::Grouping(
@@ -100,7 +103,7 @@ at::Tensor Grouping::in_group_order(const at::Tensor& values) const {
 
 at::Tensor Grouping::from_group_order(const at::Tensor& values) const {
   if (!block_size_ || input_.is_contiguous()) {
-    return values.view(shape_);
+    return values;
   }
   const at::DimVector order = memory_order();
   at::DimVector strides(order.size());

@@ -10,8 +10,7 @@ namespace qdq {
 // The tensor itself if its elements fill a piece of memory, else such a copy.
 at::Tensor densified(const at::Tensor& tensor);
 
-// Uninitialised, with the shape and memory order of a dense tensor.
-at::Tensor empty_as(const at::Tensor& dense, c10::ScalarType dtype);
+bool have_same_memory_order(const at::Tensor& a, const at::Tensor& b);
 
 class Grouping {
  public:

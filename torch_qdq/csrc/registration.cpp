@@ -9,16 +9,6 @@
 namespace qdq {
 namespace {
 
-bool needs_gradient(const c10::IValue& argument) {
-  if (!argument.isTensor() || !argument.toTensor().defined()) {
-    return false;
-  }
-  // Without the second test, forward-mode tangents would vanish silently.
-  const at::Tensor& tensor = argument.toTensor();
-  return (c10::GradMode::is_enabled() && tensor.requires_grad()) ||
-      tensor._fw_grad(/*level=*/0).defined();
-}
-
 void skip_autograd(
     const c10::OperatorHandle& op,
     c10::DispatchKeySet keys,
@@ -45,6 +35,16 @@ void route_autograd(
 }
 
 } // namespace
+
+bool needs_gradient(const c10::IValue& argument) {
+  if (!argument.isTensor() || !argument.toTensor().defined()) {
+    return false;
+  }
+  // Without the second test, forward-mode tangents would vanish silently.
+  const at::Tensor& tensor = argument.toTensor();
+  return (c10::GradMode::is_enabled() && tensor.requires_grad()) ||
+      tensor._fw_grad(/*level=*/0).defined();
+}
 
 torch::CppFunction with_gradient() {
   return torch::CppFunction::makeFromBoxedFunction<route_autograd>();

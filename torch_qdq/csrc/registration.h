@@ -4,17 +4,23 @@
 
 #include <torch/library.h>
 
+#include "outputs.h"
+
 namespace qdq {
 
+// Whether it is a tensor whose gradient or tangent is being recorded.
+bool needs_gradient(const c10::IValue& argument);
+
 // Sends a call that needs a gradient to the op's twin,
-// `_differentiable_<name>`, which ops/twins.py defines. Any other call goes
-// straight to the kernel.
+// `_differentiable_<name>`, which _integration/autograd.py defines. Any other
+// call goes straight to the kernel.
 torch::CppFunction with_gradient();
 
 // For ops whose outputs are all integers, or that only compiled code calls.
 torch::CppFunction without_gradient();
 
-// Registers an op for every device, as its kernel checks the device itself.
+// Registers an op for every device, as its kernel checks the device itself. A
+// public op also gets its `out=` overload.
 template <class Kernel>
 void define_op(
     torch::Library& library,
@@ -33,6 +39,9 @@ void define_op(
       name.c_str(), c10::DispatchKey::CompositeImplicitAutogradNestedTensor,
       kernel);
   library.impl(name.c_str(), c10::DispatchKey::Autograd, std::move(autograd));
+  if (!name.starts_with('_')) {
+    define_out(library, schema);
+  }
 }
 
 } // namespace qdq

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from torch_qdq._checks import check_choice, check_flags, check_integer
-from torch_qdq._groups import finite_range, finite_reach, spread
-from torch_qdq.nn.quantizer import LEAST_SCALE, Quantizer, code_range
-from torch_qdq.ops.affine import fake_quantize_affine, quantize_affine
+from torch_qdq._groups import spread
+from torch_qdq.nn.quantizer import Quantizer, code_range
+from torch_qdq.ops.affine import fake_quantize_affine, fake_quantize_dynamic, quantize_affine
 from torch_qdq.ops.arguments import Integers, Reals, as_integers, check_tensor
 
 Grid = tuple[Tensor, Tensor | None]  # Scale and zero point.
@@ -36,6 +36,7 @@ class FakeQuantize(Quantizer):
 
     scale: Tensor
     zero_point: Tensor
+    groups = 1  # More for the weight of a grouped transposed convolution.
 
     def __init__(
         self,
@@ -88,10 +89,23 @@ class FakeQuantize(Quantizer):
         """`grid` replaces the result of `self.grid(input)`."""
         if not self.enabled:
             return input
+        if grid is None and self.per_call:
+            return self.fitted(input)[0]
         try:
             return fake_quantize_affine(input, *(grid or self.grid(input)), **self._options(input))
         except ValueError as error:
             raise self._located(error) from None
+
+    def fitted(
+        self, input: Tensor, min_scale: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """For a per-call range, `fake_quantize_dynamic` with this module's options and gain."""
+        if not self.per_call:
+            raise ValueError(f"{self.label} has per_call=False, so it fits no grid to its input")
+        gain = None if self.log_gain is None else self._gain()
+        if gain is not None and self.range_shape == (1,):
+            gain = gain[0]  # Only a 0-d one serves every group.
+        return self._fit(input, gain, min_scale)
 
     def quantize(self, input: Tensor, grid: Grid | None = None) -> Tensor:
         """The codes behind the result of `forward`.
@@ -113,11 +127,11 @@ class FakeQuantize(Quantizer):
         if self.per_call:
             check_tensor("input", input)
             assert input is not None
-            scale, zero_point = self._observed_grid(input)
+            scale, zero_point = torch.atleast_1d(self._fit(input.detach(), None, None)[1:])
         else:
             self._check_ready()
-            scale, zero_point = self.scale, None if self.symmetric else self.zero_point
-        return self._with_gain(scale), zero_point
+            scale, zero_point = self.scale, self.zero_point
+        return self._with_gain(scale), None if self.symmetric else zero_point
 
     @torch.no_grad()
     def set_grid(self, scale: Reals, zero_point: Integers = 0) -> "FakeQuantize":
@@ -147,11 +161,27 @@ class FakeQuantize(Quantizer):
     def step_sizes(self, input: Tensor, grid: Grid | None = None) -> Tensor:
         return spread((grid or self.grid(input))[0], input, **self.grouping(input))
 
-    def _observed_grid(self, input: Tensor) -> Grid:
-        if self.symmetric and self.quant_min == -self.quant_max:  # Weights, in half the steps.
-            reach = finite_reach(input, **self.grouping(input))
-            return reach.div_(self.quant_max).clamp_(min=LEAST_SCALE), None
-        return self.fit_grid(*finite_range(input, **self.grouping(input)))
+    def _fit(
+        self, input: Tensor, gain: Tensor | None, min_scale: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        options = self._options(input)
+        try:
+            if not (self.per_token and torch.compiler.is_compiling()):
+                return fake_quantize_dynamic(
+                    input, gain, min_scale, symmetric=self.symmetric, **options
+                )
+            # As rows, because a block's size would fix the graph to this width.
+            rows, options = (
+                input.unsqueeze(0).flatten(0, -2),
+                options | {"axis": 0, "block_size": None},
+            )
+            output, *grid = fake_quantize_dynamic(
+                rows, gain, min_scale, symmetric=self.symmetric, **options
+            )
+        except ValueError as error:
+            raise self._located(error) from None
+        scale, zero_point = (each.view(*input.shape[:-1], 1) for each in grid)
+        return output.reshape(input.shape), scale, zero_point
 
     def _options(self, input: Tensor) -> dict[str, Any]:
         check_tensor("input", input)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_qdq._compat import has_hooks
 from torch_qdq.nn.fake_quantize import FakeQuantize, Grid
 from torch_qdq.nn.layer_types import LayerType, layer_type_of
 from torch_qdq.nn.plain_export import refuse_plain_onnx_export
@@ -47,8 +48,14 @@ class QuantizedLayer(nn.Module):
         if quantizer is None or not quantizer.enabled:
             return weight, bias
         refuse_plain_onnx_export()
-        grid, bias_scale = self.parameter_grids(weight, bias)
-        weight = quantizer(weight, grid)
+        # A hook on the quantizer is shown the grid, which the fused kernel finds only as it runs.
+        if quantizer.per_call and not has_hooks(quantizer, "forward", "forward_pre"):
+            input_scale, least_scale = self._bias_limits(weight, bias)
+            weight, scale, _ = quantizer.fitted(weight, least_scale)
+            bias_scale = _bias_scale(bias, scale, input_scale)
+        else:
+            grid, bias_scale = self.parameter_grids(weight, bias)
+            weight = quantizer(weight, grid)
         if bias is not None and bias_scale is not None:
             options = {"axis": 0, "round_mode": quantizer.round_mode, **_BIAS_CODES}
             bias = fake_quantize_affine(bias, bias_scale, **options)
@@ -66,7 +73,7 @@ class QuantizedLayer(nn.Module):
             codes,
             scale,
             (torch.zeros_like(scale) if zero_point is None else zero_point).to(codes.dtype),
-            groups=getattr(quantizer, "groups", 1),
+            groups=quantizer.groups,
             **quantizer.grouping(weight),
         )
         if bias is None or bias_scale is None:
@@ -78,26 +85,42 @@ class QuantizedLayer(nn.Module):
 
     def parameter_grids(self, weight: Tensor, bias: Tensor | None) -> tuple[Grid, Tensor | None]:
         """The weight's grid, and the bias's scale unless it has to stay in float."""
+        assert self.weight_quantizer is not None
+        scale, zero_point = self.weight_quantizer.grid(weight)
+        input_scale, least_scale = self._bias_limits(weight, bias)
+        if least_scale is not None:
+            scale = torch.where(least_scale > scale, least_scale, scale)
+        return (scale, zero_point), _bias_scale(bias, scale.detach(), input_scale)
+
+    def _bias_limits(
+        self, weight: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """The input's scale, and the least scales of the weight with which the bias fits int32."""
         weights, inputs = self.weight_quantizer, self.input_quantizer
         assert weights is not None
-        scale, zero_point = weights.grid(weight)
         is_static = inputs is not None and inputs.enabled and not inputs.per_call
         if bias is None or inputs is None or not is_static or weights.block_size is not None:
-            return (scale, zero_point), None
+            return None, None
         input_scale = inputs.grid()[0].detach()
         # Tiny weights, as folding a BatchNorm can leave, would make the bias overflow.
         least_scale = bias.detach().abs() / (input_scale * _BIAS_SHARE)
         # Biases share a scale if the weight has one, or in a grouped ConvTranspose of format 0.1.
-        sharing = bias.size(0) // scale.size(0)
-        if sharing > 1:
-            least_scale = least_scale.view(sharing, -1).amax(0)
-        scale = torch.where(least_scale > scale, least_scale, scale)
-        bias_scale = scale.detach() * input_scale
-        return (scale, zero_point), bias_scale.repeat(sharing) if sharing > 1 else bias_scale
+        scales = 1 if weights.axis is None else weight.size(weights.axis) * weights.groups
+        if scales < bias.size(0):
+            least_scale = least_scale.view(-1, scales).amax(0)
+        return input_scale, least_scale
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.
         return _new_layer, (self.float_class,), self.__getstate__()
+
+
+def _bias_scale(bias: Tensor | None, scale: Tensor, input_scale: Tensor | None) -> Tensor | None:
+    if bias is None or input_scale is None:
+        return None
+    product = scale * input_scale
+    sharing = bias.size(0) // product.size(0)
+    return product.repeat(sharing) if sharing > 1 else product
 
 
 def quantized_class(float_class: type) -> type[QuantizedLayer]:

@@ -11,18 +11,16 @@ from torch import Tensor, nn
 from torch_qdq._checks import check_flags, check_integer
 from torch_qdq._compat import assert_on_device, is_func_transform_active, is_traced, state_metadata
 from torch_qdq.nn.location import located, name_in_running_model
+from torch_qdq.ops.affine.dynamic import LEAST_SCALE
 from torch_qdq.ops.arguments import Reals, as_reals
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-# For a group of zeros. The product of two of these, a bias's scale, is still a normal float32.
-LEAST_SCALE = 2.0**-60
-
 # Adam moves a parameter by about its learning rate each step. With base e, a range would barely
-# change in a short training at the weights' rate. Both are ints, because
-# torch.compile(dynamic=True) makes a symbol of a global float, and cannot take its logarithm.
-_GAIN_BASE = 64
+# change in a short training at the weights' rate. These are ints, because
+# torch.compile(dynamic=True) makes a symbol of a global float.
+_LOG2_GAIN_BASE = 6
 _MOST_LOG_GAIN = 3  # So that no training can take a scale to zero or infinity.
 
 _NO_RANGE = (
@@ -96,8 +94,9 @@ class Quantizer(nn.Module):
     @property
     def is_ready(self) -> bool:
         """Whether it has a range. DDP and AveragedModel set the buffer without telling us."""
-        if not self.per_call and self._can_read_state():
-            self._known_ready = bool(self.calibrated)
+        can_read = not self.per_call and self._can_read_state()
+        if can_read and bool(self.calibrated) != self._known_ready:
+            self._known_ready = not self._known_ready
         return self._known_ready
 
     @torch.no_grad()
@@ -129,13 +128,18 @@ class Quantizer(nn.Module):
 
     def fit_grid(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         """The scale and zero point of the finest grid that covers `low <= 0 <= high`."""
+
+        def divided(value: Tensor, number: float) -> Tensor:
+            # On CUDA, torch would multiply by the reciprocal of a plain number.
+            return value / value.new_full((), float(number))
+
         if self.symmetric:
-            scale = high / max(self.quant_max, 1)
+            scale = divided(high, max(self.quant_max, 1))
             if self.quant_min < 0:
-                scale = torch.maximum(scale, low / self.quant_min)
+                scale = torch.maximum(scale, divided(low, self.quant_min))
             return scale.clamp(min=LEAST_SCALE), None
         # Halved, because the whole width may overflow.
-        scale = (high / 2 - low / 2) / ((self.quant_max - self.quant_min) / 2)
+        scale = divided(high / 2 - low / 2, (self.quant_max - self.quant_min) / 2)
         scale = scale.clamp(min=LEAST_SCALE)
         return scale, (self.quant_min - (low / scale).round()).int()
 
@@ -196,10 +200,12 @@ class Quantizer(nn.Module):
 
     def _gain(self) -> Tensor:
         assert self.log_gain is not None
-        log_gain = self.log_gain.float()
+        # In float32, the last bit would depend on the device and on the compiler.
+        log_gain = self.log_gain.double()
         fixed = log_gain.detach()
         # Past its limit it keeps the gradient that it has there, so that it can come back.
-        return _GAIN_BASE ** (fixed.clamp(-_MOST_LOG_GAIN, _MOST_LOG_GAIN) + (log_gain - fixed))
+        bounded = fixed.clamp(-_MOST_LOG_GAIN, _MOST_LOG_GAIN) + (log_gain - fixed)
+        return (bounded * _LOG2_GAIN_BASE).exp2().float()
 
     def _with_gain(self, value: Tensor) -> Tensor:
         return value if self.log_gain is None else value * self._gain()

@@ -29,8 +29,8 @@ class TransposedWeightQuantizer(FakeQuantize):
         self.groups = groups
 
     def forward(self, input: Tensor, grid: Grid | None = None) -> Tensor:
-        if not self.enabled:
-            return input
+        if grid is None or not self.enabled:
+            return super().forward(input)
         return by_group(super().forward(*self._arranged(input, grid)), self.groups)
 
     def quantize(self, input: Tensor, grid: Grid | None = None) -> Tensor:
@@ -43,8 +43,11 @@ class TransposedWeightQuantizer(FakeQuantize):
     def _arranged(self, input: Tensor, grid: Grid | None) -> tuple[Tensor, Grid]:
         return by_channel(input, self.groups), grid or self.grid(input)
 
-    def _observed_grid(self, input: Tensor) -> Grid:
-        return super()._observed_grid(by_channel(input, self.groups))
+    def _fit(
+        self, input: Tensor, gain: Tensor | None, min_scale: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        output, scale, zero_point = super()._fit(by_channel(input, self.groups), gain, min_scale)
+        return by_group(output, self.groups), scale, zero_point
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # In format 0.1 the groups shared their ranges.

@@ -21,9 +21,10 @@ _INTEGER_TYPES = (int, torch.SymInt)
 _REAL_TYPES = (float, torch.SymFloat, *_INTEGER_TYPES)
 
 
-def check_tensor(name: str, value: object) -> None:
+def check_tensor(name: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
+    return value
 
 
 def as_data(name: str, value: Data) -> Tensor:
@@ -38,9 +39,10 @@ def as_data(name: str, value: Data) -> Tensor:
     return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
 
 
-def check_is_dtype(dtype: object) -> None:
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"dtype must be a torch.dtype, but got {dtype!r}")
+def as_dtype(name: str, value: object) -> torch.dtype:
+    if not isinstance(value, torch.dtype):
+        raise TypeError(f"{name} must be a torch.dtype, but got {value!r}")
+    return value
 
 
 def as_reals(name: str, value: Reals) -> Tensor:
@@ -50,6 +52,10 @@ def as_reals(name: str, value: Reals) -> Tensor:
     if isinstance(value, Tensor):
         return value
     return _from_array(name, value, takes_floats=True)
+
+
+def as_optional_reals(name: str, value: Reals | None) -> Tensor | None:
+    return None if value is None else as_reals(name, value)
 
 
 def as_integers(name: str, value: Integers | None) -> Tensor | None:

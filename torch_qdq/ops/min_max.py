@@ -18,8 +18,8 @@ from torch_qdq._integration.onnx.values import Value
 from torch_qdq.ops.affine.dequantize import fake_floats
 from torch_qdq.ops.arguments import (
     Reals,
+    as_dtype,
     as_reals,
-    check_is_dtype,
     check_tensor,
 )
 from torch_qdq.ops.derivatives import Gradients, Tangent
@@ -45,6 +45,7 @@ def quantize(
     narrow_range: bool | None = None,
     axis: int | None = None,
     ensure_minimum_range: float = 0.01,
+    out: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns `(codes, output_min, output_max)`.
 
@@ -62,19 +63,19 @@ def quantize(
             `max(|min|, |max|) / qmax`. False is TensorFlow 2's default and True its narrow form.
         axis: Gives each index along this axis its own range. None is per tensor.
         ensure_minimum_range: The least width of the range, relative to `max(1, |min|, |max|)`.
+        out: Where to write the three results.
     """
-    check_tensor("input", input)
-    check_is_dtype(dtype)
     return _quantize(
         input,
-        as_reals("min_range", min_range),
-        as_reals("max_range", max_range),
+        min_range,
+        max_range,
         dtype,
-        mode=mode,
-        round_mode=round_mode,
-        narrow_range=narrow_range,
-        axis=axis,
-        ensure_minimum_range=ensure_minimum_range,
+        mode,
+        round_mode,
+        narrow_range,
+        axis,
+        ensure_minimum_range,
+        out=out,
     )
 
 
@@ -87,6 +88,7 @@ def dequantize(
     narrow_range: bool | None = None,
     axis: int | None = None,
     dtype: torch.dtype = torch.float32,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Returns the real values of codes, computed in float32 and cast to `dtype`.
 
@@ -102,18 +104,9 @@ def dequantize(
             `max(|min|, |max|) / qmax`. False is TensorFlow 2's default and True its narrow form.
         axis: Gives each index along this axis its own range. None is per tensor.
         dtype: float16, bfloat16, float32 or float64.
+        out: Where to write the result.
     """
-    check_tensor("input", input)
-    check_is_dtype(dtype)
-    return _dequantize(
-        input,
-        as_reals("min_range", min_range),
-        as_reals("max_range", max_range),
-        mode=mode,
-        narrow_range=narrow_range,
-        axis=axis,
-        dtype=dtype,
-    )
+    return _dequantize(input, min_range, max_range, mode, narrow_range, axis, dtype, out=out)
 
 
 def _fake_of_quantize(
@@ -257,11 +250,18 @@ def _reported(bound: Value, input: Value, axis: int | None) -> Value:
 
 
 _RANGE = "min_range", "max_range"
+_CONVERTERS: dict[str, Any] = {
+    "input": check_tensor,
+    "dtype": as_dtype,
+    "min_range": as_reals,
+    "max_range": as_reals,
+}
 _NOT_IN_THE_RANGE = Derivative(_range_backward, _range_tangent, _save_range)
 
 _quantize = register(
     OpDefinition(
         torch.ops.torch_qdq.quantize.default,
+        converters=_CONVERTERS,
         parameters=_RANGE,
         outputs=(Per.ELEMENT, Per.GROUP, Per.GROUP),
         fake=_fake_of_quantize,
@@ -272,6 +272,7 @@ _quantize = register(
 _dequantize = register(
     OpDefinition(
         torch.ops.torch_qdq.dequantize.default,
+        converters=_CONVERTERS,
         parameters=_RANGE,
         fake=fake_floats,
         derivative=_NOT_IN_THE_RANGE,

@@ -28,7 +28,7 @@ from torch_qdq.ops.arguments import (
     Reals,
     as_data,
     as_integers,
-    as_reals,
+    as_optional_reals,
 )
 from torch_qdq.ops.derivatives import Gradients, Tangent
 
@@ -42,6 +42,7 @@ def numeric_verify(
     tolerance: float = 5.0,
     debug_mode: bool = False,
     axis: int | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Returns `dequantize_affine(input) - reference` in float32, and raises if it is too large.
 
@@ -55,19 +56,12 @@ def numeric_verify(
         tolerance: The largest difference allowed, in steps of `scale`.
         debug_mode: Returns the differences without checking them.
         axis: Gives each index along this axis its own parameters. None is per tensor.
+        out: Where to write the differences.
 
     Raises:
         RuntimeError: "Mismatch ...", if a difference is past the limit or is NaN.
     """
-    return _call(
-        as_data("input", input),
-        as_data("reference", reference),
-        as_reals("scale", scale),
-        as_integers("zero_point", zero_point),
-        tolerance=tolerance,
-        debug_mode=debug_mode,
-        axis=axis,
-    )
+    return _call(input, reference, scale, zero_point, tolerance, debug_mode, axis, out=out)
 
 
 def _save(
@@ -118,6 +112,12 @@ def _onnx_refusal(arguments: Arguments) -> str | None:
 _call = register(
     OpDefinition(
         torch.ops.torch_qdq.numeric_verify.default,
+        converters={
+            "input": as_data,
+            "reference": as_data,
+            "scale": as_optional_reals,
+            "zero_point": as_integers,
+        },
         data=("input", "reference"),
         parameters=PARAMETERS,
         fake=fake_floats,

@@ -47,3 +47,38 @@ def spread(
     zero, one, size, dim = (input.constant(each, torch.int64) for each in (0, 1, block_size, axis))
     positions = zero.node("Range", input.sizes().take(dim), one, shape=(input.shape[axis],))
     return parameter.take(positions / size, axis)
+
+
+def observed_range(x: Value, axis: int | None, block_size: int | None) -> tuple[Value, Value]:
+    values = x.is_finite().where(x, x.like(0))
+    kept = [] if axis is None else [axis % x.rank]
+    if block_size is not None:
+        (axis,) = kept
+        values = _in_blocks(values, axis, block_size)
+        kept = list(range(x.rank))
+    reduced = x.constant([dim for dim in range(values.rank) if dim not in kept], torch.int64)
+    shape = tuple(values.shape[dim] for dim in kept)
+    lo, hi = (
+        values.node(op_type, reduced, shape=shape, keepdims=0) if reduced.shape[0] else values
+        for op_type in ("ReduceMin", "ReduceMax")
+    )
+    zero = x.constant(0, x.dtype)
+    return (lo >= zero).where(zero, lo), (hi <= zero).where(zero, hi)
+
+
+def _in_blocks(x: Value, axis: int, block_size: int) -> Value:
+    """With a block at each index of `axis`, and its elements along a new last axis."""
+    zero, width, dim = (x.constant(each, torch.int64) for each in (0, block_size, axis))
+    size, count = x.sizes().take(dim), (x.shape[axis] + block_size - 1) // block_size
+    starts = zero.node("Range", size, width, shape=(count,)).reshape([-1, 1], (count, 1))
+    longest = width.node("Min", size)
+    offsets = zero.node(
+        "Range",
+        longest,
+        x.constant(1, torch.int64),
+        shape=(torch.sym_min(block_size, x.shape[axis]),),
+    )
+    # The last block repeats the last element, which leaves its range as it is.
+    positions = (starts + offsets).node("Min", size - 1)
+    blocks = x.take(positions, axis)
+    return blocks.transpose([*(dim for dim in range(blocks.rank) if dim != axis + 1), axis + 1])

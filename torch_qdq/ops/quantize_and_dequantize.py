@@ -19,11 +19,11 @@ from torch_qdq._integration.inductor import Buffer, Element
 from torch_qdq._integration.onnx.values import Value
 from torch_qdq.ops.arguments import (
     Reals,
-    as_reals,
+    as_optional_reals,
     check_tensor,
 )
 from torch_qdq.ops.derivatives import Gradients, Tangent, derivative_of_backward, zeros_where_needed
-from torch_qdq.ops.onnx_steps import rounded, scale_reaching, spread, working_type
+from torch_qdq.ops.onnx_steps import observed_range, rounded, scale_reaching, spread, working_type
 
 _OPS = torch.ops.torch_qdq
 _BACKWARD = _OPS._quantize_and_dequantize_backward.default
@@ -42,6 +42,7 @@ def quantize_and_dequantize(
     narrow_range: bool = False,
     axis: int | None = None,
     block_size: int | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Rounds `input` to a grid of `num_bits` that has a point at zero and covers a range.
 
@@ -60,22 +61,23 @@ def quantize_and_dequantize(
         narrow_range: Leaves out the lowest signed code, for a grid of -127..127.
         axis: Gives each index along this axis its own range. None is per tensor.
         block_size: Gives each block of this many elements along `axis` its own range.
+        out: Where to write the result, which may be `input` itself.
     """
-    check_tensor("input", input)
     # isinstance is slow to say no to a Tensor.
     is_tensor = type(num_bits) is not int and isinstance(num_bits, Tensor)
-    op = _with_tensor_bits if is_tensor else _with_int_bits
-    return op(
+    call = _with_tensor_bits if is_tensor else _with_int_bits
+    return call(
         input,
-        None if input_min is None else as_reals("input_min", input_min),
-        None if input_max is None else as_reals("input_max", input_max),
-        signed_input=signed_input,
-        num_bits=num_bits,
-        range_given=range_given,
-        round_mode=round_mode,
-        narrow_range=narrow_range,
-        axis=axis,
-        block_size=block_size,
+        input_min,
+        input_max,
+        signed_input,
+        num_bits,
+        range_given,
+        round_mode,
+        narrow_range,
+        axis,
+        block_size,
+        out=out,
     )
 
 
@@ -96,7 +98,7 @@ def _masked(ctx: Any, grad: Tensor, saved: Any) -> Tensor:
     if not ctx.clamps:
         return grad
     grouping = ctx.options["axis"], ctx.options["block_size"]
-    return _BACKWARD(grad, *saved, *grouping)
+    return _call_backward(grad, *saved, *grouping)
 
 
 def _backward(ctx: Any, grad: Tensor) -> Gradients:
@@ -147,7 +149,7 @@ def _in_onnx(
 ) -> Value:
     x = input.cast(working_type(input.dtype))
     given = (input_min, input_max) if input_min and input_max and range_given is not False else None
-    bounds = given or _observed_range(x, axis, block_size)
+    bounds = given or observed_range(x, axis, block_size)
     lo, hi = (spread(each.cast(x.dtype), x, axis, block_size) for each in bounds)
     qmin, qmax = _code_limits(x, num_bits, signed_input, narrow_range)
 
@@ -177,38 +179,12 @@ def _code_limits(
     return qmin.cast(x.dtype), (count - 1).cast(x.dtype)
 
 
-def _observed_range(x: Value, axis: int | None, block_size: int | None) -> tuple[Value, Value]:
-    values = x.is_finite().where(x, x.like(0))
-    kept = [] if axis is None else [axis % x.rank]
-    if block_size is not None:
-        (axis,) = kept
-        values = _in_blocks(values, axis, block_size)
-        kept = list(range(x.rank))
-    reduced = x.constant([dim for dim in range(values.rank) if dim not in kept], torch.int64)
-    shape = tuple(values.shape[dim] for dim in kept)
-    lo, hi = (
-        values.node(op_type, reduced, shape=shape, keepdims=0) if reduced.shape[0] else values
-        for op_type in ("ReduceMin", "ReduceMax")
-    )
-    zero = x.constant(0, x.dtype)
-    return (lo >= zero).where(zero, lo), (hi <= zero).where(zero, hi)
-
-
-def _in_blocks(x: Value, axis: int, block_size: int) -> Value:
-    """With a block at each index of `axis`, and its elements along a new last axis."""
-    zero, width, dim = (x.constant(each, torch.int64) for each in (0, block_size, axis))
-    size, count = x.sizes().take(dim), (x.shape[axis] + block_size - 1) // block_size
-    starts = zero.node("Range", size, width, shape=(count,)).reshape([-1, 1], (count, 1))
-    # The last block repeats the last element, which leaves its range as it is.
-    positions = (starts + x.constant(list(range(block_size)), torch.int64)).node("Min", size - 1)
-    blocks = x.take(positions, axis)
-    return blocks.transpose([*(dim for dim in range(blocks.rank) if dim != axis + 1), axis + 1])
-
-
 _DEFINITION = OpDefinition(
     _OPS.quantize_and_dequantize.default,
+    converters={"input": check_tensor, **dict.fromkeys(_RANGE, as_optional_reals)},
     parameters=_RANGE,
     observes_range=_observes_range,
+    range_parameters=_RANGE,
     derivative=Derivative(_backward, _tangent, _save),
     inductor=_fused,
     onnx=OnnxForm(_in_onnx),
@@ -217,7 +193,7 @@ _with_int_bits = register(_DEFINITION)
 _with_tensor_bits = register(
     replace(_DEFINITION, op=_OPS.quantize_and_dequantize.tensor_bits, inductor=None)
 )
-register(
+_call_backward = register(
     OpDefinition(
         _BACKWARD,
         data=("grad", "input"),

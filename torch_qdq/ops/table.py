@@ -13,9 +13,9 @@ from torch_qdq.ops.affine import dequantize_affine, quantize_affine
 from torch_qdq.ops.arguments import (
     Integers,
     Reals,
+    as_dtype,
     as_integers,
     as_reals,
-    check_is_dtype,
     check_tensor,
 )
 
@@ -28,7 +28,13 @@ _NOT_ELEMENTWISE = (
 )
 
 
-def table(input: Tensor, table: Tensor, *, layout: str = "litert") -> Tensor:
+def table(
+    input: Tensor,
+    table: Tensor,
+    *,
+    layout: str = "litert",
+    out: Tensor | None = None,
+) -> Tensor:
     """Looks each code up in `table`.
 
     Args:
@@ -36,10 +42,9 @@ def table(input: Tensor, table: Tensor, *, layout: str = "litert") -> Tensor:
         table: Of the input's dtype: 256 entries for 8 bits, or 513 to interpolate for int16.
         layout: "litert" or "tosa". They order int8 entries differently, and for int16 TOSA
             returns int32 with 7 fraction bits.
+        out: Where to write the result, which may be `input` itself if the dtypes agree.
     """
-    check_tensor("input", input)
-    check_tensor("table", table)
-    return _call(input, table, layout=layout)
+    return _call(input, table, layout, out=out)
 
 
 def _fake(input: Tensor, table: Tensor, *, layout: str = "litert") -> Tensor:
@@ -67,7 +72,12 @@ def _wrapped(v: Value) -> Value:
 
 
 _call = register(
-    OpDefinition(torch.ops.torch_qdq.table.default, fake=_fake, onnx=OnnxForm(_in_onnx))
+    OpDefinition(
+        torch.ops.torch_qdq.table.default,
+        converters=dict.fromkeys(["input", "table"], check_tensor),
+        fake=_fake,
+        onnx=OnnxForm(_in_onnx),
+    )
 )
 
 
@@ -157,7 +167,7 @@ def build_table(
 
 
 def check_table_dtype(dtype: torch.dtype) -> None:
-    check_is_dtype(dtype)
+    as_dtype("dtype", dtype)
     if dtype not in (torch.uint8, torch.int8, torch.int16):
         raise TypeError(f"dtype must be uint8, int8 or int16, but got {dtype}")
 

@@ -120,7 +120,7 @@ class Padding:
             for name in _SEQUENCES
             if (name in names or name in given) and (mask := _real_tokens(name, given)) is not None
         }
-        scope = None if given.get(_IMAGES) is None else []
+        scope: list[Tensor] | None = None if given.get(_IMAGES) is None else []
         if not masks.keys().isdisjoint(_OWN_SEQUENCES):
             scope = [] if is_users_own and _is_in_doubt(masks, given) else list(masks.values())
         if scope and self._innermost() is None:

@@ -56,13 +56,17 @@ void for_each_buffer(Request& request, Visitor visit_present) {
   const int64_t groups = operands.layout.groups();
   visit(operands.input, elements * size_of(operands.dtypes.input));
   visit(operands.other, elements * size_of(operands.dtypes.other));
-  for (Parameter* parameter : {&operands.first, &operands.second}) {
+  for (Parameter* parameter :
+       {&operands.first, &operands.second, &operands.gain,
+        &operands.min_scale}) {
     visit(parameter->data, groups * size_of(parameter->dtype));
   }
   visit(operands.output, elements * size_of(operands.dtypes.output));
   visit(operands.sums, groups * sizeof(double));
   visit(operands.lows, groups * sizeof(float));
   visit(operands.highs, groups * sizeof(float));
+  visit(operands.fitted_scales, groups * sizeof(float));
+  visit(operands.fitted_zero_points, groups * sizeof(int32_t));
 }
 
 } // namespace qdq::wire

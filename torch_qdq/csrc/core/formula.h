@@ -20,6 +20,9 @@ namespace qdq {
 struct Formula {
   // The two parameters are not given: they are the group's finite extremes.
   static constexpr bool kObservesRange = false;
+  // fit(lo, hi, gain, min_scale) turns those extremes into the two parameters,
+  // which are outputs too.
+  static constexpr bool kFitsGrid = false;
   // apply returns a Summed, and the terms are added up per group.
   static constexpr bool kSums = false;
   // The first two fields of each Group are outputs too.
@@ -38,6 +41,12 @@ template <class V>
 struct Summed {
   V value;
   V term;
+};
+
+template <class V>
+struct Fitted {
+  V scale;
+  V zero_point;
 };
 
 // Arithmetic rounds to Working. Values travel as Carrier, which is wider only

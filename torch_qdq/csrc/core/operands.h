@@ -38,6 +38,11 @@ struct Operands {
   double* sums = nullptr; // One per group, for Formula::kSums.
   float* lows = nullptr; // One per group, for Formula::kReportsRange.
   float* highs = nullptr;
+  // For Formula::kFitsGrid: what the fit takes, and a value per group from it.
+  Parameter gain{.constant = 1};
+  Parameter min_scale;
+  float* fitted_scales = nullptr;
+  int32_t* fitted_zero_points = nullptr;
 };
 
 } // namespace qdq

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "core/formulas/affine.h"
+#include "core/formulas/dynamic.h"
 #include "core/formulas/min_max.h"
 #include "core/formulas/numeric_verify.h"
 #include "core/formulas/quantize_and_dequantize.h"
@@ -22,6 +23,7 @@ using Op = std::variant<
     FakeQuantizeAffine,
     FakeQuantizeAffineBackward<Gradients::Input>,
     FakeQuantizeAffineBackward<Gradients::InputAndScale>,
+    FakeQuantizeDynamic,
     NumericVerify>;
 
 } // namespace qdq

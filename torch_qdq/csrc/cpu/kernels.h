@@ -27,6 +27,9 @@ struct Loops {
   void (*observe)(const Operands&, const Tile&, Slots<Carrier>&);
   // The same and faster, but it does not skip infinities.
   void (*observe_all)(const Operands&, const Tile&, Slots<Carrier>&);
+  // Turns ranges in first and second into parameters, with the gains and least
+  // scales in the first two fields. Null unless the formula fits a grid.
+  void (*fit)(const Op&, int64_t count, Slots<Carrier>&);
   // Fills fields from first and second.
   void (*derive)(const Op&, int64_t slot_count, Slots<Carrier>&);
   // Writes a tile's output and adds to sums.

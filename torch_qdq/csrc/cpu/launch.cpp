@@ -44,6 +44,26 @@ class Partials {
   std::vector<T> values_;
 };
 
+// From ranges in the slots to parameters, which one of a group's tasks reports.
+template <class Carrier>
+void fit_grids(
+    const Op& op,
+    const Operands& operands,
+    Loops<Carrier> loops,
+    Interval groups,
+    bool reports,
+    Slots<Carrier>& slots) {
+  const int64_t count = groups.size();
+  read_parameter(operands.gain, groups.begin, count, slots.fields[0]);
+  read_parameter(operands.min_scale, groups.begin, count, slots.fields[1]);
+  loops.fit(op, count, slots);
+  if (reports) {
+    std::copy_n(slots.first, count, operands.fitted_scales + groups.begin);
+    std::copy_n(
+        slots.second, count, operands.fitted_zero_points + groups.begin);
+  }
+}
+
 template <class Carrier>
 class Launch {
  public:
@@ -146,6 +166,9 @@ class Launch {
   }
 
   void apply(const Task& task, Slots<Carrier>& slots) const {
+    if (loops_.fit) {
+      fit_grids(op_, operands_, loops_, task.groups, task.slice == 0, slots);
+    }
     schedule_.expand(task, slots.first);
     schedule_.expand(task, slots.second);
     loops_.derive(op_, task.slot_count, slots);
@@ -185,6 +208,19 @@ void report_ranges(
   parallel_for(operands.layout.groups(), kGrain, report);
 }
 
+template <class Carrier>
+void fit_empty_groups(
+    const Op& op, const Operands& operands, Loops<Carrier> loops) {
+  Slots<Carrier> slots;
+  const int64_t count = operands.layout.groups();
+  for (int64_t group = 0; group < count; group += kMostSlots) {
+    const Interval groups{group, std::min(group + kMostSlots, count)};
+    std::fill_n(slots.first, groups.size(), 0);
+    std::fill_n(slots.second, groups.size(), 0);
+    fit_grids(op, operands, loops, groups, true, slots);
+  }
+}
+
 } // namespace
 
 void launch(const Op& op, const Operands& operands) {
@@ -196,15 +232,23 @@ void launch(const Op& op, const Operands& operands) {
       Launch(op, operands, loops).run();
     } else if (operands.sums) {
       std::fill_n(operands.sums, operands.layout.groups(), 0);
+    } else if (loops.fit) {
+      fit_empty_groups(op, operands, loops);
     }
   };
   std::visit(run, active_kernels().loops_for(op, operands.dtypes));
 }
 
 void launch(const TableOperands& operands) {
-  parallel_for(operands.count, kGrain, [&](int64_t begin, int64_t end) {
-    active_kernels().look_up(operands, begin, end);
-  });
+  // Cuts fall on whole cache lines. Bytes are so quick that a thread needs
+  // more.
+  constexpr int64_t kLine = 64;
+  const int64_t grain = operands.interpolates ? kGrain : 4 * kGrain;
+  const auto look_up = [&](int64_t begin, int64_t end) {
+    active_kernels().look_up(
+        operands, begin * kLine, std::min(end * kLine, operands.count));
+  };
+  parallel_for(ceil_div(operands.count, kLine), grain / kLine, look_up);
 }
 
 } // namespace qdq::cpu

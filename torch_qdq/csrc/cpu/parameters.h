@@ -17,8 +17,12 @@ void read_parameter(
   }
   visit_any(parameter.dtype, [&]<class Stored>() {
     const auto* from = static_cast<const Stored*>(parameter.data) + first_group;
-    for (int64_t i = 0; i < count; ++i) {
-      values[i] = load<T>(from + i);
+    if constexpr (std::is_same_v<Stored, T>) {
+      std::copy_n(from, count, values);
+    } else {
+      for (int64_t i = 0; i < count; ++i) {
+        values[i] = load<T>(from + i);
+      }
     }
   });
 }

@@ -13,9 +13,7 @@ const Kernels& choose_kernels() {
 #if defined(__x86_64__)
   // torch's answer follows ATEN_CPU_CAPABILITY, even to a set the CPU lacks.
   const std::string capability = at::get_cpu_capability();
-  // Only on request, because these loops have not been tested on real hardware.
-  if (c10::utils::get_env("ATEN_CPU_CAPABILITY") == "avx512" &&
-      __builtin_cpu_supports("avx512bw") &&
+  if (capability == "AVX512" && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     return kAvx512Kernels;

@@ -112,8 +112,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1) column_kernel(
             hi[lane];
       });
     }
-    columns.for_each_lane([&](int lane, int64_t, int64_t) {
-      groups[lane] = job.derive(lo[lane], hi[lane]);
+    columns.for_each_lane([&](int lane, int64_t group, int64_t) {
+      groups[lane] = job.observed_group(lo[lane], hi[lane], group, true);
     });
   } else {
     columns.for_each_lane([&](int lane, int64_t group, int64_t part) {

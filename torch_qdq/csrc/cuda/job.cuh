@@ -54,6 +54,11 @@ QDQ_OUTLINED void refuse(Rule rule, bool first_is_valid) {
   QDQ_ASSERT(false && "zero_point must be within the codes");
 }
 
+template <int = 0>
+QDQ_OUTLINED void refuse_gain() {
+  QDQ_ASSERT(false && "gain must be positive and finite");
+}
+
 template <class F, class S>
 class Job {
   using T = typename S::Working;
@@ -89,14 +94,32 @@ class Job {
     }
   }
 
-  QDQ_DEVICE Group derive(V first, V second) const {
-    return formula_.template derive<T>(first, second);
+  // Of the threads that share a group, one reports what is found for it.
+  QDQ_DEVICE Group
+  observed_group(V lo, V hi, int64_t index, bool reports) const {
+    if constexpr (F::kFitsGrid) {
+      const V gain = read_parameter<V>(operands_.gain, index);
+      if (!is_valid_scale(float(gain))) {
+        refuse_gain();
+      }
+      const auto [scale, zero_point] = formula_.fit(
+          lo, hi, gain, read_parameter<V>(operands_.min_scale, index));
+      if (reports) {
+        operands_.fitted_scales[index] = float(scale);
+        operands_.fitted_zero_points[index] = int32_t(zero_point);
+      }
+      return derive(scale, zero_point);
+    } else {
+      return derive(lo, hi);
+    }
   }
 
-  // Of the threads that share a group, one reports its range.
   QDQ_DEVICE Group given_group(int64_t index, bool reports) const {
     const V first = read_parameter<V>(operands_.first, index);
     const V second = read_parameter<V>(operands_.second, index);
+    if constexpr (F::kObservesRange) { // An earlier launch has found its range.
+      return observed_group(first, second, index, reports);
+    }
     check(first, second);
     const Group group = derive(first, second);
     if constexpr (F::kReportsRange) {
@@ -146,6 +169,10 @@ class Job {
   }
 
  private:
+  QDQ_DEVICE Group derive(V first, V second) const {
+    return formula_.template derive<T>(first, second);
+  }
+
   QDQ_DEVICE void check(V first, V second) const {
     const Rule rule = operands_.rule;
     if (rule == Rule::Range && !is_valid_range(T(first), T(second))) {

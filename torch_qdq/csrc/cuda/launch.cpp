@@ -44,8 +44,8 @@ void launch_with(
 void launch(const Op& op, const Operands& operands, Stream& stream) {
   const Layout& layout = operands.layout;
   const bool is_empty = layout.elements() == 0;
-  // An empty input still has its groups' ranges and sums.
-  if (is_empty && !operands.lows && !operands.sums) {
+  // An empty input still has its groups' ranges, sums and grids.
+  if (is_empty && !operands.lows && !operands.sums && !operands.fitted_scales) {
     return;
   }
   const Kernels kernels = select_kernels(op, operands.dtypes);

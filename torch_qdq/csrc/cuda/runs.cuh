@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kMostRunThreads<F>, (kResidentBlocks<F, S>))
     if (visits.left() > 1) {
       read(visits); // Otherwise the whole group is still in registers.
     }
-    group[0] = job.derive(lo, hi);
+    group[0] = job.observed_group(lo, hi, band, leads);
   } else {
     group[0] = job.given_group(band, leads && slice == 0);
   }

@@ -145,6 +145,38 @@ std::tuple<at::Tensor, at::Tensor> fake_quantize_affine_backward(
   return {grad_input, gradient_of(scale, sums)};
 }
 
+std::tuple<at::Tensor, at::Tensor, at::Tensor> fake_quantize_dynamic(
+    const at::Tensor& input,
+    const OptionalTensor& gain,
+    const OptionalTensor& min_scale,
+    int64_t quant_min,
+    int64_t quant_max,
+    std::optional<int64_t> axis,
+    std::optional<int64_t> block_size,
+    std::string_view round_mode,
+    bool reciprocal,
+    bool symmetric) {
+  check_input(input, kFloats);
+  const AffineGrid grid =
+      affine_grid(c10::kInt, quant_min, quant_max, round_mode, reciprocal);
+  TORCH_CHECK_VALUE(
+      -32768 <= quant_min && quant_min < quant_max && quant_max <= 65535,
+      "quant_min and quant_max must differ and be within -32768..65535, but "
+      "got ",
+      quant_min, " and ", quant_max);
+  TORCH_CHECK_VALUE(
+      !symmetric || (quant_min <= 0 && 0 <= quant_max),
+      "quant_min and quant_max must take in 0 if symmetric is True, but got ",
+      quant_min, " and ", quant_max);
+
+  Call call(input, axis, block_size);
+  call.set_fit(gain, min_scale);
+  at::Tensor output = call.new_output(input.scalar_type());
+  auto [scale, zero_point] =
+      call.run_and_fit(FakeQuantizeDynamic{{}, symmetric, {grid}});
+  return {output, scale, zero_point};
+}
+
 // Checks parameters and derives their grid, for a kernel that Inductor writes.
 std::vector<at::Tensor> derive_affine_grid(
     const at::Tensor& scale,
@@ -202,6 +234,14 @@ TORCH_LIBRARY_FRAGMENT(torch_qdq, library) {
       "int? block_size, str round_mode, bool reciprocal, "
       "bool scale_needs_grad) -> (Tensor grad_input, Tensor grad_scale)",
       TORCH_FN(fake_quantize_affine_backward), with_gradient());
+  define_op(
+      library,
+      "fake_quantize_dynamic(Tensor input, Tensor? gain=None, "
+      "Tensor? min_scale=None, *, int quant_min=-128, int quant_max=127, "
+      "int? axis=None, int? block_size=None, str round_mode='HALF_TO_EVEN', "
+      "bool reciprocal=False, bool symmetric=False) "
+      "-> (Tensor output, Tensor scale, Tensor zero_point)",
+      TORCH_FN(fake_quantize_dynamic), with_gradient());
   define_op(
       library,
       "_affine_grid(Tensor scale, Tensor? zero_point, SymInt groups, "

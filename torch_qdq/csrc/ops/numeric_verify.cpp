@@ -86,7 +86,7 @@ at::Tensor numeric_verify(
     call.set_zero_point(
         zero_point, codes_of(input.scalar_type()), "the input's dtype");
   }
-  at::Tensor diff = call.new_output(c10::kFloat);
+  at::Tensor diff = call.new_output(c10::kFloat, !debug_mode);
   const at::Tensor counts = call.run_and_sum(formula);
   const int64_t count = debug_mode ? 0 : counts.sum().item<int64_t>();
   if (count == 0) {

@@ -29,7 +29,7 @@ at::Tensor table(
   const at::Tensor codes = densified(input);
   const at::Tensor entries = moved_to(codes.device(), table.contiguous());
   at::Tensor output =
-      empty_as(codes, interpolates && is_tosa ? c10::kInt : dtype);
+      output_for(codes, interpolates && is_tosa ? c10::kInt : dtype);
   launch(
       codes.device(),
       {.input = codes.const_data_ptr(),

@@ -16,6 +16,7 @@ from torch_qdq._integration import (
 from torch_qdq._integration.inductor import Buffer, Element
 from torch_qdq._integration.onnx.values import Value
 from torch_qdq.ops.affine.shared import (
+    CONVERTERS,
     PARAMETERS,
     fused_grid,
     has_operator,
@@ -26,9 +27,7 @@ from torch_qdq.ops.arguments import (
     Integers,
     Reals,
     as_data,
-    as_integers,
-    as_reals,
-    check_is_dtype,
+    as_dtype,
 )
 from torch_qdq.ops.derivatives import Gradients, Tangent, derivative_of_backward, zeros_where_needed
 from torch_qdq.ops.onnx_steps import spread, working_type
@@ -46,6 +45,7 @@ def dequantize_affine(
     axis: int | None = None,
     block_size: int | None = None,
     dtype: torch.dtype = torch.float32,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Returns `(input - zero_point) * scale` as `dtype`. Differentiable in `scale`.
 
@@ -57,16 +57,9 @@ def dequantize_affine(
         axis: Gives each index along this axis its own parameters. None is per tensor.
         block_size: Gives each block of this many elements along `axis` its own parameters.
         dtype: float16, bfloat16, float32 or float64.
+        out: Where to write the result.
     """
-    check_is_dtype(dtype)
-    return _call(
-        as_data("input", input),
-        as_reals("scale", scale),
-        as_integers("zero_point", zero_point),
-        axis=axis,
-        block_size=block_size,
-        dtype=dtype,
-    )
+    return _call(input, scale, zero_point, axis, block_size, dtype, out=out)
 
 
 def fake_floats(
@@ -175,6 +168,7 @@ def dequantize_in_onnx(
 _call = register(
     OpDefinition(
         _OPS.dequantize_affine.default,
+        converters={"dtype": as_dtype, "input": as_data, **CONVERTERS},
         parameters=PARAMETERS,
         fake=fake_floats,
         derivative=Derivative(_backward, _tangent),

@@ -20,6 +20,7 @@ from torch_qdq._integration.onnx.values import Value
 from torch_qdq.ops.affine.dequantize import dequantize_in_onnx
 from torch_qdq.ops.affine.quantize import quantize_in_onnx
 from torch_qdq.ops.affine.shared import (
+    CONVERTERS,
     PARAMETERS,
     fused_grid,
     is_exact_as_operator,
@@ -28,8 +29,6 @@ from torch_qdq.ops.affine.shared import (
 from torch_qdq.ops.arguments import (
     Integers,
     Reals,
-    as_integers,
-    as_reals,
     check_tensor,
 )
 from torch_qdq.ops.derivatives import Gradients, Tangent, derivative_of_backward
@@ -52,6 +51,7 @@ def fake_quantize_affine(
     block_size: int | None = None,
     round_mode: str = "HALF_TO_EVEN",
     reciprocal: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`quantize_affine` and then `dequantize_affine` in one pass, except that NaN stays NaN.
 
@@ -59,30 +59,29 @@ def fake_quantize_affine(
     gradient of `input` passes where the code needs no clamping. That of `scale` is the one of
     learned step size quantization, with no gradient scaling.
     """
-    check_tensor("input", input)
     return _call(
         input,
-        as_reals("scale", scale),
-        as_integers("zero_point", zero_point),
-        quant_min=quant_min,
-        quant_max=quant_max,
-        axis=axis,
-        block_size=block_size,
-        round_mode=round_mode,
-        reciprocal=reciprocal,
+        scale,
+        zero_point,
+        quant_min,
+        quant_max,
+        axis,
+        block_size,
+        round_mode,
+        reciprocal,
+        out=out,
     )
 
 
 def _backward(ctx: Any, grad: Tensor) -> Gradients:
     input_needs_grad, scale_needs_grad = ctx.needs_input_grad[:2]
-    # The options are in the schema's order, and keywords are slow to parse.
-    grad_input, grad_scale = _BACKWARD(
+    grad_input, grad_scale = call_backward(
         grad, *ctx.saved_tensors, *ctx.options.values(), scale_needs_grad
     )
     return grad_input if input_needs_grad else None, grad_scale if scale_needs_grad else None
 
 
-def _tangent(
+def fake_quantized_tangent(
     options: Arguments, saved: Any, of_input: Tangent, of_scale: Tangent, *others: Tangent
 ) -> Tensor:
     input, scale, zero_point = saved
@@ -115,7 +114,7 @@ def _tangent(
 def _double_backward(ctx: Any, saved: Any, of_input: Tangent, of_scale: Tangent) -> Tensor:
     *values, scale_needs_grad = ctx.other_arguments
     options = dict(zip(_DEFINITION.option_defaults, values, strict=True))
-    return _tangent(options, saved, of_input, of_scale if scale_needs_grad else None)
+    return fake_quantized_tangent(options, saved, of_input, of_scale if scale_needs_grad else None)
 
 
 def _fake_backward(grad: Tensor, input: Tensor, scale: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
@@ -146,7 +145,9 @@ def _fused(
     return grid and fusion.elementwise(apply, input, grid, options["axis"])
 
 
-def _in_onnx(input: Value, scale: Value, zero_point: Value | None, **options: Any) -> Value:
+def fake_quantize_in_onnx(
+    input: Value, scale: Value, zero_point: Value | None, **options: Any
+) -> Value:
     dtype = next(
         each
         for each in _CODE_DTYPES
@@ -166,13 +167,14 @@ def _in_onnx(input: Value, scale: Value, zero_point: Value | None, **options: An
 
 _DEFINITION = OpDefinition(
     _OPS.fake_quantize_affine.default,
+    converters={"input": check_tensor, **CONVERTERS},
     parameters=PARAMETERS,
-    derivative=Derivative(_backward, lambda ctx, *args: _tangent(ctx.options, *args)),
+    derivative=Derivative(_backward, lambda ctx, *args: fake_quantized_tangent(ctx.options, *args)),
     inductor=_fused,
-    onnx=OnnxForm(_in_onnx, valid_parameters=valid_zero_point),
+    onnx=OnnxForm(fake_quantize_in_onnx, valid_parameters=valid_zero_point),
 )
 _call = register(_DEFINITION)
-register(
+call_backward = register(
     OpDefinition(
         _BACKWARD,
         data=("grad", "input"),

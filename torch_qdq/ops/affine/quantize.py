@@ -12,6 +12,7 @@ from torch_qdq._integration import (
 )
 from torch_qdq._integration.onnx.values import Value
 from torch_qdq.ops.affine.shared import (
+    CONVERTERS,
     PARAMETERS,
     is_exact_as_operator,
     linear_operator,
@@ -20,9 +21,7 @@ from torch_qdq.ops.affine.shared import (
 from torch_qdq.ops.arguments import (
     Integers,
     Reals,
-    as_integers,
-    as_reals,
-    check_is_dtype,
+    as_dtype,
     check_tensor,
 )
 from torch_qdq.ops.onnx_options import HANDLES_NAN
@@ -41,6 +40,7 @@ def quantize_affine(
     quant_max: int | None = None,
     round_mode: str = "HALF_TO_EVEN",
     reciprocal: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Returns `clamp(round(input / scale) + zero_point, quant_min, quant_max)` as `dtype`.
 
@@ -57,20 +57,20 @@ def quantize_affine(
         quant_max: The highest code. None is that of `dtype`.
         round_mode: "HALF_TO_EVEN", "HALF_AWAY_FROM_ZERO" or "HALF_UP".
         reciprocal: Multiplies by `1 / scale` instead of dividing, as XNNPACK and torch do.
+        out: Where to write the codes.
     """
-    check_tensor("input", input)
-    check_is_dtype(dtype)
     return _call(
         input,
-        as_reals("scale", scale),
-        as_integers("zero_point", zero_point),
+        scale,
+        zero_point,
         dtype,
-        axis=axis,
-        block_size=block_size,
-        quant_min=quant_min,
-        quant_max=quant_max,
-        round_mode=round_mode,
-        reciprocal=reciprocal,
+        axis,
+        block_size,
+        quant_min,
+        quant_max,
+        round_mode,
+        reciprocal,
+        out=out,
     )
 
 
@@ -116,6 +116,7 @@ def quantize_in_onnx(
 _call = register(
     OpDefinition(
         torch.ops.torch_qdq.quantize_affine.default,
+        converters={"input": check_tensor, "dtype": as_dtype, **CONVERTERS},
         parameters=PARAMETERS,
         fake=_fake,
         onnx=OnnxForm(quantize_in_onnx, valid_parameters=valid_zero_point),

@@ -1,4 +1,4 @@
-"""What the affine ops' Inductor and ONNX forms share."""
+"""What the affine ops' definitions share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,11 +12,13 @@ from torch_qdq._integration import (
 from torch_qdq._integration.definition import Arguments
 from torch_qdq._integration.inductor import Buffer
 from torch_qdq._integration.onnx.values import Value
+from torch_qdq.ops.arguments import as_integers, as_reals
 
 _OPS = torch.ops.torch_qdq
 _BLOCKS_AND_16_BITS_SINCE = 21
 
 PARAMETERS = "scale", "zero_point"
+CONVERTERS: dict[str, Any] = {"scale": as_reals, "zero_point": as_integers}
 
 register_grid_op(_OPS._affine_grid.default, fields=5)
 

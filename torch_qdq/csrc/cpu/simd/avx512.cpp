@@ -67,6 +67,19 @@ namespace {
 
 struct Avx512 : X86 {
   static constexpr int kBytes = 64;
+  using Codes = Vec<int32_t, 16>;
+
+  template <class Byte>
+  static QDQ_INLINE Codes pack_bytes(Codes a, Codes b, Codes c, Codes d) {
+    const __m512i low = _mm512_packs_epi32(__m512i(a), __m512i(b));
+    const __m512i high = _mm512_packs_epi32(__m512i(c), __m512i(d));
+    const __m512i bytes = std::is_signed_v<Byte>
+        ? _mm512_packs_epi16(low, high)
+        : _mm512_packus_epi16(low, high);
+    // Each quarter of the register was packed by itself.
+    const Codes order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    return Codes(_mm512_maskz_permutexvar_epi32(0xffff, __m512i(order), bytes));
+  }
 };
 
 // A permute reads 128 entries, and the byte's top bit chooses between two.
@@ -82,15 +95,26 @@ permute_bytes(const TableOperands& operands, int64_t begin, int64_t end) {
     quarters[quarter] = _mm512_loadu_si512(
         table + byte_table_index(operands.layout, uint8_t(64 * quarter)));
   }
-  for (; begin < end; begin += 64) {
-    const __mmask64 lanes =
-        ~uint64_t{0} >> at_least<int64_t>(begin + 64 - end, 0);
-    const __m512i bytes = _mm512_maskz_loadu_epi8(lanes, input + begin);
+  const bool streams = output != input && Avx512::streams(2 * operands.count) &&
+      reinterpret_cast<uintptr_t>(output + begin) % 64 == 0;
+  for (; begin + 64 <= end; begin += 64) {
+    __builtin_prefetch(input + begin + kPrefetchBytes);
+    const __m512i bytes = _mm512_loadu_si512(input + begin);
     const __m512i found = _mm512_mask_blend_epi8(
         _mm512_movepi8_mask(bytes),
         _mm512_permutex2var_epi8(quarters[0], bytes, quarters[1]),
         _mm512_permutex2var_epi8(quarters[2], bytes, quarters[3]));
-    _mm512_mask_storeu_epi8(output + begin, lanes, found);
+    if (streams) {
+      _mm512_stream_si512(reinterpret_cast<__m512i*>(output + begin), found);
+    } else {
+      _mm512_storeu_si512(output + begin, found);
+    }
+  }
+  if (streams) {
+    Avx512::finish_streaming();
+  }
+  for (; begin < end; ++begin) {
+    output[begin] = table[byte_table_index(operands.layout, input[begin])];
   }
 }
 

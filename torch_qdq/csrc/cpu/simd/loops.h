@@ -35,6 +35,26 @@ QDQ_INLINE Scalar<V> merge_lanes(V v, Merge merge) {
   }
 }
 
+template <int kFirst>
+struct EveryOther {
+  static constexpr int source(int lane, int) {
+    return 2 * lane + kFirst;
+  }
+};
+
+// Lane i of the result merges the lanes of vector i.
+template <int kCount = 0, class V, class Merge>
+QDQ_INLINE V merge_each(const V* vectors, Merge merge) {
+  constexpr int kHalf = (kCount == 0 ? kLanes<V> : kCount) / 2;
+  if constexpr (kHalf == 0) {
+    return *vectors;
+  } else {
+    const V a = merge_each<kHalf>(vectors, merge);
+    const V b = merge_each<kHalf>(vectors + kHalf, merge);
+    return merge(shuffle<EveryOther<0>>(a, b), shuffle<EveryOther<1>>(a, b));
+  }
+}
+
 template <class V>
 QDQ_INLINE void accumulate(double* sums, V terms) {
   store(sums, load<Like<double, V>>(sums) + cast<double>(terms));
@@ -59,6 +79,22 @@ void derive(const Op& op, int64_t slot_count, Slots<Scalar<V>>& slots) {
   }
 }
 
+template <class V, class F>
+void fit(const Op& op, int64_t count, Slots<Scalar<V>>& slots) {
+  const F formula = *std::get_if<F>(&op);
+  for (int64_t slot = count; slot < count + kLanes<V>; ++slot) {
+    slots.first[slot] = slots.second[slot] = 0;
+    slots.fields[0][slot] = slots.fields[1][slot] = 1;
+  }
+  for (int64_t slot = 0; slot < count; slot += kLanes<V>) {
+    const Fitted<V> fitted = formula.fit(
+        load<V>(slots.first + slot), load<V>(slots.second + slot),
+        load<V>(slots.fields[0] + slot), load<V>(slots.fields[1] + slot));
+    store(slots.first + slot, fitted.scale);
+    store(slots.second + slot, fitted.zero_point);
+  }
+}
+
 template <class V, class Input, bool kSkipsInfinity>
 void observe_tile(
     const Operands& operands,
@@ -77,19 +113,34 @@ void observe_tile(
     });
     return;
   }
-  walk_bands(
-      tile, [&](int64_t slot, int64_t start, int64_t count) QDQ_INLINE_LAMBDA {
-        V lo = splat<V>(slots.first[slot]);
-        V hi = splat<V>(slots.second[slot]);
-        walk_vectors<V>(
-            start, count, tile.end, [&](auto step) QDQ_INLINE_LAMBDA {
-              step.prefetch(input, kPrefetchBytes / sizeof(Input));
-              observe<kSkipsInfinity>(
-                  step.zero_unused(step.read(input)), lo, hi);
-            });
-        slots.first[slot] = merge_lanes(lo, Lower{});
-        slots.second[slot] = merge_lanes(hi, Higher{});
-      });
+  // Merging the lanes of as many runs as there are lanes is far cheaper.
+  V lows[kLanes<V>], highs[kLanes<V>];
+  const auto observe_run = [&](int64_t slot, auto walk) QDQ_INLINE_LAMBDA {
+    V lo{}, hi{};
+    walk([&](auto step) QDQ_INLINE_LAMBDA {
+      step.prefetch(input, kPrefetchBytes / sizeof(Input));
+      observe<kSkipsInfinity>(step.zero_unused(step.read(input)), lo, hi);
+    });
+    Scalar<V>* const first = slots.first + slot;
+    Scalar<V>* const second = slots.second + slot;
+    if (slot >= (tile.bands & -kLanes<V>)) {
+      *first = at_most(*first, merge_lanes(lo, Lower{}));
+      *second = at_least(*second, merge_lanes(hi, Higher{}));
+      return;
+    }
+    const int64_t lane = slot & (kLanes<V> - 1);
+    lows[lane] = lo;
+    highs[lane] = hi;
+    if (lane == kLanes<V> - 1) {
+      store(
+          first - lane,
+          at_most(load<V>(first - lane), merge_each(lows, Lower{})));
+      store(
+          second - lane,
+          at_least(load<V>(second - lane), merge_each(highs, Higher{})));
+    }
+  };
+  walk_runs<V, !kSkipsInfinity>(tile, observe_run);
 }
 
 // A formula with its operands, copied so that no store can alias them.
@@ -105,7 +156,8 @@ struct Elementwise {
   const Other* other;
   Output* output;
   int64_t ahead; // How far to prefetch, when streaming.
-  bool streams;
+  bool streams = false;
+  bool is_in_place;
 
   QDQ_INLINE Elementwise(
       const Op& op, const Operands& operands, const Tile& tile)
@@ -113,11 +165,15 @@ struct Elementwise {
         input(static_cast<const Input*>(operands.input)),
         other(static_cast<const Other*>(operands.other)),
         output(static_cast<Output*>(operands.output)),
-        ahead(kPrefetchBytes / sizeof(Input)) {
+        ahead(kPrefetchBytes / sizeof(Input)),
+        is_in_place(operands.output == operands.input) {
     const int64_t bytes =
         operands.layout.elements() * (sizeof(Input) + sizeof(Output));
-    streams = Isa::kCanStream && bytes >= kStreamingBytes && is_aligned(tile) &&
-        reinterpret_cast<uintptr_t>(output) % Isa::kBytes == 0;
+    if constexpr (Isa::kCanStream) {
+      // In place, its lines have just been read.
+      streams = Isa::streams(bytes) && !is_in_place && is_aligned(tile) &&
+          reinterpret_cast<uintptr_t>(output) % Isa::kBytes == 0;
+    }
     if (F::kObservesRange && tile.end - tile.start <= kBatchElements) {
       ahead = tile.end - tile.start; // This tile is in the cache already.
     }
@@ -145,6 +201,7 @@ struct Elementwise {
         return Isa::stream(output + step.element, narrow<Output>(v));
       }
     }
+    step.at_edge |= is_in_place; // What comes next has not been read yet.
     step.write(output, v);
   }
 
@@ -192,7 +249,7 @@ struct Elementwise {
   }
 };
 
-template <bool kBundles, class Isa, class V, class F, class S>
+template <bool kIsCommon, class Isa, class V, class F, class S>
 QDQ_INLINE void walk_tile(
     const Elementwise<Isa, V, F, S>& apply,
     const Tile& tile,
@@ -205,24 +262,22 @@ QDQ_INLINE void walk_tile(
       apply(group, step, slots.sums + slot);
     });
   } else {
-    walk_bands(
-        tile,
-        [&](int64_t slot, int64_t start, int64_t count) QDQ_INLINE_LAMBDA {
-          const Group group = run_group<Group, V>(slots, slot, kFields);
-          // The same partial sums for any vector width give the same total.
-          alignas(64) double sums[kMostLanes] = {};
-          const int64_t done =
-              kBundles ? apply.bundles(group, start, count) : 0;
-          walk_vectors<V>(
-              start + done, count - done, tile.end,
-              [&](auto step) QDQ_INLINE_LAMBDA {
-                apply(group, step, sums + (step.offset & (kMostLanes - 1)));
-              });
-          if constexpr (F::kSums) {
-            slots.sums[slot] +=
-                merge_lanes(load<Vec<double, kMostLanes>>(sums), Plus{});
-          }
-        });
+    const auto apply_run = [&](int64_t slot, auto walk) QDQ_INLINE_LAMBDA {
+      const Group group = run_group<Group, V>(slots, slot, kFields);
+      // The same partial sums for any vector width give the same total.
+      alignas(64) double sums[kMostLanes] = {};
+      if constexpr (kIsCommon && !decltype(walk)::kIsShort) {
+        walk.skip(apply.bundles(group, walk.start, walk.count));
+      }
+      walk([&](auto step) QDQ_INLINE_LAMBDA {
+        apply(group, step, sums + (step.offset & (kMostLanes - 1)));
+      });
+      if constexpr (F::kSums) {
+        slots.sums[slot] +=
+            merge_lanes(load<Vec<double, kMostLanes>>(sums), Plus{});
+      }
+    };
+    walk_runs<V, kIsCommon>(tile, apply_run);
   }
 }
 
@@ -241,7 +296,7 @@ void apply_tile(
   if (kIsCommon && apply.formula.has_default_options()) {
     walk_tile<true>(apply, tile, slots);
   } else {
-    walk_tile<false>(apply, tile, slots);
+    walk_tile<kIsCommon>(apply, tile, slots);
   }
   if constexpr (Isa::kCanStream) {
     if (apply.streams) {
@@ -255,11 +310,14 @@ AnyLoops loops_of() {
   using Carrier = typename S::Carrier;
   using V = Vec<Carrier, Isa::kBytes / sizeof(Carrier)>;
   Loops<Carrier> loops{
-      nullptr, nullptr, derive<V, F, typename S::Working>,
+      nullptr, nullptr, nullptr, derive<V, F, typename S::Working>,
       apply_tile<Isa, V, F, S>};
   if constexpr (F::kObservesRange) {
     loops.observe = observe_tile<V, typename S::Input, true>;
     loops.observe_all = observe_tile<V, typename S::Input, false>;
+  }
+  if constexpr (F::kFitsGrid) {
+    loops.fit = fit<V, F>;
   }
   return loops;
 }

@@ -1,25 +1,19 @@
 // Table lookup. Isa::ByteTable(entries).look_up(from, to) does kWidth bytes.
 #pragma once
 
-#include <utility>
-
 #include "core/formulas/table.h"
 #include "cpu/simd/walk.h"
 
 namespace qdq::cpu {
 namespace {
 
-// Takes the lanes whose index has kBit from `high`, and the others from `low`.
-template <int kBit, class V, int... kLane>
-QDQ_INLINE V blend(V low, V high, std::integer_sequence<int, kLane...>) {
-#if __has_builtin(__builtin_shufflevector)
-  return __builtin_shufflevector(
-      low, high, (kLane & kBit ? kLane + kLanes<V> : kLane)...);
-#else // GCC 11 has only this form, which Clang lacks.
-  return __builtin_shuffle(
-      low, high, V{(kLane & kBit ? kLane + kLanes<V> : kLane)...});
-#endif
-}
+// Takes the lanes whose index has kBit from the second vector.
+template <int kBit>
+struct Blend {
+  static constexpr int source(int lane, int lanes) {
+    return lane & kBit ? lane + lanes : lane;
+  }
+};
 
 // Two neighbouring entries in each lane. Broadcasting each pair from memory and
 // blending beats both the gather instruction and inserting lane by lane.
@@ -34,8 +28,7 @@ QDQ_INLINE V gather_pairs(const int16_t* table, const Codes& codes) {
     constexpr int kHalf = kCount / 2;
     const V low = gather_pairs<V, kFirst, kHalf>(table, codes);
     const V high = gather_pairs<V, kFirst + kHalf, kHalf>(table, codes);
-    return blend<kHalf>(
-        low, high, std::make_integer_sequence<int, kLanes<V>>{});
+    return shuffle<Blend<kHalf>>(low, high);
   }
 }
 

@@ -1,6 +1,8 @@
 // Steps through a Tile a vector at a time.
 #pragma once
 
+#include <utility>
+
 #include "core/storage.h"
 #include "cpu/tile.h"
 
@@ -56,6 +58,24 @@ struct Step {
   }
 };
 
+// Order::source(lane, lanes) is the index of each result among the lanes of a
+// and then b.
+template <class Order, class V, int... kLane>
+QDQ_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(a, b, Order::source(kLane, kLanes<V>)...);
+#else // GCC 11 has only this form, which Clang lacks.
+  using Index = std::conditional_t<sizeof(Scalar<V>) == 4, int32_t, int64_t>;
+  return __builtin_shuffle(
+      a, b, Like<Index, V>{Order::source(kLane, kLanes<V>)...});
+#endif
+}
+
+template <class Order, class V>
+QDQ_INLINE V shuffle(V a, V b) {
+  return shuffle<Order>(a, b, std::make_integer_sequence<int, kLanes<V>>{});
+}
+
 // Far enough ahead to cover the latency of memory.
 constexpr int64_t kPrefetchBytes = 2048;
 
@@ -96,6 +116,51 @@ QDQ_INLINE void walk_bands(const Tile& tile, Visitor visit) {
     element += rows * tile.stride;
     rows_left = rows < rows_left ? rows_left - rows : tile.depth;
   }
+}
+
+// Calling it visits each vector of a run.
+template <class V, bool kShort>
+struct RunWalk {
+  static constexpr bool kIsShort = kShort; // One vector covers the run.
+
+  int64_t start;
+  int64_t count;
+  int64_t limit;
+
+  QDQ_INLINE void skip(int64_t elements) {
+    start += elements;
+    count -= elements;
+  }
+
+  template <class Visitor>
+  QDQ_INLINE void operator()(Visitor visit) const {
+    if constexpr (kIsShort) {
+      visit(Step<V, true>{start, 0, count, start + kLanes<V> > limit});
+    } else {
+      walk_vectors<V>(start, count, limit, visit);
+    }
+  }
+};
+
+// Calls visit(slot, RunWalk) for each run of a tile. Runs shorter than a vector
+// may have a loop of their own, as the general one costs more than their work.
+template <class V, bool kHasShortLoop, class Visitor>
+QDQ_INLINE void walk_runs(const Tile& tile, Visitor visit) {
+  if constexpr (kHasShortLoop) {
+    if (tile.band < kLanes<V> && tile.depth == tile.band) {
+      for (int64_t slot = 0; slot < tile.bands; ++slot) {
+        visit(
+            slot,
+            RunWalk<V, true>{
+                tile.start + slot * tile.band, tile.band, tile.end});
+      }
+      return;
+    }
+  }
+  walk_bands(
+      tile, [&](int64_t slot, int64_t start, int64_t count) QDQ_INLINE_LAMBDA {
+        visit(slot, RunWalk<V, false>{start, count, tile.end});
+      });
 }
 
 // Calls visit(first slot, step) for each vector of a tile of columns.

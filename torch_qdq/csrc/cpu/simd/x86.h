@@ -6,6 +6,7 @@
 
 #include "core/rounding.h"
 #include "core/storage.h"
+#include "cpu/tile.h"
 
 namespace qdq {
 
@@ -157,6 +158,11 @@ struct ShuffledByteTable {
 struct X86 {
   using ByteTable = ShuffledByteTable;
   static constexpr bool kCanStream = true;
+
+  // Streaming has measured faster on AMD's CPUs, and no faster on Intel's.
+  static QDQ_INLINE bool streams(int64_t bytes) {
+    return bytes >= cpu::kStreamingBytes && __builtin_cpu_is("amd");
+  }
 
   // Writes around the cache, to an address that is a multiple of the size.
   template <class P>
