@@ -103,7 +103,7 @@ class QuantizedLayer(nn.Module):
             return None, None
         input_scale = inputs.grid()[0].detach()
         # Tiny weights, as folding a BatchNorm can leave, would make the bias overflow.
-        least_scale = bias.detach().abs() / (input_scale * _BIAS_SHARE)
+        least_scale = bias.detach().float().abs() / (input_scale * _BIAS_SHARE)
         # Biases share a scale if the weight has one, or in a grouped ConvTranspose of format 0.1.
         scales = 1 if weights.axis is None else weight.size(weights.axis) * weights.groups
         if scales < bias.size(0):
