@@ -28,6 +28,7 @@ class EveryOp(nn.Module):
         return [
             qdq.quantize_and_dequantize(x, num_bits=4, axis=1, block_size=3),
             qdq.quantize_and_dequantize(x, -1.0, 1.0, num_bits=torch.tensor(3)),
+            *qdq.fake_quantize_dynamic(x, 0.75, 0.01, axis=1, block_size=3),
             qdq.dequantize(codes, lo, hi, mode="SCALED"),
             qdq.fake_quantize_affine(x, 0.125, 3, round_mode="HALF_UP"),
             qdq.dequantize_affine(qdq.quantize_affine(x, 0.25, 9, torch.uint8), 0.25, 9),

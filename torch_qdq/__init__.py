@@ -21,7 +21,7 @@ from torch_qdq.workflow.sensitivity.report import Report
 
 _moved.keep_old_paths()
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "ActivationSpec",

@@ -266,6 +266,23 @@ def has_hooks(module: nn.Module, *kinds: str) -> bool:
     return any(getattr(module, f"_{kind}_hooks", True) for kind in kinds)
 
 
+_has_global_hooks: Callable[[], bool] = _find(
+    "torch.nn.modules.module:_has_any_global_hook", lambda: True, "prepared layers are slower"
+)
+
+
+def is_call_watched(module: nn.Module) -> bool:
+    """Whether calling the module may do more than its class's `forward`."""
+    return bool(
+        "forward" in module.__dict__
+        or getattr(module, "_forward_hooks", True)
+        or getattr(module, "_forward_pre_hooks", True)
+        or getattr(module, "_backward_hooks", True)
+        or getattr(module, "_backward_pre_hooks", True)
+        or _has_global_hooks()
+    )
+
+
 def state_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
     """What a module stores here comes back to it when `torch.save`'s file is loaded."""
     return getattr(state_dict, "_metadata", {}).get(prefix[:-1], {})

@@ -59,6 +59,34 @@ def test_grouped_transposed_convolution_has_a_scale_for_each_channel(
     assert found.tensors["weight"].rmse_over_scale == pytest.approx(0.28, abs=0.06)
 
 
+@pytest.mark.parametrize("target", ["onnxruntime", "litert"])
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("frozen", [None, "input", "weight"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_node_gives_what_the_quantizers_do(target, has_bias, frozen, dtype, device):
+    linear, x = nn.Linear(8, 4, has_bias).to(device, dtype), torch.randn(5, 8).to(device, dtype)
+    linear.weight.data[0] = 1e-12
+    layer = quantized(linear, x / 2, target=target, weights=4)
+    layer.weight.requires_grad_(frozen != "weight")
+    leaves = [
+        t for t in (x.requires_grad_(frozen != "input"), *layer.parameters()) if t.requires_grad
+    ]
+
+    def results():
+        with torch.profiler.profile() as profile:
+            y = layer(x)
+        first = torch.autograd.grad(y.square().sum(), leaves, create_graph=True)
+        second = torch.autograd.grad(first[0].square().sum(), leaves[0])
+        return [y, *first, *second], "QuantizeOperands" in {e.name for e in profile.events()}
+
+    together, is_one_node = results()
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        apart, is_still_one_node = results()
+    assert (is_one_node, is_still_one_node) == (True, False)
+    assert_same_bits(together[:-1], apart[:-1])
+    torch.testing.assert_close(together[-1], apart[-1])
+
+
 def test_failed_check_names_its_layer():
     x = torch.randn(4, 8)
     model = nn.Sequential(nn.Identity(), nn.Sequential(NumericVerify()))

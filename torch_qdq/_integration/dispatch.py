@@ -78,7 +78,8 @@ def _copy_to(outs: Arguments, result: Any) -> Any:
 
 
 def _for_compiler(value: Any, input: Tensor) -> Any:
-    if isinstance(value, np.ndarray):  # An option: Dynamo holds a NumPy scalar as an array.
+    # An option. Dynamo holds a NumPy scalar as an array, until the graph breaks.
+    if isinstance(value, (np.ndarray, np.generic)):
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
         return guard_scalar(torch.as_tensor(value).item())

@@ -204,10 +204,16 @@ void define_out(torch::Library& library, const char* schema) {
   const c10::OperatorHandle functional =
       c10::Dispatcher::singleton().findSchemaOrThrow(
           ("torch_qdq::" + parsed.name()).c_str(), overload.c_str());
-  library.impl(
-      name.c_str(), c10::DispatchKey::CompositeImplicitAutograd,
-      torch::CppFunction::makeFromBoxedFunctor(
-          std::make_unique<OutKernel>(functional)));
+  // torch.func does not look at the first of these.
+  for (const c10::DispatchKey key :
+       {c10::DispatchKey::CompositeImplicitAutograd,
+        c10::DispatchKey::Functionalize,
+        c10::DispatchKey::FuncTorchBatchedDecomposition}) {
+    library.impl(
+        name.c_str(), key,
+        torch::CppFunction::makeFromBoxedFunctor(
+            std::make_unique<OutKernel>(functional)));
+  }
 }
 
 } // namespace qdq

@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_qdq._compat import has_hooks
+from torch_qdq._compat import is_call_watched, is_traced, may_record_tangents
+from torch_qdq.nn.bias import BIAS_CODES, bias_scale_of, least_weight_scale
 from torch_qdq.nn.fake_quantize import FakeQuantize, Grid
 from torch_qdq.nn.layer_types import LayerType, layer_type_of
+from torch_qdq.nn.operands import quantize_operands
 from torch_qdq.nn.plain_export import refuse_plain_onnx_export
 from torch_qdq.nn.quantized_tensor import QuantizedTensor
+from torch_qdq.nn.transposed import TransposedWeightQuantizer
 from torch_qdq.ops.affine import fake_quantize_affine, quantize_affine
-
-_BIAS_CODES: dict[str, Any] = {"quant_min": -(2**31), "quant_max": 2**31 - 1}
-# A bias may take half of an int32 accumulator.
-_BIAS_SHARE = 2.0**30
 
 
 class QuantizedLayer(nn.Module):
@@ -37,10 +36,36 @@ class QuantizedLayer(nn.Module):
         if not args and self.input_name not in kwargs:
             raise TypeError(f"{type(self).__name__} needs its argument {self.input_name!r}")
         input, args = (args[0], args[1:]) if args else (kwargs.pop(self.input_name), ())
-        if self.input_quantizer is not None:
-            input = self.input_quantizer(input)
-        output = self.layer_type.compute(self, input, *self.simulated_parameters(), *args, **kwargs)
-        return output if self.output_quantizer is None else self.output_quantizer(output)
+        inputs, outputs = self.input_quantizer, self.output_quantizer
+        operands = None if inputs is None else self._operands_in_one_node(input, inputs)
+        if operands is None:
+            operands = input if inputs is None else inputs(input), *self.simulated_parameters()
+        output = self.layer_type.compute(self, *operands, *args, **kwargs)
+        return output if outputs is None else outputs(output)
+
+    def _operands_in_one_node(self, input: Tensor, inputs: FakeQuantize) -> Any:
+        """The quantized input, weight and bias with the usual settings, run eagerly. Else None."""
+        if is_traced() or may_record_tangents():
+            return None
+        weights, cls = self.weight_quantizer, type(self)
+        if not (
+            weights is not None
+            and cls.simulated_parameters is QuantizedLayer.simulated_parameters
+            and _can_be_bypassed(inputs)
+            and _can_be_bypassed(weights)
+            and (inputs.per_call, inputs.axis) == (False, None)
+            and (weights.per_call, weights.block_size, weights.groups) == (True, None, 1)
+            and inputs.log_gain is weights.log_gain is None
+            and inputs.is_ready
+        ):
+            return None
+        bias = getattr(self, "bias", None)
+        if bias is not None and bias.shape != weights.range_shape:
+            return None
+        try:
+            return quantize_operands(input, self.weight, bias, inputs, weights)
+        except ValueError:
+            return None  # The quantizers will raise it again, with their names.
 
     def simulated_parameters(self) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias, on their grids."""
@@ -49,15 +74,15 @@ class QuantizedLayer(nn.Module):
             return weight, bias
         refuse_plain_onnx_export()
         # A hook on the quantizer is shown the grid, which the fused kernel finds only as it runs.
-        if quantizer.per_call and not has_hooks(quantizer, "forward", "forward_pre"):
+        if quantizer.per_call and _can_be_bypassed(quantizer):
             input_scale, least_scale = self._bias_limits(weight, bias)
             weight, scale, _ = quantizer.fitted(weight, least_scale)
-            bias_scale = _bias_scale(bias, scale, input_scale)
+            bias_scale = bias_scale_of(bias, scale, input_scale)
         else:
             grid, bias_scale = self.parameter_grids(weight, bias)
             weight = quantizer(weight, grid)
         if bias is not None and bias_scale is not None:
-            options = {"axis": 0, "round_mode": quantizer.round_mode, **_BIAS_CODES}
+            options = {"axis": 0, "round_mode": quantizer.round_mode, **BIAS_CODES}
             bias = fake_quantize_affine(bias, bias_scale, **options)
         return weight, bias
 
@@ -90,7 +115,7 @@ class QuantizedLayer(nn.Module):
         input_scale, least_scale = self._bias_limits(weight, bias)
         if least_scale is not None:
             scale = torch.where(least_scale > scale, least_scale, scale)
-        return (scale, zero_point), _bias_scale(bias, scale.detach(), input_scale)
+        return (scale, zero_point), bias_scale_of(bias, scale.detach(), input_scale)
 
     def _bias_limits(
         self, weight: Tensor, bias: Tensor | None
@@ -102,8 +127,7 @@ class QuantizedLayer(nn.Module):
         if bias is None or inputs is None or not is_static or weights.block_size is not None:
             return None, None
         input_scale = inputs.grid()[0].detach()
-        # Tiny weights, as folding a BatchNorm can leave, would make the bias overflow.
-        least_scale = bias.detach().float().abs() / (input_scale * _BIAS_SHARE)
+        least_scale = least_weight_scale(bias.detach(), input_scale)
         # Biases share a scale if the weight has one, or in a grouped ConvTranspose of format 0.1.
         scales = 1 if weights.axis is None else weight.size(weights.axis) * weights.groups
         if scales < bias.size(0):
@@ -115,12 +139,10 @@ class QuantizedLayer(nn.Module):
         return _new_layer, (self.float_class,), self.__getstate__()
 
 
-def _bias_scale(bias: Tensor | None, scale: Tensor, input_scale: Tensor | None) -> Tensor | None:
-    if bias is None or input_scale is None:
-        return None
-    product = scale * input_scale
-    sharing = bias.size(0) // product.size(0)
-    return product.repeat(sharing) if sharing > 1 else product
+def _can_be_bypassed(quantizer: FakeQuantize) -> bool:
+    """Whether nobody could tell that its op was called and not the module."""
+    is_ours = type(quantizer) in (FakeQuantize, TransposedWeightQuantizer)
+    return is_ours and quantizer.enabled and not is_call_watched(quantizer)
 
 
 def quantized_class(float_class: type) -> type[QuantizedLayer]:

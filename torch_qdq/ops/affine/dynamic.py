@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq import _groups
+from torch_qdq._compat import is_exporting
 from torch_qdq._integration import Derivative, OnnxForm, OpDefinition, Per, register
 from torch_qdq._integration.onnx.values import Operand, Value
 from torch_qdq.ops.affine.fake_quantize import (
@@ -51,7 +52,7 @@ def fake_quantize_dynamic(
         symmetric: Keeps the zero point at 0.
         out: Where to write the three results.
     """
-    return _call(
+    return call_dynamic(
         input,
         gain,
         min_scale,
@@ -72,10 +73,14 @@ def _fake(
     axis: int | None = None,
     block_size: int | None = None,
     **options: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     _groups.check_grouping(input.dim(), axis, block_size)
-    scale = input.new_empty(_groups.group_shape(input.shape, axis, block_size), dtype=torch.float32)
-    return torch.empty_like(input), scale, torch.empty_like(scale, dtype=torch.int32)
+    shape = list(_groups.group_shape(input.shape, axis, block_size))
+    if axis is not None and block_size and is_exporting() and type(shape[axis]) is not int:
+        # Otherwise torch would hold the graph to inputs of more than one block.
+        shape[axis] = torch.library.get_ctx().new_dynamic_size()
+    scale = input.new_empty(shape, dtype=torch.float32)
+    return torch.empty_like(input), scale, scale.new_empty(shape, dtype=torch.int32)
 
 
 def _save(ctx: Any, outputs: Any, *args: Tensor | None) -> Gradients:
@@ -88,12 +93,20 @@ def _affine_options(ctx: Any) -> dict[str, Any]:
     return {name: value for name, value in ctx.options.items() if name != "symmetric"}
 
 
+def _beside(scale: Any, parameter: Tensor) -> Tensor:
+    """A parameter may be on the host, or be a plain tensor beside a DTensor."""
+    parameter = parameter.detach().to(scale.device)
+    if hasattr(scale, "device_mesh") and not hasattr(parameter, "device_mesh"):
+        return type(scale).from_local(parameter, scale.device_mesh)
+    return parameter
+
+
 def _slopes(gain: Tensor | None, min_scale: Tensor | None, scale: Tensor) -> tuple[Any, Any]:
     """Of the scale, in the gain and in the least scale."""
-    in_gain = None if gain is None else scale / gain.detach().to(scale.device)
+    in_gain = None if gain is None else scale / _beside(scale, gain)
     if min_scale is None:
         return in_gain, None
-    is_raised = scale == min_scale.detach().to(scale)
+    is_raised = scale == _beside(scale, min_scale).float()
     return None if in_gain is None else in_gain.masked_fill(is_raised, 0), is_raised
 
 
@@ -107,9 +120,10 @@ def _backward(ctx: Any, grad: Tensor, *of_constants: Any) -> Gradients:
         return (grad_input,)
 
     def total(parameter: Tensor, slope: Tensor) -> Tensor:
-        terms = grad_scale * slope
+        terms: Any = grad_scale * slope
         terms = terms if terms.shape == parameter.shape else terms.sum().reshape(parameter.shape)
-        return terms.to(parameter)
+        is_spread = hasattr(terms, "device_mesh") and not hasattr(parameter, "device_mesh")
+        return (terms.full_tensor() if is_spread else terms).to(parameter)
 
     parts = zip((gain, min_scale), _slopes(gain, min_scale, scale), needs, strict=True)
     return grad_input, *(total(each, slope) if needed else None for each, slope, needed in parts)
@@ -155,7 +169,7 @@ def _in_onnx(
     return output, scale, zero_point
 
 
-_call = register(
+call_dynamic = register(
     OpDefinition(
         torch.ops.torch_qdq.fake_quantize_dynamic.default,
         converters={

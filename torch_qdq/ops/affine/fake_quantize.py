@@ -59,7 +59,7 @@ def fake_quantize_affine(
     gradient of `input` passes where the code needs no clamping. That of `scale` is the one of
     learned step size quantization, with no gradient scaling.
     """
-    return _call(
+    return call_affine(
         input,
         scale,
         zero_point,
@@ -173,7 +173,7 @@ _DEFINITION = OpDefinition(
     inductor=_fused,
     onnx=OnnxForm(fake_quantize_in_onnx, valid_parameters=valid_zero_point),
 )
-_call = register(_DEFINITION)
+call_affine = register(_DEFINITION)
 call_backward = register(
     OpDefinition(
         _BACKWARD,
