@@ -83,6 +83,29 @@ def test_export_with_any_width(grouping, strict):
         assert_same_bits(program.module()(x := torch.randn(shape)), module(x))
 
 
+@pytest.mark.long
+@each_grouping
+def test_onnx_with_any_width(grouping):
+    from onnx_support import run
+
+    module, example = FakeQuantize(**grouping).eval(), (torch.randn(5, 2, 12),)
+    options = {"dynamic_shapes": ({2: "width"},), "opset_version": 21, "verbose": False}
+    model = torch.onnx.export(module, example, **options).model_proto
+    for width in 3, 100:
+        assert_same_bits(run(model, x := torch.randn(5, 2, width)), module(x))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_tokens_of_any_width_are_compiled_once():
+    module = FakeQuantize(per_token=True)
+    compiled = torch.compile(module, fullgraph=True, dynamic=True)
+    compiled(torch.randn(5, 12, requires_grad=True))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        output = compiled(x := torch.randn(3, 7, requires_grad=True))
+    assert_same_bits(output, module(x))
+    assert torch.autograd.grad(output.sum(), x)[0].eq(1).all()
+
+
 @each_grouping
 @pytest.mark.usefixtures("fresh_compiler")
 def test_export_with_rows_that_the_data_chooses(grouping):
@@ -117,3 +140,19 @@ def test_layer_is_the_same_with_a_hook_on_its_weight_quantizer(per_channel):
     torch.testing.assert_close(
         *(torch.autograd.grad(y.sum(), [*layer.parameters()]) for y in (fused, hooked))
     )
+
+
+@pytest.mark.parametrize("method", ["grid", "fit_grid"])
+@pytest.mark.parametrize("on_instance", [False, True])
+def test_users_own_grid_is_used(method, on_instance):
+    def powers_of_two(self, *args):
+        scale, zero_point = getattr(FakeQuantize, method)(self, *args)
+        return scale.log2().ceil().exp2(), zero_point
+
+    module = type("Own", (FakeQuantize,), {} if on_instance else {method: powers_of_two})(
+        per_call=True
+    )
+    if on_instance:
+        setattr(module, method, powers_of_two.__get__(module))
+    output = module(torch.tensor([0.0, 100.3, 200.0]))
+    assert output.tolist() == [0, 100, 200]

@@ -77,14 +77,21 @@ def test_one_node_gives_what_the_quantizers_do(target, has_bias, frozen, dtype, 
             y = layer(x)
         first = torch.autograd.grad(y.square().sum(), leaves, create_graph=True)
         second = torch.autograd.grad(first[0].square().sum(), leaves[0])
-        return [y, *first, *second], "QuantizeOperands" in {e.name for e in profile.events()}
+        return [y, *first, *second], "QuantizeParameters" in {e.name for e in profile.events()}
 
     together, is_one_node = results()
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
         apart, is_still_one_node = results()
-    assert (is_one_node, is_still_one_node) == (True, False)
+    assert (is_one_node, is_still_one_node) == (has_bias and frozen != "weight", False)
     assert_same_bits(together[:-1], apart[:-1])
     torch.testing.assert_close(together[-1], apart[-1])
+
+
+def test_trainable_input_scale_gets_its_gradient():
+    layer = quantized(nn.Linear(8, 4), x := torch.randn(5, 8))
+    layer.input_quantizer.scale.requires_grad_()
+    layer(x).square().sum().backward()
+    assert layer.input_quantizer.scale.grad != 0
 
 
 def test_failed_check_names_its_layer():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq._checks import check_choice, check_flags, check_integer
-from torch_qdq._groups import spread
+from torch_qdq._groups import finite_range, spread
 from torch_qdq.nn.quantizer import Quantizer, code_range
 from torch_qdq.ops.affine import fake_quantize_affine, fake_quantize_dynamic, quantize_affine
 from torch_qdq.ops.arguments import Integers, Reals, as_integers, check_tensor
@@ -85,11 +85,21 @@ class FakeQuantize(Quantizer):
             return torch.int8 if self.num_bits <= 8 else torch.int16
         return torch.uint8 if self.num_bits <= 8 else torch.uint16
 
+    @property
+    def is_fused(self) -> bool:
+        """Whether one kernel finds the range and applies it. Not if a user has replaced a step."""
+        return (
+            self.per_call
+            and type(self).grid is FakeQuantize.grid
+            and "grid" not in self.__dict__
+            and self._has_our_fit()
+        )
+
     def forward(self, input: Tensor, grid: Grid | None = None) -> Tensor:
         """`grid` replaces the result of `self.grid(input)`."""
         if not self.enabled:
             return input
-        if grid is None and self.per_call:
+        if grid is None and self.is_fused:
             return self.fitted(input)[0]
         try:
             return fake_quantize_affine(input, *(grid or self.grid(input)), **self._options(input))
@@ -127,7 +137,7 @@ class FakeQuantize(Quantizer):
         if self.per_call:
             check_tensor("input", input)
             assert input is not None
-            scale, zero_point = torch.atleast_1d(self._fit(input.detach(), None, None)[1:])
+            scale, zero_point = self._observed_grid(input.detach())
         else:
             self._check_ready()
             scale, zero_point = self.scale, self.zero_point
@@ -155,33 +165,36 @@ class FakeQuantize(Quantizer):
     def grouping(self, input: Tensor) -> dict[str, Any]:
         """The ops' `axis` and `block_size` for this input."""
         if self.per_token:
-            return {"axis": -1, "block_size": max(input.size(-1), 1)}
+            width = input.size(-1)
+            # A graph whose width may vary gets a block that holds any token.
+            is_fixed = type(width) is int and not torch.compiler.is_dynamo_compiling()
+            return {"axis": -1, "block_size": max(width, 1) if is_fixed else 2**40}
         return {"axis": self.axis, "block_size": self.block_size}
 
     def step_sizes(self, input: Tensor, grid: Grid | None = None) -> Tensor:
         return spread((grid or self.grid(input))[0], input, **self.grouping(input))
+
+    def _has_our_fit(self) -> bool:
+        return type(self).fit_grid is Quantizer.fit_grid and "fit_grid" not in self.__dict__
+
+    def _observed_grid(self, input: Tensor) -> Grid:
+        is_balanced = (
+            self.symmetric and self.quant_min == -self.quant_max
+        )  # fit_grid is not for these.
+        if is_balanced or self._has_our_fit():
+            return torch.atleast_1d(self._fit(input, None, None)[1:])
+        return self.fit_grid(*finite_range(input, **self.grouping(input)))
 
     def _fit(
         self, input: Tensor, gain: Tensor | None, min_scale: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         options = self._options(input)
         try:
-            if not (self.per_token and torch.compiler.is_compiling()):
-                return fake_quantize_dynamic(
-                    input, gain, min_scale, symmetric=self.symmetric, **options
-                )
-            # As rows, because a block's size would fix the graph to this width.
-            rows, options = (
-                input.unsqueeze(0).flatten(0, -2),
-                options | {"axis": 0, "block_size": None},
-            )
-            output, *grid = fake_quantize_dynamic(
-                rows, gain, min_scale, symmetric=self.symmetric, **options
+            return fake_quantize_dynamic(
+                input, gain, min_scale, symmetric=self.symmetric, **options
             )
         except ValueError as error:
             raise self._located(error) from None
-        scale, zero_point = (each.view(*input.shape[:-1], 1) for each in grid)
-        return output.reshape(input.shape), scale, zero_point
 
     def _options(self, input: Tensor) -> dict[str, Any]:
         check_tensor("input", input)

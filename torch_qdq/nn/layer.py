@@ -11,7 +11,7 @@ from torch_qdq._compat import is_call_watched, is_traced, may_record_tangents
 from torch_qdq.nn.bias import BIAS_CODES, bias_scale_of, least_weight_scale
 from torch_qdq.nn.fake_quantize import FakeQuantize, Grid
 from torch_qdq.nn.layer_types import LayerType, layer_type_of
-from torch_qdq.nn.operands import quantize_operands
+from torch_qdq.nn.parameters_node import quantize_parameters
 from torch_qdq.nn.plain_export import refuse_plain_onnx_export
 from torch_qdq.nn.quantized_tensor import QuantizedTensor
 from torch_qdq.nn.transposed import TransposedWeightQuantizer
@@ -37,35 +37,10 @@ class QuantizedLayer(nn.Module):
             raise TypeError(f"{type(self).__name__} needs its argument {self.input_name!r}")
         input, args = (args[0], args[1:]) if args else (kwargs.pop(self.input_name), ())
         inputs, outputs = self.input_quantizer, self.output_quantizer
-        operands = None if inputs is None else self._operands_in_one_node(input, inputs)
-        if operands is None:
-            operands = input if inputs is None else inputs(input), *self.simulated_parameters()
-        output = self.layer_type.compute(self, *operands, *args, **kwargs)
+        if inputs is not None:
+            input = inputs(input)
+        output = self.layer_type.compute(self, input, *self.simulated_parameters(), *args, **kwargs)
         return output if outputs is None else outputs(output)
-
-    def _operands_in_one_node(self, input: Tensor, inputs: FakeQuantize) -> Any:
-        """The quantized input, weight and bias with the usual settings, run eagerly. Else None."""
-        if is_traced() or may_record_tangents():
-            return None
-        weights, cls = self.weight_quantizer, type(self)
-        if not (
-            weights is not None
-            and cls.simulated_parameters is QuantizedLayer.simulated_parameters
-            and _can_be_bypassed(inputs)
-            and _can_be_bypassed(weights)
-            and (inputs.per_call, inputs.axis) == (False, None)
-            and (weights.per_call, weights.block_size, weights.groups) == (True, None, 1)
-            and inputs.log_gain is weights.log_gain is None
-            and inputs.is_ready
-        ):
-            return None
-        bias = getattr(self, "bias", None)
-        if bias is not None and bias.shape != weights.range_shape:
-            return None
-        try:
-            return quantize_operands(input, self.weight, bias, inputs, weights)
-        except ValueError:
-            return None  # The quantizers will raise it again, with their names.
 
     def simulated_parameters(self) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias, on their grids."""
@@ -74,8 +49,11 @@ class QuantizedLayer(nn.Module):
             return weight, bias
         refuse_plain_onnx_export()
         # A hook on the quantizer is shown the grid, which the fused kernel finds only as it runs.
-        if quantizer.per_call and _can_be_bypassed(quantizer):
-            input_scale, least_scale = self._bias_limits(weight, bias)
+        if _can_be_bypassed(quantizer):
+            input_scale = self._input_scale(bias)
+            if input_scale is not None and _fit_one_node(weight, bias, quantizer):
+                return quantize_parameters(weight, bias, input_scale, quantizer)
+            least_scale = self._least_scale(weight, bias, input_scale)
             weight, scale, _ = quantizer.fitted(weight, least_scale)
             bias_scale = bias_scale_of(bias, scale, input_scale)
         else:
@@ -112,27 +90,32 @@ class QuantizedLayer(nn.Module):
         """The weight's grid, and the bias's scale unless it has to stay in float."""
         assert self.weight_quantizer is not None
         scale, zero_point = self.weight_quantizer.grid(weight)
-        input_scale, least_scale = self._bias_limits(weight, bias)
+        input_scale = self._input_scale(bias)
+        least_scale = self._least_scale(weight, bias, input_scale)
         if least_scale is not None:
             scale = torch.where(least_scale > scale, least_scale, scale)
         return (scale, zero_point), bias_scale_of(bias, scale.detach(), input_scale)
 
-    def _bias_limits(
-        self, weight: Tensor, bias: Tensor | None
-    ) -> tuple[Tensor, Tensor] | tuple[None, None]:
-        """The input's scale, and the least scales of the weight with which the bias fits int32."""
+    def _input_scale(self, bias: Tensor | None) -> Tensor | None:
+        """None if the bias stays in float."""
         weights, inputs = self.weight_quantizer, self.input_quantizer
         assert weights is not None
         is_static = inputs is not None and inputs.enabled and not inputs.per_call
         if bias is None or inputs is None or not is_static or weights.block_size is not None:
-            return None, None
-        input_scale = inputs.grid()[0].detach()
+            return None
+        return inputs.grid()[0].detach()
+
+    def _least_scale(
+        self, weight: Tensor, bias: Tensor | None, input_scale: Tensor | None
+    ) -> Tensor | None:
+        """The least scales of the weight with which the bias fits int32."""
+        weights = self.weight_quantizer
+        if weights is None or bias is None or input_scale is None:
+            return None
         least_scale = least_weight_scale(bias.detach(), input_scale)
         # Biases share a scale if the weight has one, or in a grouped ConvTranspose of format 0.1.
         scales = 1 if weights.axis is None else weight.size(weights.axis) * weights.groups
-        if scales < bias.size(0):
-            least_scale = least_scale.view(-1, scales).amax(0)
-        return input_scale, least_scale
+        return least_scale.view(-1, scales).amax(0) if scales < bias.size(0) else least_scale
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.
@@ -142,7 +125,16 @@ class QuantizedLayer(nn.Module):
 def _can_be_bypassed(quantizer: FakeQuantize) -> bool:
     """Whether nobody could tell that its op was called and not the module."""
     is_ours = type(quantizer) in (FakeQuantize, TransposedWeightQuantizer)
-    return is_ours and quantizer.enabled and not is_call_watched(quantizer)
+    return is_ours and quantizer.is_fused and not is_call_watched(quantizer)
+
+
+def _fit_one_node(weight: Tensor, bias: Any, quantizer: FakeQuantize) -> bool:
+    return (
+        not (is_traced() or may_record_tangents())
+        and weight.requires_grad == bias.requires_grad
+        and quantizer.log_gain is None
+        and (quantizer.groups, quantizer.range_shape) == (1, bias.shape)
+    )
 
 
 def quantized_class(float_class: type) -> type[QuantizedLayer]:

@@ -75,7 +75,7 @@ def _fake(
     **options: Any,
 ) -> tuple[Tensor, ...]:
     _groups.check_grouping(input.dim(), axis, block_size)
-    shape = list(_groups.group_shape(input.shape, axis, block_size))
+    shape: list[Any] = list(_groups.group_shape(input.shape, axis, block_size))
     if axis is not None and block_size and is_exporting() and type(shape[axis]) is not int:
         # Otherwise torch would hold the graph to inputs of more than one block.
         shape[axis] = torch.library.get_ctx().new_dynamic_size()
