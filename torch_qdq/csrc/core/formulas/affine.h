@@ -38,12 +38,18 @@ struct AffineGrid : Formula {
         splat<V>(codes.max) - zero_point};
   }
 
-  // Whole steps from zero to x, before clamping; 0 for NaN.
+  // Whole steps from zero to x, before clamping.
   template <class T, class V>
-  QDQ_INLINE V steps_to(const Group<V>& group, V x) const {
+  QDQ_INLINE V rounded_ratio(const Group<V>& group, V x) const {
     const auto ratio = reciprocal ? cast<T>(x) * cast<T>(group.inverse)
                                   : cast<T>(x) / cast<T>(group.scale);
-    const V steps = cast<Scalar<V>>(round_as(rounding, ratio));
+    return cast<Scalar<V>>(round_as(rounding, ratio));
+  }
+
+  // The same, with 0 for NaN.
+  template <class T, class V>
+  QDQ_INLINE V steps_to(const Group<V>& group, V x) const {
+    const V steps = rounded_ratio<T>(group, x);
     return is_number(steps) ? steps : V{};
   }
 
@@ -83,9 +89,15 @@ struct QuantizeAffine : AffineGrid {
 struct FakeQuantizeAffine : AffineGrid {
   template <class T, class V>
   QDQ_INLINE V apply(const Group<V>& group, V x) const {
-    const V steps = clamp(steps_to<T>(group, x), group.lowest, group.highest);
+    // NaN passes through each step. Only an inverse that has overflowed can
+    // make one of a number.
+    V steps = rounded_ratio<T>(group, x);
+    if (reciprocal) {
+      steps = is_number(x) ? steps_to<T>(group, x) : x;
+    }
+    steps = clamp(steps, group.lowest, group.highest);
     // A code has no -0.0; the sum removes it.
-    return is_number(x) ? real_value<T>(steps + V{}, group.scale) : x;
+    return real_value<T>(steps + V{}, group.scale);
   }
 
   template <class Visitor>
