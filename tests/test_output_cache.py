@@ -1,5 +1,6 @@
 """Large outputs come from a cache, and are ordinary tensors all the same."""
 
+import gc
 import os
 import random
 import signal
@@ -25,6 +26,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(autouse=True)
 def _empty_and_with_its_limit_restored():
     limit = output_cache.limit()
+    gc.collect()  # Or an earlier test's tensor could be freed into the cache meanwhile.
     output_cache.empty()
     yield
     output_cache.set_limit(limit)
