@@ -23,6 +23,7 @@ LAYERS = [
     ["integer"],
     ["workflow.prepare", "workflow.calibration", "workflow.sensitivity"],
     ["workflow"],
+    ["graph"],
     ["nn", "targets"],
     ["ops"],
     ["_integration", "output_cache"],

@@ -1,6 +1,6 @@
 """The quantize, dequantize, table and verify ops of integer runtimes, bit for bit."""
 
-from torch_qdq import _moved, nn, output_cache, testing
+from torch_qdq import _moved, nn, output_cache, targets, testing
 from torch_qdq.export.onnx.writer import export_onnx
 from torch_qdq.nn import register_layer
 from torch_qdq.ops.affine import (
@@ -14,8 +14,15 @@ from torch_qdq.ops.numeric_verify import numeric_verify
 from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan
 from torch_qdq.ops.quantize_and_dequantize import quantize_and_dequantize
 from torch_qdq.ops.table import make_table, table
+from torch_qdq.targets import register_pattern, register_target
 from torch_qdq.workflow.calibration.calibrate import calibrate
-from torch_qdq.workflow.prepare import ActivationSpec, WeightSpec, fold_batch_norm, prepare
+from torch_qdq.workflow.prepare import (
+    ActivationSpec,
+    WeightSpec,
+    fold_batch_norm,
+    prepare,
+    prepare_graph,
+)
 from torch_qdq.workflow.sensitivity.measure import report
 from torch_qdq.workflow.sensitivity.report import Report
 
@@ -41,11 +48,15 @@ __all__ = [
     "onnx_without_nan",
     "output_cache",
     "prepare",
+    "prepare_graph",
     "quantize",
     "quantize_affine",
     "quantize_and_dequantize",
     "register_layer",
+    "register_pattern",
+    "register_target",
     "report",
     "table",
+    "targets",
     "testing",
 ]

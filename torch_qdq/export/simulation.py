@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from torch_qdq._compat import tree_map_only
+from torch_qdq.graph import QuantizedGraph
 from torch_qdq.nn import NumericVerify, QuantizedLayer
 from torch_qdq.workflow import model_tree
-from torch_qdq.workflow.batches import as_arguments, cloned
+from torch_qdq.workflow.batches import cloned, example_arguments
 from torch_qdq.workflow.modes import noting_calls
 from torch_qdq.workflow.outputs import named_outputs
 
@@ -33,13 +34,8 @@ class Simulation:
     """A copy of a prepared model in eval mode, on the CPU, which is where a file is checked."""
 
     def __init__(self, model: nn.Module, example_args: Any) -> None:
-        arguments = as_arguments(example_args)
-        if arguments is None:
-            raise TypeError(
-                "example_args must be a tensor, a tuple of arguments or a dict of keyword "
-                f"arguments, but got {type(example_args).__name__}"
-            )
         model = model_tree.unwrapped(model)
+        arguments = example_arguments(model, example_args)
         model_tree.require_quantizers(model_tree.quantized_layers(model))
         for name, parameter in model.named_parameters():
             if parameter.is_floating_point() and parameter.dtype != torch.float32:
@@ -47,7 +43,8 @@ class Simulation:
                     f"model must be float32, but {name!r} is {parameter.dtype}; call float()"
                 )
         self.arguments = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), arguments)
-        self.model = model_tree.copy_of(model).cpu().eval()
+        is_on_cpu = all(each.is_cpu for each in model.parameters())
+        self.model = model_tree.copy_of(model, shares_parameters=is_on_cpu).cpu().eval()
         for check in model_tree.modules_of(self.model, NumericVerify).values():
             check.quantizer.enabled = False
 
@@ -55,6 +52,17 @@ class Simulation:
         """The outputs for the example, by name."""
         args, kwargs = cloned(self.arguments)
         return named_outputs(self.model(*args, **kwargs))
+
+    def free_sizes(self) -> Any:
+        """`dynamic_shapes` for the sizes that may vary in a model from `prepare_graph`."""
+        if not isinstance(self.model, QuantizedGraph):
+            return None
+        signature, free = self.model.traced_signature, torch.export.ShapesCollection()
+        tensors = signature.inputs(*self.arguments)
+        for tensor, shape in zip(tensors, signature.tensors.values(), strict=True):
+            dims = [dim for dim, (least, most) in enumerate(shape) if least != most]
+            free[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
+        return free.dynamic_shapes(self.model, *self.arguments)
 
     def try_out(self) -> dict[str, Tensor]:
         """`run`, before any tracing, in which a model's errors would be less clear."""

@@ -40,6 +40,7 @@ def tapping(model: nn.Module, visit: Visit) -> Iterator[None]:
             return None
         return (exact.copy_(chosen) if table.works_in_place else chosen,), {}
 
+    tapped: set[Quantizer] = set()  # The ops of a graph share them.
     with contextlib.ExitStack() as hooks:
         for layer_name, layer in quantized_layers(model).items():
             for tensor, quantizer in quantizers_of(layer).items():
@@ -47,7 +48,10 @@ def tapping(model: nn.Module, visit: Visit) -> Iterator[None]:
                 if isinstance(layer, Table) and tensor == "input":
                     hook = partial(before_table, name)
                     hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
-                elif not isinstance(layer, Table) and tensor != "weight":
+                elif (
+                    not isinstance(layer, Table) and tensor != "weight" and quantizer not in tapped
+                ):
+                    tapped.add(quantizer)
                     hook = partial(after_quantizer, name)
                     hooks.enter_context(quantizer.register_forward_hook(hook, with_kwargs=True))
         yield

@@ -3,12 +3,16 @@
 The result computes what the simulation does, bit for bit. An export's back end starts from it.
 """
 
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from torch_qdq.graph import ElementwiseOp, QuantizedGraph, WeightedOp
+from torch_qdq.graph.program import Program, erase_unused, evaluate
 from torch_qdq.nn import FakeQuantize, QuantizedLayer, QuantizedTensor, Table
+from torch_qdq.nn.parameters import integers
 from torch_qdq.nn.transposed import by_channel, by_group
 from torch_qdq.ops.affine import dequantize_affine
 from torch_qdq.workflow.model_tree import copy_of, modules_of, quantizers_of
@@ -16,13 +20,14 @@ from torch_qdq.workflow.model_tree import copy_of, modules_of, quantizers_of
 M = TypeVar("M", bound=nn.Module)
 
 
-class FrozenLayer(QuantizedLayer):
-    """A layer that computes from the buffers of its codes, and no longer reads `weight`.
+class StoredParameters(nn.Module):
+    """Computes from the buffers of its codes, and no longer reads the float weight.
 
     `weight_codes` has the output channels along `weight_grouping["axis"]` unless it has blocks.
     The bias's buffers are None if it stays in float.
     """
 
+    weight_quantizer: FakeQuantize | None
     weight_codes: Tensor
     weight_scale: Tensor
     weight_zero_point: Tensor
@@ -40,15 +45,29 @@ class FrozenLayer(QuantizedLayer):
         self.register_buffer("bias_codes", None if bias is None else bias.codes)
         self.register_buffer("bias_scale", None if bias is None else bias.scale)
 
-    def dequantized_weight(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        grid = self.weight_scale, self.weight_zero_point
-        return dequantize_affine(self.weight_codes, *grid, dtype=dtype, **self.weight_grouping)
-
     def simulated_parameters(self) -> tuple[Tensor, Tensor | None]:
-        weight = by_group(self.dequantized_weight(), self.weight_groups)
+        grid = self.weight_scale, self.weight_zero_point
+        weight = dequantize_affine(self.weight_codes, *grid, **self.weight_grouping)
+        weight = by_group(weight, self.weight_groups)
         if self.bias_codes is None or self.bias_scale is None:
             return weight, getattr(self, "bias", None)
         return weight, dequantize_affine(self.bias_codes, self.bias_scale, axis=0)
+
+
+class FrozenLayer(StoredParameters, QuantizedLayer):
+    pass
+
+
+class FrozenWeightedOp(StoredParameters, WeightedOp):
+    def forward(self) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        return self.simulated_parameters()
+
+
+class FrozenElementwiseOp(ElementwiseOp):
+    constants: list[Any]
+
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(input, *self.constants)
 
 
 class FrozenTable(Table):
@@ -66,6 +85,8 @@ def freeze(model: M) -> M:
         weight, bias = layer.integer_parameters()
         if weight is not None:
             mixed_in(layer, FrozenLayer).store(weight, bias)
+    for graph in modules_of(frozen, QuantizedGraph).values():
+        _freeze_graph(graph.eval())
     for table in filter(_has_ranges, modules_of(frozen, Table).values()):
         table.register_buffer("stored_entries", table.entries())
         mixed_in(table, FrozenTable)
@@ -78,9 +99,30 @@ def freeze(model: M) -> M:
     return frozen
 
 
+def _freeze_graph(model: QuantizedGraph) -> None:
+    """Works out what the graph computes from parameters alone, and takes that out of it."""
+    graph = model.eval_trace.program.graph()
+    for node in graph.find_nodes(op="call_module"):
+        op, operands = model.get_submodule(node.target), node.all_input_nodes
+        if isinstance(op, WeightedOp) and _has_ranges(op):
+            weight, bias = evaluate(model, node.args)
+            codes, bias_codes = integers(weight, bias, op.weight_quantizer, op.input_quantizer)
+            if codes is not None:
+                mixed_in(op, FrozenWeightedOp).store(codes, bias_codes)
+                op.register_buffer("bias", bias if bias is None else bias.detach())
+                node.args = ()
+        elif isinstance(op, ElementwiseOp):
+            constants = evaluate(model, node.args[1:])
+            mixed_in(op, FrozenElementwiseOp).constants = [each.detach() for each in constants]
+            node.args = node.args[:1]
+        erase_unused(operands)
+    model.eval_trace = model.train_trace = replace(model.eval_trace, program=Program(graph))
+
+
 def mixed_in(module: nn.Module, mixin: type[M]) -> M:
     """Puts the methods of `mixin` before those of the module's own class."""
-    module.__class__ = type(type(module).__name__, (mixin, type(module)), {})
+    bases = (mixin,) if issubclass(mixin, type(module)) else (mixin, type(module))
+    module.__class__ = type(type(module).__name__, bases, {})
     assert isinstance(module, mixin)
     return module
 

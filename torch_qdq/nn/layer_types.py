@@ -24,6 +24,8 @@ class LayerType:
     channel_axis: int
     # Whether each of the layer's `groups` has output channels of its own along that axis.
     is_transposed_convolution: bool = False
+    # Its input is indices, and `prepare` takes it only on request.
+    is_embedding: bool = False
 
 
 # By name, so that a type needs no import of its package.
@@ -72,6 +74,12 @@ def _transposed_linear(layer: Any, input: Tensor, weight: Tensor, bias: Tensor |
     return functional.linear(input, weight.T, bias)
 
 
+def _embedding(layer: Any, input: Tensor, weight: Tensor, bias: None) -> Tensor:
+    return functional.embedding(
+        input, weight, layer.padding_idx, scale_grad_by_freq=layer.scale_grad_by_freq
+    )
+
+
 def _transposed_convolution(
     layer: Any,
     input: Tensor,
@@ -93,6 +101,7 @@ def _transposed_convolution(
 
 
 register_layer(nn.Linear, _linear)
+_LAYER_TYPES[qualified_name(nn.Embedding)] = LayerType(_embedding, 0, is_embedding=True)
 if _compat.HAS_CONVOLUTION_STEPS:
     for _cls in CONVOLUTIONS:
         _LAYER_TYPES[qualified_name(_cls)] = LayerType(_compat.convolve, 0)

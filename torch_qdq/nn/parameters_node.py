@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_qdq.nn.bias import BIAS_CODES, least_weight_scale
+from torch_qdq.nn.bias import BIAS_CODES, bias_scale_of, least_weight_scale
 from torch_qdq.nn.fake_quantize import FakeQuantize
 from torch_qdq.ops.affine.dynamic import call_dynamic
 from torch_qdq.ops.affine.fake_quantize import call_affine, call_backward
@@ -30,7 +30,7 @@ class QuantizeParameters(torch.autograd.Function):
         new_weight, scale, zero_point = call_dynamic(
             weight, None, least, *ctx.of_weight, quantizer.symmetric
         )
-        bias_scale = scale * input_scale
+        bias_scale = bias_scale_of(bias, scale, input_scale)
         new_bias = call_affine(bias, bias_scale, None, *ctx.of_bias)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(weight, scale, zero_point, bias, bias_scale)

@@ -1,30 +1,59 @@
 """The runtimes that a model can be prepared for, as data."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from torch_qdq._checks import check_choice, check_type
+from torch_qdq.targets.families import CLAMPS
+from torch_qdq.targets.litert import LITERT, LITERT_REFERENCE
+from torch_qdq.targets.onnxruntime import ONNXRUNTIME
+from torch_qdq.targets.target import Kernel, Target, Weight
+
+__all__ = [
+    "CLAMPS",
+    "TARGETS",
+    "Kernel",
+    "Target",
+    "Weight",
+    "register_pattern",
+    "register_target",
+]
+
+TARGETS = {"onnxruntime": ONNXRUNTIME, "litert": LITERT, "litert-reference": LITERT_REFERENCE}
 
 
-@dataclass(frozen=True)
-class Target:
-    """How a runtime and its converter quantize.
+def register_target(name: str, target: Target) -> None:
+    """Lets `prepare` and `prepare_graph` take `target=name`."""
+    check_type("name", name, str)
+    check_type("target", target, Target)
+    TARGETS[name] = target
 
-    Attributes:
-        round_mode: For weights, biases and per-token activations.
-        per_tensor_rounding: The ops' options for a tensor that is quantized with one scale at run
-            time.
-        signed_activations: Whether asymmetric activations have signed codes.
-        symmetric_past_8_bits: Whether wider activations must have a zero point of 0.
+
+def register_pattern(target: str, pattern: str | Sequence[str], kernel: Kernel) -> None:
+    """Tells `prepare_graph` that a target runs an op, or a chain of ops, as one integer kernel.
+
+    Args:
+        target: The target's name.
+        pattern: An op such as "aten.layer_norm", or a list of them in which each is the only
+            reader of the one before. No quantizer is put between them. The longest match wins.
+        kernel: Replaces any that the target has for this pattern.
     """
+    check_choice("target", target, TARGETS)
+    check_type("kernel", kernel, Kernel)
+    ops = tuple(pattern) if isinstance(pattern, list | tuple) else (pattern,)
+    if not ops or not all(isinstance(op, str) and _is_op(op) for op in ops):
+        raise ValueError(
+            f"pattern must name ops of torch.ops, as 'aten.add' does, but got {pattern!r}"
+        )
+    if kernel.grid == "kept" and len(ops) > 1:
+        raise ValueError(
+            f"pattern must be one op if the kernel's grid is 'kept', but got {pattern!r}"
+        )
+    TARGETS[target] = replace(TARGETS[target], kernels={**TARGETS[target].kernels, ops: kernel})
 
-    round_mode: str
-    per_tensor_rounding: dict[str, Any]
-    signed_activations: bool
-    symmetric_past_8_bits: bool
 
-
-_EVEN, _AWAY = "HALF_TO_EVEN", "HALF_AWAY_FROM_ZERO"
-TARGETS = {
-    "onnxruntime": Target(_EVEN, {"round_mode": _EVEN}, False, False),
-    "litert": Target(_AWAY, {"round_mode": _EVEN, "reciprocal": True}, True, True),
-    "litert-reference": Target(_AWAY, {"round_mode": _AWAY}, True, True),
-}
+def _is_op(name: str) -> bool:
+    namespace, _, op = name.partition(".")
+    return bool(namespace and op) and hasattr(getattr(torch.ops, namespace), op)

@@ -44,6 +44,22 @@ def as_arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     return (tuple(batch), {}) if isinstance(batch, tuple | list) else None
 
 
+def example_arguments(
+    model: nn.Module, example_args: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    arguments = as_arguments(example_args)
+    if arguments is None:
+        raise TypeError(
+            "example_args must be a tensor, a tuple of arguments or a dict of keyword "
+            f"arguments, but got {type(example_args).__name__}"
+        )
+    try:
+        inspect.signature(model.forward).bind(*arguments[0], **arguments[1])
+    except TypeError as error:
+        raise TypeError(f"The model cannot take example_args: {error}") from None
+    return arguments
+
+
 def call_with_batch(model: nn.Module, batch: Any) -> Any:
     arguments = as_arguments(batch)
     if arguments is None:

@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from torch_qdq._groups import has_axis
+from torch_qdq.graph import QuantizedGraph
 from torch_qdq.nn import QuantizedLayer, Quantizer
 from torch_qdq.nn.layer_types import layer_type_of, qualified_name, registered_base
-from torch_qdq.workflow.model_tree import modules_of
+from torch_qdq.workflow.model_tree import joined, modules_of
 
 _TRANSFORMERS_ACTIVATIONS = [
     "FastGELUActivation",
@@ -37,6 +38,10 @@ def is_table_activation(module: nn.Module) -> bool:
     return qualified_name(type(module)) in _TABLE_ACTIVATIONS
 
 
+def is_embedding(module: nn.Module) -> bool:
+    return registered_base(type(module)) is not None and layer_type_of(type(module)).is_embedding
+
+
 def obstacles(model: nn.Module) -> dict[nn.Module, str | None]:
     """For each float layer of a known type, why it cannot be quantized, or None if it can."""
     read_by_parent = {each.out_proj for each in modules_of(model, nn.MultiheadAttention).values()}
@@ -54,17 +59,27 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str | None]:
             found[module] = "it has no floating-point weight"
         elif not has_axis(weight.dim(), axis):
             found[module] = f"its weight has no axis {axis}"
+        elif is_embedding(module) and (module.sparse or module.max_norm is not None):
+            found[module] = "it has sparse gradients or a max_norm"
         else:
             found[module] = None
     return found
 
 
 def float_layers(model: nn.Module) -> Iterator[tuple[str, str]]:
-    """The name of each layer whose weights are not quantized, and why."""
-    reasons = obstacles(model)
+    """The name of each layer or op that stays in float, and why."""
+    reasons, traced = obstacles(model), set()
     for name, module in model.named_modules():
-        if module in reasons:
-            yield name, reasons[module] or "left in float by request"
+        if isinstance(module, QuantizedGraph):
+            traced.update(module.modules())
+            yield from ((joined(name, op), reason) for op, reason in module.float_ops)
+        elif module in traced:
+            continue
+        elif module in reasons:
+            asked = (
+                "it needs embeddings=True" if is_embedding(module) else "left in float by request"
+            )
+            yield name, reasons[module] or asked
         elif not isinstance(
             module, QuantizedLayer | Quantizer | nn.utils.parametrize.ParametrizationList
         ) and any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torch_qdq._compat import inside_compiled
+from torch_qdq.graph import QuantizedGraph, QuantizedOp
 from torch_qdq.nn import NumericVerify, QuantizedLayer, Quantizer, Table
 
 M = TypeVar("M", bound=nn.Module)
@@ -21,6 +22,21 @@ def unwrapped(model: nn.Module) -> nn.Module:
         return unwrapped(model.module)
     compiled = inside_compiled(model)
     return model if compiled is None else unwrapped(compiled)
+
+
+def check_float_model(model: nn.Module, caller: str) -> None:
+    if unwrapped(model) is not model:
+        raise ValueError(f"model is a {type(model).__name__}; call {caller} before wrapping it")
+    for name, module in model.named_modules():
+        if isinstance(module, QuantizedLayer | QuantizedGraph):
+            raise ValueError(f"model is prepared already: layer {name!r} is quantized")
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"model has a lazy parameter, {name!r}; run the model once first")
+
+
+def joined(*names: str) -> str:
+    return ".".join(filter(None, names))
 
 
 def copy_of(model: M, *, shares_parameters: bool = False) -> M:
@@ -48,21 +64,25 @@ def names_by_module(model: nn.Module) -> dict[nn.Module, list[str]]:
 
 
 def quantized_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Prepared layers, tables, and the quantizers that stand by themselves."""
+    """Prepared layers, a graph's ops, tables, and the quantizers that stand by themselves."""
     layers: dict[str, nn.Module] = {}
     owned: set[nn.Module] = set()
     for name, module in model.named_modules():
-        if isinstance(module, QuantizedLayer | Table | NumericVerify):
+        if isinstance(module, QuantizedLayer | QuantizedOp | Table | NumericVerify):
             owned.update(quantizers_of(module).values())
-        if isinstance(module, QuantizedLayer | Table | Quantizer) and module not in owned:
+        if isinstance(module, QuantizedOp):
+            layers[name.rpartition(".")[0] if module.stands_for_parent else name] = module
+        elif isinstance(module, QuantizedLayer | Table | Quantizer) and module not in owned:
             layers[name] = module
     return layers
 
 
 def quantizers_of(layer: nn.Module) -> dict[str, Quantizer]:
-    """By the tensor that each works on: "input", "weight" or "output"."""
+    """By the tensor that each works on: "input", "weight" or "output". Ops may share one."""
     if isinstance(layer, Quantizer):
         return {"input": layer}
+    if isinstance(layer, QuantizedOp):
+        return dict(layer.quantizers())
     return {
         name.removesuffix("_quantizer"): child
         for name, child in layer.named_children()
@@ -72,4 +92,4 @@ def quantizers_of(layer: nn.Module) -> dict[str, Quantizer]:
 
 def require_quantizers(found: Collection[object]) -> None:
     if not found:
-        raise ValueError("model has no quantizers; pass the one that torch_qdq.prepare returned")
+        raise ValueError("model has no quantizers; pass the result of prepare or prepare_graph")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_qdq.graph import QuantizedOp, WeightedOp
 from torch_qdq.nn.layer_types import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from torch_qdq.workflow.dataflow import tensors_in
 from torch_qdq.workflow.model_tree import modules_of
@@ -43,6 +44,7 @@ class Padding:
         self._model, self._mask_of = model, mask
         attention = modules_of(model, nn.MultiheadAttention).values()
         self._has_tokens_first = any(not each.batch_first for each in attention)
+        self._convolves = any(op.is_convolution for op in modules_of(model, WeightedOp).values())
         self._outermost: list[Tensor] = []  # These go on to hold for heads and outputs.
         self._scopes: list[list[Tensor] | None] = []
         self._outermost_arguments: dict[str, Any] = {}
@@ -81,6 +83,10 @@ class Padding:
 
     def blanked(self, tensor: Tensor, layer: Any) -> Tensor:
         """An input or output of `layer` with NaN for its padding, which statistics pass over."""
+        if isinstance(layer, QuantizedOp):
+            # Within a graph, the second size may count channels or heads, and equal the mask's.
+            is_plain = tensor.dim() == 2 or (tensor.dim() == 3 and tensor.size(1) != tensor.size(2))
+            return self._blanked(tensor) if is_plain and not self._convolves else tensor
         if not isinstance(layer, CONVOLUTIONS + TRANSPOSED_CONVOLUTIONS):
             return self._blanked(tensor)
         # A wider kernel carries the padding's values into real tokens, so they do matter.

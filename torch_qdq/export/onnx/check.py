@@ -11,6 +11,10 @@ from torch_qdq.export.comparison import Differences, compare
 from torch_qdq.export.simulation import Simulation
 
 
+class DivergenceError(RuntimeError):
+    pass
+
+
 @dataclass(frozen=True, repr=False)
 class Verification:
     """With ONNX Runtime's graph optimisation off, and with its default options."""
@@ -47,7 +51,7 @@ def verify_files(
         runs.append(compare(simulation, expected, outputs, taps))
         for name, difference in runs[-1].tensors.items():
             if not difference <= tolerance:
-                raise RuntimeError(
+                raise DivergenceError(
                     f"With graph optimisation {'on' if optimized else 'off'}, ONNX Runtime first "
                     f"diverges from the simulation at {name!r}: by {difference:.1e} of the "
                     f"tensor's largest value, and tolerance is {tolerance:g}. No file was written."

@@ -1,37 +1,28 @@
-"""Edits of an exported ONNX graph."""
+"""Takes a traced ONNX graph to the one that is written."""
 
 import collections
 
-import numpy as np
+import torch
 from onnx_ir.passes import common as passes
-from onnxscript import ir, optimizer
+from onnxscript import ir
 
+from torch_qdq.export.onnx.lowering import lower
+from torch_qdq.export.onnx.placeholders import Item
+from torch_qdq.export.onnx.runtime_guards import guard
 from torch_qdq.workflow.outputs import unused_name
 
-_STORED = "weight_codes", "weight_scale", "weight_zero_point"
-# What ONNX Runtime removes or moves quantizers across, so that two pairs of them meet.
-_TRANSPARENT = {
-    "Clip",
-    "Identity",
-    "MaxPool",
-    "Relu",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-}
 
-
-def finish(model: ir.Model, output_names: list[str]) -> None:
-    optimizer.optimize_ir(model, should_fold=lambda node: False if _widens_weight(node) else None)
-    for node in list(model.graph):
-        if node.op_type == "QuantizeLinear" and _requantizes(node):
-            _keep_apart(model.graph, node)
+def finish(
+    model: ir.Model, items: list[Item], weight_dtype: torch.dtype | None, output_names: list[str]
+) -> bool:
+    """Returns whether some CPUs saturate with the weights."""
+    may_saturate = lower(model, items, weight_dtype)
+    guard(model)
     _name_outputs(model.graph, output_names)
     passes.NameFixPass()(model)
     # The exporter's notes hold stack traces, with the paths of the user's machine.
     passes.ClearMetadataAndDocStringPass()(model)
+    return may_saturate
 
 
 def keep_outputs(model: ir.Model, count: int) -> None:
@@ -53,38 +44,3 @@ def _name_outputs(graph: ir.Graph, names: list[str]) -> None:
             graph.outputs[index] = value = copy.outputs[0]
         value.name = unused_name(name, taken)
         taken.add(value.name)
-
-
-def _widens_weight(node: ir.Node) -> bool:
-    names = [each.name or "" for each in node.inputs if each is not None]
-    return node.op_type == "Cast" and names[0].endswith(_STORED)
-
-
-def _source(node: ir.Node) -> ir.Node | None:
-    value = node.inputs[0]
-    return None if value is None else value.producer()
-
-
-def _grid(node: ir.Node) -> list[object]:
-    constants = (ir.convenience.get_const_tensor(each) for each in node.inputs[1:] if each)
-    return [None if each is None else each.tobytes() for each in constants]
-
-
-def _requantizes(quantize: ir.Node) -> bool:
-    source = _source(quantize)
-    while source is not None and source.op_type in _TRANSPARENT:
-        source = _source(source)
-    return (
-        source is not None
-        and source.op_type == "DequantizeLinear"
-        and _grid(source) != _grid(quantize)
-    )
-
-
-def _keep_apart(graph: ir.Graph, quantize: ir.Node) -> None:
-    """ONNX Runtime would replace the two roundings by one, to a grid of its own."""
-    value = quantize.inputs[0]
-    lowest = ir.node("Constant", [], {"value": ir.tensor(np.array(-np.inf, np.float32))})
-    barrier = ir.node("Max", [value, lowest.outputs[0]])
-    graph.insert_before(quantize, [lowest, barrier])
-    quantize.replace_input_with(0, barrier.outputs[0])

@@ -1,64 +1,70 @@
-"""Adapts a frozen model so that ONNX Runtime's default options keep its arithmetic."""
+"""Keeps ONNX Runtime's default options from changing a graph's arithmetic."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from onnxscript import ir
 
-from torch_qdq.integer.freeze import FrozenLayer, mixed_in
-from torch_qdq.nn import FakeQuantize, QuantizedLayer
-from torch_qdq.workflow.model_tree import modules_of
+from torch_qdq.export.onnx.builder import Builder, constant_of
 
-
-class _WidenedWeight(FrozenLayer):
-    def dequantized_weight(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        # ONNX Runtime rounds the other operand of a float MatMul to 8 bits if it sees the weight
-        # come from DequantizeLinear. Through float64 it is arithmetic, with the same bits.
-        return super().dequantized_weight(torch.float64).to(dtype)
-
-
-def adapt(frozen: nn.Module, weight_dtype: torch.dtype) -> None:
-    for layer in modules_of(frozen, QuantizedLayer).values():
-        if not _has_integer_kernel(layer):
-            if isinstance(layer, FrozenLayer) and layer.weight_codes.dim() == 2:
-                mixed_in(layer, _WidenedWeight)
-            if layer.input_quantizer and layer.output_quantizer:
-                layer.input_quantizer.register_forward_hook(_hide_origin)
-        if weight_dtype == torch.uint8:
-            _make_weight_unsigned(layer)
-            for quantizer in filter(None, [layer.input_quantizer, layer.output_quantizer]):
-                _make_unsigned(quantizer)
+# What ONNX Runtime removes or moves quantizers across, so that two pairs of them meet.
+_TRANSPARENT = {
+    "Clip",
+    "Identity",
+    "MaxPool",
+    "Relu",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+}
+_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 
 
-def _has_integer_kernel(layer: QuantizedLayer) -> bool:
-    inputs, weights = layer.input_quantizer, layer.weight_quantizer
-    if inputs is None or weights is None or inputs.per_call or weights.block_size is not None:
+def guard(model: ir.Model) -> None:
+    """A `Max` with -inf hides from the runtime where a node's first input comes from."""
+    add = Builder(model, [])
+    for node in list(model.graph.all_nodes()):
+        if _requantizes(node) or _has_float_parameters(node) or _is_softmax_off_its_grid(node):
+            add.place, lowest = node, torch.tensor(-torch.inf, dtype=torch.float32)
+            node.replace_input_with(0, add.op("Max", node.inputs[0], lowest))
+
+
+def _source(value: Any) -> Any:
+    node = value.producer()
+    while node is not None and node.op_type in _TRANSPARENT:
+        node = node.inputs[0].producer()
+    return node
+
+
+def _is(node: Any, op_type: str) -> bool:
+    return node is not None and node.op_type == op_type
+
+
+def _grid(node: Any) -> list[object]:
+    constants = (constant_of(each) for each in node.inputs[1:] if each)
+    return [None if each is None else each.tolist() for each in constants]
+
+
+def _requantizes(node: Any) -> bool:
+    """The runtime would replace the two roundings by one, to a grid of its own."""
+    source = _source(node.inputs[0]) if _is(node, "QuantizeLinear") else None
+    return _is(source, "DequantizeLinear") and _grid(source) != _grid(node)
+
+
+def _has_float_parameters(node: Any) -> bool:
+    """The runtime would quantize them, if the layer lies between two grids."""
+    return (
+        node.op_type in _PRODUCTS
+        and _is(_source(node.inputs[0]), "DequantizeLinear")
+        and not all(_is(each.producer(), "DequantizeLinear") for each in node.inputs[1:] if each)
+    )
+
+
+def _is_softmax_off_its_grid(node: Any) -> bool:
+    """The integer kernel rounds the inverse of its output's scale down to a whole number."""
+    if not (_is(node, "QuantizeLinear") and _is(_source(node.inputs[0]), "Softmax")):
         return False
-    if (inputs.round_mode, inputs.reciprocal) != ("HALF_TO_EVEN", False):
-        return False
-    if getattr(layer, "weight_groups", 1) > 1:  # It is rearranged after it is dequantized.
-        return False
-    return all(each.enabled and each.num_bits <= 8 for each in (inputs, weights))
-
-
-def _make_weight_unsigned(layer: QuantizedLayer) -> None:
-    """The same values. On x86 without VNNI, ONNX Runtime saturates uint8 times int8."""
-    if isinstance(layer, FrozenLayer) and layer.weight_codes.dtype == torch.int8:
-        layer.weight_codes, layer.weight_zero_point = (
-            (each.int() + 128).to(torch.uint8)
-            for each in (layer.weight_codes, layer.weight_zero_point)
-        )
-
-
-def _make_unsigned(quantizer: FakeQuantize) -> None:
-    """The same grid. ONNX Runtime's own conversion of int8 can leave a graph that it rejects."""
-    if quantizer.code_dtype == torch.int8 and not quantizer.per_call:
-        quantizer.quant_min += 128
-        quantizer.quant_max += 128
-        quantizer.zero_point = (quantizer.zero_point.int() + 128).to(torch.uint8)
-        quantizer.symmetric = False
-
-
-def _hide_origin(quantizer: nn.Module, args: Any, output: Tensor) -> Tensor:
-    """ONNX Runtime quantizes a layer's float parameters if it lies directly between two grids."""
-    return output.maximum(torch.tensor(-torch.inf, dtype=output.dtype))
+    scale = constant_of(node.inputs[1])
+    return scale is None or bool((1 / scale).frac().any())

@@ -1,16 +1,18 @@
 """Writes a prepared model as ONNX, and checks the file."""
 
 import os
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_qdq._checks import check_flags
+from torch_qdq._checks import check_choice, check_flags
 from torch_qdq._compat import tree_leaves
 from torch_qdq.export.files import checked_path, replacing
-from torch_qdq.export.onnx import runtime_guards
-from torch_qdq.export.onnx.check import Verification, verify_files
+from torch_qdq.export.onnx import placeholders
+from torch_qdq.export.onnx.check import DivergenceError, Verification, verify_files
 from torch_qdq.export.simulation import Simulation, plain_settings
 from torch_qdq.export.taps import tapping
 from torch_qdq.integer.freeze import freeze
@@ -18,7 +20,16 @@ from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan,
 from torch_qdq.workflow.batches import cloned
 from torch_qdq.workflow.outputs import named_outputs
 
-OPSET_VERSION = 21  # The first with blocks and 16-bit codes.
+OPSET_VERSION = 21  # The first with blocks, and with 4-bit and 16-bit codes.
+
+# The type of 8-bit weights. None is int8 only for those that cannot saturate.
+_WEIGHT_DTYPES = {"any": None, "vnni": torch.int8, "arm64": torch.int8}
+_SATURATES = (
+    " The cause is that this CPU has no VNNI, so the runtime saturates its sums of uint8 times "
+    "int8: with uint8 weights the check passes. Leave out weight_dtype for a file that is right on "
+    "any CPU, prepare with weights=7 for one that is also as fast as int8, or pass cpu='vnni' or "
+    "cpu='arm64' if it is to run only on those."
+)
 
 
 def export_onnx(
@@ -28,7 +39,8 @@ def export_onnx(
     *,
     verify: bool = True,
     dynamic_shapes: Any = None,
-    weight_dtype: torch.dtype = torch.uint8,
+    cpu: str = "any",
+    weight_dtype: torch.dtype | None = None,
     tolerance: float = 1e-3,
 ) -> Verification | None:
     """Writes the model, in eval mode, with integer weights and int32 biases.
@@ -40,9 +52,12 @@ def export_onnx(
         example_args: One batch, as for `calibrate`. Real data makes the check mean more.
         path: Where to write. Weights over 2 GB go to a file beside it.
         verify: Runs the file in ONNX Runtime, and returns how it differs from the simulation.
-        dynamic_shapes: As for `torch.onnx.export`, such as `({0: "batch"},)`.
-        weight_dtype: uint8 stores signed weights and activations with 128 added. int8 is for
-            runtimes that need it: ONNX Runtime saturates with it on x86 CPUs without VNNI.
+        dynamic_shapes: As for `torch.onnx.export`, such as `({0: "batch"},)`. By default, the
+            sizes that `prepare_graph` left free are free in the file.
+        cpu: What the file is to run on. With "any", weights that would saturate on x86 without
+            VNNI are stored as uint8. "vnni" and "arm64" keep them int8, which is faster.
+        weight_dtype: Overrides that choice, for signed activations too. uint8 adds 128 to signed
+            codes, and int8 is for runtimes that need it.
         tolerance: The most that a tensor may differ beyond rounding ties, as a share of its
             largest value.
 
@@ -50,36 +65,78 @@ def export_onnx(
         RuntimeError: If a tensor is past the tolerance. It names the first.
     """
     check_flags(verify=verify)
-    if weight_dtype not in (torch.uint8, torch.int8):
-        raise TypeError(f"weight_dtype must be torch.uint8 or torch.int8, but got {weight_dtype}")
+    check_choice("cpu", cpu, _WEIGHT_DTYPES)
+    if weight_dtype not in (None, torch.uint8, torch.int8):
+        raise TypeError(
+            f"weight_dtype must be torch.uint8, torch.int8 or None, but got {weight_dtype}"
+        )
     if not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise ValueError(f"tolerance must be a number, 0 or more, but got {tolerance!r}")
     destination = checked_path(path)
     with plain_settings():
         simulation = Simulation(model, example_args)
         require_onnx("export_onnx", "onnx", "onnxscript", *["onnxruntime"] * verify)
-        from torch_qdq.export.onnx import graph
+        from onnxscript import optimizer
 
         expected = simulation.try_out()
         frozen = freeze(simulation.model)
-        runtime_guards.adapt(frozen, weight_dtype)
-        program = _export_with_taps(frozen, simulation.arguments, dynamic_shapes)
-        graph.finish(program.model, list(expected))
+        items = placeholders.install(frozen, has_unsigned_activations=weight_dtype != torch.int8)
+        shapes = simulation.free_sizes() if dynamic_shapes is None else dynamic_shapes
+        program = _export_with_taps(frozen, simulation.arguments, shapes)
+        optimizer.optimize_ir(program.model)
+        draft = _Draft(program, items, simulation, expected, tolerance if verify else None)
 
         with replacing(destination) as file:
-            tapped_file = file.parent / f"{file.name}.taps" / "model.onnx"
-            if verify:
-                tapped_file.parent.mkdir()
-                program.save(tapped_file)
-            graph.keep_outputs(program.model, len(expected))
-            program.save(file)
-            if not verify:
-                return None
-            names = program.exported_program.graph_signature.user_inputs
-            feeds = dict(zip(names, tree_leaves(simulation.arguments), strict=True))
-            return verify_files(
-                simulation, expected, feeds, file=file, tapped_file=tapped_file, tolerance=tolerance
-            )
+            try:
+                return draft.write(file, weight_dtype or _WEIGHT_DTYPES[cpu])
+            except DivergenceError as error:
+                if not draft.may_saturate:
+                    raise
+                # The same values in a type that this CPU computes exactly.
+                result = draft.write(_new_file_beside(file, "unsigned"), torch.uint8)
+                if cpu == "any":
+                    raise DivergenceError(f"{error}{_SATURATES}") from None
+                return result
+
+
+@dataclass
+class _Draft:
+    """A traced program, which still has its placeholders. `tolerance` is None for no check."""
+
+    program: Any
+    items: list[placeholders.Item]
+    simulation: Simulation
+    expected: dict[str, Tensor]
+    tolerance: float | None
+    may_saturate: bool = False
+
+    def write(self, file: Path, weight_dtype: torch.dtype | None) -> Verification | None:
+        from torch_qdq.export.onnx import graph
+
+        program = torch.onnx.ONNXProgram(self.program.model.clone(), None)
+        self.may_saturate = graph.finish(
+            program.model, self.items, weight_dtype, list(self.expected)
+        )
+        tapped_file = _new_file_beside(file, "tapped")
+        if self.tolerance is not None:
+            program.save(tapped_file)
+        graph.keep_outputs(program.model, len(self.expected))
+        program.save(file)
+        if self.tolerance is None:
+            return None
+        names = self.program.exported_program.graph_signature.user_inputs
+        feeds = dict(zip(names, tree_leaves(self.simulation.arguments), strict=True))
+        files = {"file": file, "tapped_file": tapped_file}
+        return verify_files(
+            self.simulation, self.expected, feeds, tolerance=self.tolerance, **files
+        )
+
+
+def _new_file_beside(file: Path, purpose: str) -> Path:
+    """In a folder of its own, so that neither it nor its weights are kept."""
+    folder = file.with_name(f"{file.name}.{purpose}")
+    folder.mkdir()
+    return folder / "model.onnx"
 
 
 def _export_with_taps(frozen: nn.Module, arguments: Any, dynamic_shapes: Any) -> Any:

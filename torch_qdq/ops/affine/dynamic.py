@@ -138,19 +138,21 @@ def _tangent(ctx: Any, saved: Any, of_input: Tangent, *given: Tangent) -> Gradie
     return fake_quantized_tangent(_affine_options(ctx), grid, of_input, of_scale), None, None
 
 
-def _in_onnx(
-    input: Value, gain: Value | None, min_scale: Value | None, *, symmetric: bool, **options: Any
-) -> tuple[Value, Value, Value]:
+def grid_in_onnx(
+    lo: Value,
+    hi: Value,
+    gain: Value | None,
+    min_scale: Value | None,
+    *,
+    codes: tuple[int, int],
+    symmetric: bool,
+) -> tuple[Value, Value]:
+    """The scale and the zero point, both in float32, for a range that takes in zero."""
+
     def at_least(v: Value, bound: Operand) -> Value:
         return (v < bound).where(bound, v)
 
-    limits, qmin, qmax = torch.finfo(torch.float32), options["quant_min"], options["quant_max"]
-    x = input.cast(working_type(input.dtype))
-    bounds = observed_range(x, options["axis"], options["block_size"])
-    if x.dtype == torch.float64:
-        bounds = clamp(bounds[0], limits.min, 0), clamp(bounds[1], 0, limits.max)
-    lo, hi = (each.cast(torch.float32) for each in bounds)
-
+    limits, (qmin, qmax) = torch.finfo(torch.float32), codes
     if symmetric:
         scale = hi / max(qmax, 1)
         scale = at_least(at_least(scale, lo / qmin) if qmin < 0 else scale, LEAST_SCALE)
@@ -162,6 +164,19 @@ def _in_onnx(
         scale = clamp(scale * gain.cast(torch.float32), limits.tiny, limits.max)
     if min_scale:
         scale = at_least(scale, min_scale.cast(torch.float32)).node("Min", limits.max)
+    return scale, zero_point
+
+
+def _in_onnx(
+    input: Value, gain: Value | None, min_scale: Value | None, *, symmetric: bool, **options: Any
+) -> tuple[Value, Value, Value]:
+    limits, codes = torch.finfo(torch.float32), (options["quant_min"], options["quant_max"])
+    x = input.cast(working_type(input.dtype))
+    bounds = observed_range(x, options["axis"], options["block_size"])
+    if x.dtype == torch.float64:
+        bounds = clamp(bounds[0], limits.min, 0), clamp(bounds[1], 0, limits.max)
+    lo, hi = (each.cast(torch.float32) for each in bounds)
+    scale, zero_point = grid_in_onnx(lo, hi, gain, min_scale, codes=codes, symmetric=symmetric)
     if options["axis"] is None:
         scale, zero_point = scale.reshape([]), zero_point.reshape([])
     zero_point = zero_point.cast(torch.int32)

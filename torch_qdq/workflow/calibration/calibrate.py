@@ -57,7 +57,7 @@ def calibrate(
     data. If the call fails, nothing has changed.
 
     Args:
-        model: From `prepare`, or any model that holds modules of `torch_qdq.nn`.
+        model: From `prepare` or `prepare_graph`, or any model that holds modules of `torch_qdq.nn`.
         batches: Read once. A batch is a tensor, a tuple of arguments or a dict of keywords.
         method: "minmax" covers every value, "percentile" leaves out the tails, and "mse" takes
             the range with the least squared error.
@@ -111,7 +111,9 @@ def calibrate(
     if in_eval.observers and not ranges:
         raise ValueError("batches gave no finite value to any quantizer of the model")
 
-    owners = {each: _layer_name(name) for name, each in quantizers.items()}
+    owners = {each: name for name, each in quantizers.items()}
+    for name, layer in reversed(model_tree.quantized_layers(inner).items()):
+        owners |= dict.fromkeys(model_tree.quantizers_of(layer).values(), name)
     called = in_eval.called | in_training.called
     uncalled = [name for name, each in in_eval.layers.items() if each not in called]
     unseen = [owners[each] for each in in_eval.observers if each not in ranges]
@@ -149,11 +151,6 @@ def _observer_factory(method: str, percentile: float) -> Callable[[Quantizer], M
     }
     check_choice("method", method, methods)
     return methods[method]
-
-
-def _layer_name(quantizer_name: str) -> str:
-    layer, _, attribute = quantizer_name.rpartition(".")
-    return layer if attribute in ("input_quantizer", "output_quantizer") else quantizer_name
 
 
 def _warn_of(layers: list[str], message: str) -> None:

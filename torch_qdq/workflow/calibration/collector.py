@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from torch_qdq.graph import QuantizedOp
 from torch_qdq.nn import QuantizedLayer, Quantizer
 from torch_qdq.workflow.calibration.observers import MinMax, Range
 from torch_qdq.workflow.clipping import ClippedOutputs, Limits, hull
@@ -29,9 +30,8 @@ class RangeCollector:
         self.observers = {each: new_observer(each) for each in quantizers if not each.per_call}
         self.called: set[nn.Module] = set()
         self._padding = padding
-        self._layer_of = {
-            each: layer for layer in self.layers.values() for each in quantizers_of(layer).values()
-        }
+        owners = (*self.layers.values(), *modules_of(model, QuantizedOp).values())
+        self._layer_of = {each: layer for layer in owners for each in quantizers_of(layer).values()}
         self._outputs = ClippedOutputs(model)
         self._limits: dict[Quantizer, Limits] = dict.fromkeys(
             self._outputs.quantizers.values(), _NOT_REACHED

@@ -11,6 +11,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from torch_qdq._checks import check_flags
 from torch_qdq._compat import has_hooks, has_own_convolution
+from torch_qdq.graph import QuantizedGraph
+from torch_qdq.graph.folding import folded, norm_as_affine
 from torch_qdq.nn import QuantizedLayer
 from torch_qdq.nn.layer_types import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, registered_base
 from torch_qdq.workflow import eligibility, model_tree
@@ -42,7 +44,8 @@ def fold_batch_norm(
     """
     forward = checked_forward(forward)
     check_flags(inplace=inplace)
-    if model_tree.modules_of(model_tree.unwrapped(model), QuantizedLayer):
+    modules = model_tree.unwrapped(model).modules()
+    if any(isinstance(each, QuantizedLayer | QuantizedGraph) for each in modules):
         raise ValueError("model is prepared already; call fold_batch_norm before prepare")
     with torch.inference_mode(False):
         result = model if inplace else model_tree.copy_of(model)
@@ -144,19 +147,10 @@ class _Flow:
 
 @torch.no_grad()
 def _fold(convolution: Any, norm: Any) -> None:
-    # Not torch's fuse_conv_bn_weights, which fails on a ConvTranspose with groups.
-    gain = (norm.running_var.double() + norm.eps).rsqrt()
-    if norm.weight is not None:
-        gain = gain * norm.weight
-    bias = ((0 if convolution.bias is None else convolution.bias) - norm.running_mean) * gain
-    if norm.bias is not None:
-        bias = bias + norm.bias
-
-    weight, groups = convolution.weight, convolution.groups
-    if convolution.transposed:
-        gain = gain.view(groups, -1).repeat_interleave(len(weight) // groups, 0)
-    scaled = weight * gain.view(*gain.shape, *[1] * (weight.dim() - gain.dim()))
-    scaled, bias = scaled.to(weight.dtype), bias.to(weight.dtype)
+    affine = norm_as_affine(norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.eps)
+    weight, groups = convolution.weight, convolution.groups if convolution.transposed else None
+    parameters: Any = folded(weight.double(), convolution.bias, *affine, groups)
+    scaled, bias = (each.to(weight.dtype) for each in parameters)
     if not weight.is_meta and not (scaled.isfinite().all() and bias.isfinite().all()):
         return  # As may happen in float16.
     weight.copy_(scaled)

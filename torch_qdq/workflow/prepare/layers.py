@@ -1,20 +1,18 @@
 """`prepare`, which quantizes a model layer by layer, without tracing it."""
 
-import collections
 import warnings
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from torch_qdq._checks import check_choice, check_flags, check_type
-from torch_qdq.nn import QuantizedLayer, Table
+from torch_qdq._checks import check_choice, check_flags
+from torch_qdq.nn import Table
 from torch_qdq.nn.layer import quantized_class
 from torch_qdq.targets import TARGETS
 from torch_qdq.workflow import eligibility, model_tree
-from torch_qdq.workflow.patterns import NameIndex
-from torch_qdq.workflow.prepare.overrides import Change, Overrides, checked_change, overridden
+from torch_qdq.workflow.prepare.overrides import Overrides, changes_by_layer, overridden
 from torch_qdq.workflow.prepare.settings import (
     ActivationSpec,
     Settings,
@@ -34,6 +32,7 @@ def prepare(
     learn_ranges: bool = False,
     overrides: Overrides | None = None,
     inplace: bool = False,
+    embeddings: bool = False,
     outputs: bool = False,
     tables: bool = False,
 ) -> M:
@@ -52,16 +51,17 @@ def prepare(
             or a dict of these options. A name covers all that its module holds. Later ones win.
             A bare width changes only widths, so under `weights=None` the weights stay in float.
         inplace: Changes `model` and not a copy.
+        embeddings: Quantizes the weights of `nn.Embedding` too, with a scale for each row.
         outputs: Quantizes each layer's output as well, which integer kernels need.
         tables: Turns Sigmoid, Tanh, GELU, SiLU and ELU modules into `Table`s.
     """
-    _check_model(model)
+    model_tree.check_float_model(model, "prepare")
     check_choice("target", target, TARGETS)
-    check_flags(inplace=inplace)
+    check_flags(inplace=inplace, embeddings=embeddings)
     options = {"weights": weights, "activations": activations, "learn_ranges": learn_ranges}
     options |= {"outputs": outputs, "tables": tables}
     defaults = Settings(TARGETS[target], **checked_options(options))
-    plan = _plan(model, defaults, {} if overrides is None else overrides)
+    plan = _plan(model, defaults, {} if overrides is None else overrides, embeddings)
 
     # Otherwise a caller's inference mode would give a model that cannot be trained.
     with torch.inference_mode(False):
@@ -88,29 +88,27 @@ def _carry_out(plan: dict[str, Settings], model: nn.Module) -> Any:
     return model
 
 
-def _check_model(model: nn.Module) -> None:
-    if model_tree.unwrapped(model) is not model:
-        raise ValueError(f"model is a {type(model).__name__}; call prepare before wrapping it")
-    if prepared := model_tree.modules_of(model, QuantizedLayer):
-        raise ValueError(f"model is prepared already: layer {next(iter(prepared))!r} is quantized")
-    for name, parameter in model.named_parameters():
-        if nn.parameter.is_lazy(parameter):
-            raise ValueError(f"model has a lazy parameter, {name!r}; run the model once first")
-
-
-def _plan(model: nn.Module, defaults: Settings, overrides: Overrides) -> dict[str, Settings]:
+def _plan(
+    model: nn.Module, defaults: Settings, overrides: Overrides, embeddings: bool
+) -> dict[str, Settings]:
     """The settings of each module that is to change. Every error comes before any change."""
-    check_type("overrides", overrides, Mapping)
-    names, obstacles = model_tree.names_by_module(model), eligibility.obstacles(model)
+    names = model_tree.names_by_module(model)
+    obstacles = {
+        layer: obstacle
+        for layer, obstacle in eligibility.obstacles(model).items()
+        if embeddings or not eligibility.is_embedding(layer)
+    }
     in_tables = {table.fn for table in model_tree.modules_of(model, Table).values()}
     activations = [each for each in names if eligibility.is_table_activation(each)]
     candidates = [each for each, obstacle in obstacles.items() if obstacle is None]
     candidates += [each for each in activations if each not in in_tables]
-    changes = _changes_by_module(overrides, names, candidates)
+    changes = changes_by_layer(overrides, names, candidates)
 
     plan, left_out = {}, []
     for module in [*candidates, *(each for each, obstacle in obstacles.items() if obstacle)]:
         name, settings = names[module][0], overridden(defaults, changes[module])
+        if eligibility.is_embedding(module):
+            settings = replace(settings, activations=None)
         if not (
             settings.weights or settings.activations if module in obstacles else settings.tables
         ):
@@ -126,23 +124,6 @@ def _plan(model: nn.Module, defaults: Settings, overrides: Overrides) -> dict[st
     return plan
 
 
-def _changes_by_module(
-    overrides: Overrides, names: dict[nn.Module, list[str]], candidates: list[nn.Module]
-) -> dict[nn.Module, list[Change]]:
-    """In the overrides' order. A shared module has several names, and any of them may match."""
-    modules = {name: module for module, aliases in names.items() for name in aliases}
-    everything = NameIndex(modules)
-    # Anything can be left in float, but only these can be given other settings.
-    quantizable = NameIndex(name for module in candidates for name in names[module])
-    changes = collections.defaultdict(list)
-    for pattern, value in overrides.items():
-        (everything if value is None else quantizable).checked("overrides", pattern)
-        change = checked_change(pattern, value)
-        for module in {modules[name] for name in everything.matching(pattern)}:
-            changes[module].append(change)
-    return changes
-
-
 def _quantize_layer(layer: Any, settings: Settings) -> None:
     cls, weight = layer.__class__, eligibility.weight_of(layer)
     if nn.utils.parametrize.is_parametrized(layer):
@@ -151,10 +132,11 @@ def _quantize_layer(layer: Any, settings: Settings) -> None:
     else:
         layer.__class__ = quantized_class(cls)
     has_tokens = weight.dim() == 2
+    groups = layer.groups if layer.layer_type.is_transposed_convolution else 1
     with weight.device:
         quantizers = {
             "input": settings.activation_quantizer(has_tokens=has_tokens),
-            "weight": settings.weight_quantizer(layer, weight),
+            "weight": settings.weight_quantizer(weight, layer.layer_type.channel_axis, groups),
             "output": settings.activation_quantizer(has_tokens=has_tokens)
             if settings.outputs
             else None,

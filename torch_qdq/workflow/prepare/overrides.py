@@ -1,19 +1,44 @@
 """What `prepare`'s overrides do to the settings of a layer."""
 
+import collections
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
+from torch_qdq._checks import check_type
+from torch_qdq.workflow.patterns import NameIndex
 from torch_qdq.workflow.prepare.settings import Settings, checked_options
 
+L = TypeVar("L")
 Overrides = Mapping[str, Mapping[str, Any] | int | None]
 Change = dict[str, Any] | int  # Options of `Settings`, or a bit width.
 
 _FLOAT = {"weights": None, "activations": None, "tables": False}
 
 
-def checked_change(pattern: str, value: object) -> Change:
+def changes_by_layer(
+    overrides: Overrides, names: Mapping[L, list[str]], candidates: Iterable[L]
+) -> dict[L, list[Change]]:
+    """In the overrides' order. A shared layer has several names, and any of them may match."""
+    check_type("overrides", overrides, Mapping)
+    layers = collections.defaultdict(list)
+    for layer, aliases in names.items():
+        for name in aliases:
+            layers[name].append(layer)
+    everything = NameIndex(layers)
+    # Anything can be left in float, but only these can be given other settings.
+    quantizable = NameIndex(name for layer in candidates for name in names[layer])
+    changes = collections.defaultdict(list)
+    for pattern, value in overrides.items():
+        (everything if value is None else quantizable).checked("overrides", pattern)
+        change = _checked_change(pattern, value)
+        for layer in {each for name in everything.matching(pattern) for each in layers[name]}:
+            changes[layer].append(change)
+    return changes
+
+
+def _checked_change(pattern: str, value: object) -> Change:
     where = f" in overrides[{pattern!r}]"
     if value is None:
         return _FLOAT

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torch_qdq._checks import check_flags, check_integer
 from torch_qdq._groups import group_shape
-from torch_qdq.nn import FakeQuantize, QuantizedLayer, Table
+from torch_qdq.nn import FakeQuantize, Table
 from torch_qdq.nn.transposed import TransposedWeightQuantizer
 from torch_qdq.targets import Target
 
@@ -46,15 +46,21 @@ class ActivationSpec:
         per_token: Takes a range from each token on each call, and needs no calibration.
             A convolution has no tokens, and takes one range from its whole input.
         symmetric: Keeps the zero point at 0, with signed codes.
+        dynamic: Takes one range from the whole tensor on each call, and needs no calibration.
     """
 
     num_bits: int = 8
     per_token: bool = False
     symmetric: bool = False
+    dynamic: bool = False
 
     def __post_init__(self) -> None:
         check_integer("num_bits", self.num_bits, 2, 16)
-        check_flags(per_token=self.per_token, symmetric=self.symmetric)
+        check_flags(per_token=self.per_token, symmetric=self.symmetric, dynamic=self.dynamic)
+
+    @property
+    def is_static(self) -> bool:
+        return not (self.per_token or self.dynamic)
 
 
 @dataclass(frozen=True)
@@ -66,8 +72,9 @@ class Settings:
     tables: bool
     learn_ranges: bool
 
-    def weight_quantizer(self, layer: QuantizedLayer, weight: Tensor) -> FakeQuantize | None:
-        spec, axis = self.weights, layer.layer_type.channel_axis
+    def weight_quantizer(self, weight: Tensor, axis: int, groups: int) -> FakeQuantize | None:
+        """`axis` has the output channels. `groups` is a transposed convolution's, or else 1."""
+        spec = self.weights
         if spec is None:
             return None
         options: dict[str, Any] = {
@@ -79,7 +86,6 @@ class Settings:
         }
         if not spec.per_channel:
             return FakeQuantize(spec.num_bits, **options)
-        groups: Any = layer.groups if layer.layer_type.is_transposed_convolution else 1
         if groups > 1:
             options |= {"axis": axis, "range_shape": weight.size(axis) * groups}
             return TransposedWeightQuantizer(spec.num_bits, groups=groups, **options)
@@ -101,7 +107,7 @@ class Settings:
             spec.num_bits,
             signed=target.signed_activations or symmetric,
             symmetric=symmetric,
-            per_call=spec.per_token,
+            per_call=not spec.is_static,
             per_token=per_token,
             learn_range=self.learn_ranges,
             **rounding,

@@ -1,0 +1,110 @@
+"""Adds nodes and stored tensors to an ONNX graph."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from onnxscript import ir
+from torch import Tensor
+
+from torch_qdq._integration.onnx.values import ONNX_DTYPES, Shape
+from torch_qdq.export.onnx.placeholders import DOMAIN, Item
+from torch_qdq.workflow.outputs import unused_name
+
+RUNTIME_DOMAIN = "com.microsoft"
+
+
+class Builder:
+    """Also a `Graph` for the ops' own ONNX forms.
+
+    Attributes:
+        place: The node before which others are added.
+    """
+
+    place: ir.Node
+
+    def __init__(self, model: ir.Model, items: list[Item]) -> None:
+        self.opset_version = model.opset_imports[""]
+        self._model, self._items = model, items
+        self._stored: dict[Any, ir.Value] = {}
+
+    def item_of(self, value: ir.Value | None) -> Item | None:
+        node = None if value is None else value.producer()
+        is_placeholder = node is not None and node.domain == DOMAIN
+        return self._items[node.attributes.get_int("index")] if is_placeholder else None
+
+    def op(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        return self.ops(op_type, inputs, attributes)[0]
+
+    def ops(
+        self, op_type: str, inputs: Sequence[Any], attributes: Any, count: int = 1
+    ) -> Sequence[ir.Value]:
+        """An input may also be a tensor, or a list of sizes or axes."""
+        domain, _, op_type = op_type.rpartition("::")
+        values = [
+            self.stored(
+                "constant", torch.as_tensor(each, dtype=getattr(each, "dtype", torch.int64))
+            )
+            if isinstance(each, Tensor | list)
+            else each
+            for each in inputs
+        ]
+        node = ir.node(op_type, values, dict(attributes), domain=domain, num_outputs=count)
+        self.place.prepend(node)
+        self._model.opset_imports.setdefault(domain, 1)
+        return node.outputs
+
+    def cast(self, value: ir.Value, dtype: torch.dtype) -> ir.Value:
+        return self.op("Cast", value, to=ONNX_DTYPES[dtype])
+
+    def stored(self, name: str, tensor: Tensor, packed_as: ir.DataType | None = None) -> ir.Value:
+        """Equal tensors, such as tied weights, are stored once."""
+        array = tensor.detach().contiguous().numpy()
+        key = array.dtype, array.shape, packed_as, hashlib.sha256(array).digest()
+        if (
+            key not in self._stored or not self._stored[key].is_initializer()
+        ):  # Unused, and removed.
+            graph = self._model.graph
+            name = unused_name(
+                f"{name}_{len(self._stored)}" if name == "constant" else name, graph.initializers
+            )
+            data = ir.Tensor(
+                array if packed_as is None else array.astype(packed_as.numpy()), name=name
+            )
+            self._stored[key] = ir.val(name, data.dtype, data.shape, const_value=data)
+            graph.register_initializer(self._stored[key])
+        return self._stored[key]
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """The node of `old` stays, with nothing to read it."""
+        new.type, new.shape = old.type, old.shape
+        ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
+
+    def constant(self, values: Any, dtype: torch.dtype) -> ir.Value:
+        return self.stored("constant", torch.tensor(values, dtype=dtype))
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[Any],
+        attributes: dict[str, Any],
+        dtype: torch.dtype,
+        shape: Shape,
+    ) -> ir.Value:
+        return self.op(op_type, *inputs, **attributes)
+
+
+def constant_of(value: ir.Value | None) -> Tensor | None:
+    data = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if data is None else torch.tensor(data.numpy())
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    uses = list(value.uses())
+    return uses[0].node if len(uses) == 1 and not value.is_graph_output() else None
+
+
+def rank_of(value: ir.Value) -> int:
+    assert value.shape is not None
+    return value.shape.rank()

@@ -1,0 +1,183 @@
+"""Stands one node in for each quantizer, weight and table while torch traces a frozen model.
+
+The exporter's time grows with the nodes that it sees, and it has no 4-bit tensors. How these are
+written also depends on their neighbours, which shows only in the ONNX graph.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_qdq.graph import QuantizedOp
+from torch_qdq.graph.ops import FixedGrid
+from torch_qdq.integer.freeze import FrozenElementwiseOp, StoredParameters
+from torch_qdq.nn import FakeQuantize, QuantizedLayer
+from torch_qdq.nn.transposed import by_group
+from torch_qdq.ops.affine import dequantize_affine, quantize_affine
+from torch_qdq.workflow.model_tree import joined, modules_of, quantized_layers, quantizers_of
+
+DOMAIN = "torch_qdq"
+_STORED = "weight_codes", "weight_scale", "weight_zero_point", "bias_codes", "bias_scale"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A static one of at most 8 bits, which QuantizeLinear rounds to as we do."""
+
+    scale: float
+    zero_point: int
+    lowest: int
+    highest: int
+    dtype: torch.dtype
+
+    def codes_of(self, values: Tensor) -> Tensor:
+        limits = {"quant_min": self.lowest, "quant_max": self.highest}
+        return quantize_affine(values, self.scale, self.zero_point, self.dtype, **limits)
+
+
+@dataclass(frozen=True)
+class Dynamic:
+    """A grid that is fitted to each token, or to the whole tensor."""
+
+    per_token: bool
+    symmetric: bool
+    codes: tuple[int, int]
+    gain: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    name: str
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor
+    num_bits: int
+    axis: int | None
+    block_size: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Bias:
+    name: str
+    values: Tensor  # Floats, or codes if there is a scale.
+    scale: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """A function's float values for each byte, as a code of `grid`."""
+
+    grid: Grid
+    values: Tensor
+
+
+Item = Grid | Dynamic | Weight | Bias | Lookup
+
+
+def install(frozen: nn.Module, *, has_unsigned_activations: bool) -> list[Item]:
+    """Returns what the placeholders stand for, by their attribute "index"."""
+    items: list[Item] = []
+
+    def added(item: Item) -> int:
+        items.append(item)
+        return len(items) - 1
+
+    layers = quantized_layers(frozen)
+    for layer in layers.values() if has_unsigned_activations else ():
+        if isinstance(layer, QuantizedLayer | QuantizedOp):
+            for tensor, quantizer in quantizers_of(layer).items():
+                if tensor != "weight" and isinstance(quantizer, FakeQuantize):
+                    _make_unsigned(quantizer)
+    for name, layer in layers.items():
+        if isinstance(layer, StoredParameters):
+            weight, bias = _parameters_of(name, layer)
+            indices = added(weight), None if bias is None else added(bias)
+            vars(layer)["simulated_parameters"] = partial(_parameters, items, layer, *indices)
+            for buffer in [each for each, _ in layer.named_buffers(recurse=False)]:
+                if buffer in _STORED:
+                    delattr(layer, buffer)  # Each would cost the exporter as much as a node.
+        elif isinstance(layer, FrozenElementwiseOp) and (lookup := _lookup_of(layer)):
+            layer.forward = partial(_like, added(lookup))  # type: ignore[method-assign]
+    for quantizer in modules_of(frozen, FakeQuantize).values():
+        if item := _activation_of(quantizer):
+            quantizer.forward = partial(_quantized, added(item), quantizer.forward)  # type: ignore[method-assign]
+    return items
+
+
+def _make_unsigned(quantizer: FakeQuantize) -> None:
+    """The same grid. ONNX Runtime's own conversion of int8 can leave a graph that it rejects."""
+    if quantizer.code_dtype == torch.int8 and not quantizer.per_call:
+        quantizer.quant_min += 128
+        quantizer.quant_max += 128
+        quantizer.zero_point = (quantizer.zero_point.int() + 128).to(torch.uint8)
+        quantizer.symmetric = False
+
+
+def _activation_of(quantizer: FakeQuantize | None) -> Grid | Dynamic | None:
+    """None for one that has no integer kernels, and that is traced as the ops that it calls."""
+    if (
+        quantizer is None
+        or type(quantizer) not in (FakeQuantize, FixedGrid)
+        or not (quantizer.enabled and quantizer.is_ready and quantizer.num_bits <= 8)
+        or (quantizer.round_mode, quantizer.reciprocal) != ("HALF_TO_EVEN", False)
+        or not (quantizer.axis is None or quantizer.per_token)
+    ):
+        return None
+    codes = quantizer.quant_min, quantizer.quant_max
+    if quantizer.per_call:
+        gain = None if quantizer.log_gain is None else float(quantizer._gain())
+        dynamic = Dynamic(quantizer.per_token, quantizer.symmetric, codes, gain)
+        return dynamic if quantizer.is_fused else None
+    scale, zero_point = quantizer.grid()
+    offset = 0 if zero_point is None else int(zero_point)
+    return Grid(float(scale), offset, *codes, quantizer.code_dtype)
+
+
+def _lookup_of(op: FrozenElementwiseOp) -> Lookup | None:
+    grid = _activation_of(op.input_quantizer)
+    if not isinstance(grid, Grid) or not isinstance(_activation_of(op.output_quantizer), Grid):
+        return None
+    codes = torch.arange(256, dtype=torch.uint8).view(grid.dtype)
+    return Lookup(grid, op(dequantize_affine(codes, grid.scale, grid.zero_point)).flatten())
+
+
+def _parameters_of(name: str, layer: StoredParameters) -> tuple[Weight, Bias | None]:
+    assert layer.weight_quantizer is not None
+    stored = layer.weight_codes, layer.weight_scale, layer.weight_zero_point
+    bits, bias = layer.weight_quantizer.num_bits, getattr(layer, "bias", None)
+    weight = Weight(joined(name, "weight"), *stored, bits, **layer.weight_grouping)
+    if layer.bias_codes is not None:
+        return weight, Bias(joined(name, "bias"), layer.bias_codes, layer.bias_scale)
+    return weight, None if bias is None else Bias(joined(name, "bias"), bias.detach(), None)
+
+
+def _placeholder(index: int, inputs: list[Tensor], shape: Any) -> Tensor:
+    return torch.onnx.ops.symbolic(
+        f"{DOMAIN}::Placeholder",
+        inputs,
+        {"index": index},
+        dtype=torch.float32,
+        shape=shape,
+        version=1,
+    )
+
+
+def _like(index: int, input: Tensor) -> Tensor:
+    return _placeholder(index, [input], input.shape)
+
+
+def _quantized(index: int, forward: Any, input: Tensor, grid: Any = None) -> Tensor:
+    is_plain = grid is None and input.dtype == torch.float32 and input.dim() > 0
+    return _like(index, input) if is_plain else forward(input, grid)
+
+
+def _parameters(
+    items: list[Any], layer: StoredParameters, weight: int, bias: int | None
+) -> tuple[Tensor, Tensor | None]:
+    return (
+        by_group(_placeholder(weight, [], items[weight].codes.shape), layer.weight_groups),
+        None if bias is None else _placeholder(bias, [], items[bias].values.shape),
+    )

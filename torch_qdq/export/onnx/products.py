@@ -1,0 +1,144 @@
+"""Writes the ops that read a weight, each as the fastest kernel that computes what we simulate."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from onnxscript import ir
+
+from torch_qdq.export.onnx.activations import Activations, Codes
+from torch_qdq.export.onnx.builder import RUNTIME_DOMAIN, Builder, only_reader, rank_of
+from torch_qdq.export.onnx.dynamic import RowCodes, TensorCodes
+from torch_qdq.export.onnx.placeholders import Bias, Weight
+from torch_qdq.export.onnx.weights import Weights, as_rows
+
+
+class Products:
+    """`dynamic` has the codes behind each float that is quantized as the model runs."""
+
+    def __init__(self, builder: Builder, weights: Weights, activations: Activations) -> None:
+        self.dynamic: dict[Any, TensorCodes | RowCodes] = {}
+        self._add, self._weights, self._activations = builder, weights, activations
+
+    def convolution(self, node: Any) -> None:
+        weight = self._add.item_of(node.inputs[1])
+        if not isinstance(weight, Weight) or weight.block_size is not None:
+            return
+        groups, (outputs, inputs, *_) = node.attributes.get_int("group", 1), weight.codes.shape
+        is_depthwise = groups == outputs > inputs == 1
+        has_kernel = node.op_type == "Conv" and node.inputs[0] in self._activations.codes
+        values = self._weights.dequantized(
+            weight, is_summed_in_pairs=has_kernel and not is_depthwise
+        )
+        node.replace_input_with(1, values)
+
+    def linear(self, node: Any) -> None:
+        """A MatMul or a Gemm, with the sum of its bias if that follows."""
+        options = {name: each.value for name, each in node.attributes.items()}
+        rows = self._rows(node.inputs[1], 0 if options.pop("transB", 0) else 1)
+        if rows is None or options.pop("transA", 0) or set(options.values()) - {1}:
+            return
+        input, output, bias = node.inputs[0], node.outputs[0], [*node.inputs, None][2]
+        reader = only_reader(output)
+        if bias is None and reader is not None and reader.op_type == "Add":
+            item = self._add.item_of(reader.inputs[1])
+            if isinstance(item, Bias):
+                output, bias = reader.outputs[0], self._weights.bias(item)
+
+        has_kernel, dynamic = rows.block_size is None, self.dynamic.get(input)
+        if has_kernel and input in self._activations.codes:
+            result, bias = self._static(input, self._activations.codes[input], rows, bias), None
+        elif has_kernel and isinstance(dynamic, TensorCodes):
+            result = self._per_tensor(dynamic, rows)
+        elif has_kernel and isinstance(dynamic, RowCodes):
+            result, bias = self._per_token(dynamic, rows, bias), None
+        else:
+            result = self._weight_only(input, rows)
+        self._add.replace(output, result if bias is None else self._add.op("Add", result, bias))
+
+    def embedding(self, node: Any) -> None:
+        """Only the rows that are looked up become floats."""
+        rows = self._rows(node.inputs[0], 0)
+        if rows is None or node.attributes.get_int("axis", 0):
+            return
+        add, weights, indices, width = self._add, self._weights, node.inputs[1], rows.codes.size(1)
+        # In the layout that a tied Linear has, so that the file holds the weight once.
+        blocks = weights.blocks(rows) or (rows.num_bits <= 4 and weights.packed(rows, 2, 4))
+        if blocks:
+            codes, offset = add.op("Gather", blocks.data, indices), 1 << blocks.bits - 1
+            if blocks.bits == 4:
+                pairs, shifts = add.op("Unsqueeze", codes, [-1]), torch.tensor([0, 4]).byte()
+                codes = add.op("BitShift", pairs, shifts, direction="RIGHT")
+                codes = add.op("BitwiseAnd", codes, torch.tensor(15).byte())
+            codes = add.op(
+                "Reshape", codes, [0] * rank_of(indices) + [width + -width % blocks.size]
+            )
+            codes = add.op("Slice", codes, [0], [width], [-1]) if width % blocks.size else codes
+        else:
+            table, zero_point = weights.codes(rows)
+            codes, offset = add.op("Gather", table, indices), int(zero_point.max())
+        steps = add.cast(codes, torch.float32)
+        steps = add.op("Sub", steps, torch.tensor(offset).float()) if offset else steps
+        scales = add.op("Gather", weights.scale_matrix(rows), indices)
+        scales = weights.scales_at(scales, rows, 1) if rows.block_size else scales
+        add.replace(node.outputs[0], add.op("Mul", steps, scales))
+
+    def _rows(self, value: Any, output_axis: int) -> Weight | None:
+        while value.producer() is not None and value.producer().op_type == "Transpose":
+            is_swap = value.producer().attributes.get_ints("perm", (1, 0))[0] == 1
+            value, output_axis = value.producer().inputs[0], output_axis ^ is_swap
+        weight = self._add.item_of(value)
+        return as_rows(weight, output_axis) if isinstance(weight, Weight) else None
+
+    def _static(self, input: ir.Value, codes: Codes, rows: Weight, bias: Any) -> ir.Value:
+        """Only Gemm's integer kernel takes a bias, and only of a matrix."""
+        add, rank, matrix = self._add, rank_of(input), input
+        if rank != 2:
+            flat = add.op("Flatten", codes.value, axis=rank - 1)
+            matrix = self._activations.dequantized(replace(codes, value=flat))
+        inputs = matrix, self._weights.dequantized(rows), *([] if bias is None else [bias])
+        product = add.op("Gemm", *inputs, transB=1)
+        return product if rank == 2 else self._unflattened(product, codes.value, rows)
+
+    def _unflattened(self, product: ir.Value, input: ir.Value, rows: Weight) -> ir.Value:
+        add = self._add
+        sizes = add.op("Concat", add.op("Shape", input, end=-1), [len(rows.codes)], axis=0)
+        return add.op("Reshape", product, sizes, allowzero=1)
+
+    def _columns(self, rows: Weight) -> tuple[ir.Value, torch.Tensor]:
+        codes, zero_point = self._weights.codes(rows)
+        return self._add.op("Transpose", codes, perm=[1, 0]), zero_point.max()
+
+    def _per_tensor(self, input: TensorCodes, rows: Weight) -> ir.Value:
+        """The runtime fuses these standard ops into DynamicQuantizeMatMul."""
+        add, (columns, zero_point) = self._add, self._columns(rows)
+        sums = add.op("MatMulInteger", input.codes, columns, input.zero_point, zero_point)
+        scale = add.op("Mul", input.scale, self._weights.scale(rows))
+        return add.op("Mul", add.cast(sums, torch.float32), scale)
+
+    def _per_token(self, tokens: RowCodes, rows: Weight, bias: Any) -> ir.Value:
+        """The kernel takes one zero point for all tokens, so the rest is added after it."""
+        add, (columns, zero_point) = self._add, self._columns(rows)
+        common = tokens.zero_points if isinstance(tokens.zero_points, int) else 128
+        product = add.op(
+            f"{RUNTIME_DOMAIN}::MatMulIntegerToFloat",
+            *(tokens.codes, columns, torch.ones(()).float(), self._weights.scale(rows)),
+            *(torch.tensor(common).byte(), zero_point),
+        )
+        if not isinstance(tokens.zero_points, int):
+            sums = add.stored(f"{rows.name}_sums", rows.codes.sum(1) * rows.scale)
+            rest = add.op("Sub", torch.tensor(common).float(), tokens.zero_points)
+            product = add.op("Add", product, add.op("Mul", rest, sums))
+        product = add.op("Mul", product, tokens.scales)
+        product = product if bias is None else add.op("Add", product, bias)
+        return self._unflattened(product, tokens.source, rows)
+
+    def _weight_only(self, input: ir.Value, rows: Weight) -> ir.Value:
+        add, weights, blocks = self._add, self._weights, self._weights.blocks(rows)
+        if blocks is None:
+            return add.op("MatMul", input, add.op("Transpose", weights.widened(rows), perm=[1, 0]))
+        # Written out, as the runtime's own fusion would also round the input to 8 bits.
+        scales = weights.scales_at(weights.scale_matrix(rows), rows, blocks.size)
+        options = {"N": rows.codes.size(0), "K": rows.codes.size(1), "bits": blocks.bits}
+        op_type = f"{RUNTIME_DOMAIN}::MatMulNBits"
+        return add.op(op_type, input, blocks.data, scales, block_size=blocks.size, **options)

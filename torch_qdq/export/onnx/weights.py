@@ -1,0 +1,141 @@
+"""Stores weights in as few bytes as their bits allow, and in a type that does not saturate."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from onnxscript import ir
+from torch import Tensor
+from torch.nn import functional
+
+from torch_qdq._integration.onnx.values import Value
+from torch_qdq.export.onnx.builder import Builder
+from torch_qdq.export.onnx.placeholders import Bias, Weight
+from torch_qdq.ops.onnx_steps import spread
+
+# Without VNNI, x86 adds pairs of uint8 times int8 in 16 bits. Twice 255 times this still fits.
+_MOST_SAFE_CODE = 64
+_BLOCKS = range(16, 257)  # The powers of two among these are what MatMulNBits takes.
+_BLOCK_FOR_A_ROW = 128
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A weight as MatMulNBits takes it: `[outputs, blocks, bytes]`, about the middle code."""
+
+    data: ir.Value
+    bits: int
+    size: int
+
+
+def as_rows(weight: Weight, output_axis: int) -> Weight | None:
+    """A symmetric matrix of at most 8 bits, with a row for each output. None for any other."""
+    if weight.codes.dim() != 2 or weight.codes.dtype != torch.int8 or weight.zero_point.any():
+        return None
+    along = output_axis if weight.block_size is None else 1 - output_axis
+    if weight.axis is not None and weight.axis % 2 != along:
+        return None
+    codes, scale = (each.t() if output_axis else each for each in (weight.codes, weight.scale))
+    axis = None if weight.axis is None else int(weight.block_size is not None)
+    return replace(weight, codes=codes, scale=scale, zero_point=torch.zeros_like(scale), axis=axis)
+
+
+class Weights:
+    """`dtype` is that of all 8-bit codes, or None for int8 wherever it cannot saturate."""
+
+    def __init__(self, builder: Builder, dtype: torch.dtype | None) -> None:
+        self.may_saturate = False
+        self._add, self._dtype = builder, dtype
+
+    def codes(self, weight: Weight, *, is_summed_in_pairs: bool = True) -> tuple[ir.Value, Tensor]:
+        """Returns them, and the zero points that go with the type that they were given."""
+        codes, name, is_packed = weight.codes, f"{weight.name}_codes", weight.num_bits <= 4
+        zero_point = weight.zero_point.to(codes.dtype)
+        if codes.dtype == torch.int8:
+            is_safe = not is_summed_in_pairs or _largest(codes) <= _MOST_SAFE_CODE
+            if self._dtype == torch.uint8 or (self._dtype is None and not is_safe):
+                offset = 8 if is_packed else 128
+                codes, zero_point = (
+                    each.view(torch.uint8) + offset for each in (codes, zero_point)
+                )
+            else:
+                self.may_saturate |= not is_safe
+        if not is_packed:
+            return self._add.stored(name, codes), zero_point
+        # The integer kernels take bytes. The runtime widens these once, as it loads them.
+        nibbles = ir.DataType.INT4 if codes.dtype == torch.int8 else ir.DataType.UINT4
+        return self._add.cast(self._add.stored(name, codes, nibbles), codes.dtype), zero_point
+
+    def scale(self, weight: Weight) -> ir.Value:
+        scale = weight.scale.reshape(()) if weight.axis is None else weight.scale
+        return self._add.stored(f"{weight.name}_scale", scale)
+
+    def dequantized(self, weight: Weight, *, is_summed_in_pairs: bool = True) -> ir.Value:
+        codes, zero_point = self.codes(weight, is_summed_in_pairs=is_summed_in_pairs)
+        zero_point = zero_point.reshape(()) if weight.axis is None else zero_point
+        grid = self.scale(weight), self._add.stored(f"{weight.name}_zero_point", zero_point)
+        axis = {} if weight.axis is None else {"axis": weight.axis % weight.codes.dim()}
+        return self._add.op("DequantizeLinear", codes, *grid, **axis)
+
+    def widened(self, weight: Weight) -> ir.Value:
+        """The same floats by arithmetic, which the runtime does once, as it loads the file.
+
+        If it saw DequantizeLinear before a MatMul, it would round the other operand to 8 bits.
+        """
+        add, (codes, zero_point) = self._add, self.codes(weight, is_summed_in_pairs=False)
+        steps = Value(add, codes, zero_point.dtype, weight.codes.shape).cast(torch.float32)
+
+        def spread_over(name: str, parameter: Tensor) -> Value:
+            stored = add.stored(f"{weight.name}_{name}", parameter)
+            value = Value(add, stored, torch.float32, parameter.shape)
+            return spread(value, steps, weight.axis, weight.block_size)
+
+        offsets = zero_point.float().unique()
+        if offsets.any():
+            steps -= (
+                spread_over("zero_point", zero_point.float())
+                if len(offsets) > 1
+                else float(offsets)
+            )
+        return (steps * spread_over("scale", weight.scale)).handle
+
+    def bias(self, bias: Bias) -> ir.Value:
+        if bias.scale is None:
+            return self._add.stored(bias.name, bias.values)
+        codes = self._add.stored(f"{bias.name}_codes", bias.values)
+        scale = self._add.stored(f"{bias.name}_scale", bias.scale.squeeze(0))
+        return self._add.op("DequantizeLinear", codes, scale, axis=0)
+
+    def blocks(self, rows: Weight) -> Blocks | None:
+        """None if MatMulNBits has no such blocks, or if it would only be slower than floats."""
+        inputs, bits = rows.codes.size(1), 4 if rows.num_bits <= 4 else 8
+        size = math.gcd(rows.block_size or math.gcd(inputs, _BLOCK_FOR_A_ROW), _BLOCKS[-1])
+        if rows.block_size is None or rows.block_size >= inputs:
+            size = max(size, _BLOCKS[0])
+        if size not in _BLOCKS or (rows.block_size is None and bits == 8):
+            return None
+        return self.packed(rows, size, bits)
+
+    def packed(self, rows: Weight, size: int, bits: int) -> Blocks:
+        codes = functional.pad(rows.codes, (0, -rows.codes.size(1) % size))
+        data = (codes.view(torch.uint8) + (1 << bits - 1)).unflatten(1, (-1, size))
+        data = data[..., 0::2] | data[..., 1::2] << 4 if bits == 4 else data
+        return Blocks(self._add.stored(f"{rows.name}_codes", data), bits, size)
+
+    def scales_at(self, scales: ir.Value, rows: Weight, step: int) -> ir.Value:
+        """From `scale_matrix`, or some of its rows, the scale of every `step`th input."""
+        if step == rows.block_size:
+            return scales
+        add, inputs = self._add, rows.codes.size(1)
+        starts = add.op("Range", *torch.tensor([0, inputs, step]))
+        blocks = add.op("Div", starts, torch.tensor(rows.block_size or inputs))
+        return add.op("Gather", scales, blocks, axis=-1)
+
+    def scale_matrix(self, rows: Weight) -> ir.Value:
+        """`[outputs, blocks]`, also if a row is one block."""
+        scale = rows.scale if rows.block_size else rows.scale.reshape(-1, 1)
+        return self._add.stored(f"{rows.name}_scale", scale.expand(len(rows.codes), -1))
+
+
+def _largest(codes: Tensor) -> int:
+    return max(-int(codes.min()), int(codes.max())) if codes.numel() else 0

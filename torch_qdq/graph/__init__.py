@@ -1,0 +1,6 @@
+"""The model that `prepare_graph` returns, and its parts. Pickles name these modules."""
+
+from torch_qdq.graph.model import QuantizedGraph
+from torch_qdq.graph.ops import ElementwiseOp, QuantizedOp, WeightedOp
+
+__all__ = ["ElementwiseOp", "QuantizedGraph", "QuantizedOp", "WeightedOp"]

@@ -1,0 +1,129 @@
+"""An fx graph that runs on the parameters and modules of whichever model it is given.
+
+A `GraphModule` would own a module tree of its own, and is unpickled by tracing its code again.
+This is stored as plain data, which does not depend on the version of torch.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.fx.node import map_aggregate
+
+SUBPROGRAM = "subprogram"  # In the meta of a get_attr that stands for a branch or a region.
+
+
+@dataclass(frozen=True)
+class Result:
+    """That of an earlier step."""
+
+    step: int
+
+
+class Program:
+    def __init__(self, graph: fx.Graph) -> None:
+        results = {node: Result(index) for index, node in enumerate(graph.nodes)}
+        self.steps = [
+            (
+                node.op,
+                node.meta.get(SUBPROGRAM) or _stored(node.target),
+                *_plain(fx.map_arg((node.args, node.kwargs), results.__getitem__)),
+            )
+            for node in graph.nodes
+        ]
+        self.run = self._compiled(takes_model=True).forward
+
+    run: Callable[..., Any]  # Takes the model, and then the graph's inputs.
+
+    def graph(self) -> fx.Graph:
+        """A new one, to read or to edit."""
+        graph, nodes = fx.Graph(), []
+        for index, (kind, target, *arguments) in enumerate(self.steps):
+            args, kwargs = _with_nodes(arguments, nodes)
+            meta = {SUBPROGRAM: target} if isinstance(target, Program) else {}
+            if meta or kind == "placeholder":
+                target = f"{kind}_{index}"
+            elif kind == "call_function" and isinstance(target, str):
+                target = fetch(torch.ops, target)
+            name = None if kind == "call_function" else f"{kind}_{index}"
+            nodes.append(graph.create_node(kind, target, args, kwargs, name))
+            nodes[-1].meta = meta
+        return graph
+
+    def _compiled(self, *, takes_model: bool) -> fx.GraphModule:
+        graph, holder = self.graph(), nn.Module()
+        with graph.inserting_before():
+            model = graph.placeholder("model") if takes_model else None
+        for node in graph.nodes:
+            if SUBPROGRAM in node.meta:
+                holder.add_module(node.target, node.meta[SUBPROGRAM]._compiled(takes_model=False))
+            elif node.op in ("get_attr", "call_module"):
+                # The path stays a string, as a module's name need not be valid in Python.
+                node.args = model, node.target, *node.args
+                node.op, node.target = "call_function", fetch if node.op == "get_attr" else _call
+        return fx.GraphModule(holder, graph)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"steps": self.steps}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+        self.run = self._compiled(takes_model=True).forward
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
+        return self  # It never changes.
+
+
+def fetch(owner: Any, path: str) -> Any:
+    for name in path.split("."):
+        owner = getattr(owner, name)
+    return owner
+
+
+def evaluate(model: nn.Module, argument: Any) -> Any:
+    """The value of nodes that depend on the model's state alone."""
+    values: dict[fx.Node, Any] = {}
+
+    def value_of(node: Any) -> Any:
+        if node.op == "get_attr":
+            return fetch(model, node.target)
+        if node not in values:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+            values[node] = node.target(*args, **kwargs)
+        return values[node]
+
+    return fx.map_arg(argument, value_of)
+
+
+def erase_unused(nodes: list[fx.Node]) -> None:
+    """Those of `nodes` that nothing reads, and then what only they read."""
+    pending = dict.fromkeys(nodes)
+    while pending:
+        node, _ = pending.popitem()
+        if not node.users and node.op != "placeholder":
+            pending |= dict.fromkeys(node.all_input_nodes)
+            node.graph.erase_node(node)
+
+
+def _call(model: nn.Module, path: str, *args: Any) -> Any:
+    return fetch(model, path)(*args)
+
+
+def _stored(target: Any) -> Any:
+    """The ops of `torch.ops` cannot be pickled."""
+    return f"{target.namespace}.{target.__name__}" if hasattr(target, "namespace") else target
+
+
+def _plain(value: Any) -> Any:
+    """Without fx's own list and dict."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return value
+
+
+def _with_nodes(arguments: Any, nodes: list[fx.Node]) -> Any:
+    return map_aggregate(arguments, lambda a: nodes[a.step] if isinstance(a, Result) else a)

@@ -1,0 +1,113 @@
+"""A weight and its bias on their grids, for layers and for the ops of a graph alike."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_qdq._compat import is_call_watched, is_traced, may_record_tangents
+from torch_qdq.nn.bias import BIAS_CODES, bias_scale_of, least_weight_scale
+from torch_qdq.nn.fake_quantize import FakeQuantize, Grid
+from torch_qdq.nn.parameters_node import quantize_parameters
+from torch_qdq.nn.plain_export import refuse_plain_onnx_export
+from torch_qdq.nn.quantized_tensor import QuantizedTensor
+from torch_qdq.nn.transposed import TransposedWeightQuantizer
+from torch_qdq.ops.affine import fake_quantize_affine, quantize_affine
+
+IntegerParameters = tuple[QuantizedTensor | None, QuantizedTensor | None]
+
+
+def simulated(
+    weight: Tensor, bias: Tensor | None, weights: FakeQuantize | None, inputs: FakeQuantize | None
+) -> tuple[Tensor, Tensor | None]:
+    """`weights` and `inputs` are the quantizers of the weight and of the layer's input."""
+    if weights is None or not weights.enabled:
+        return weight, bias
+    refuse_plain_onnx_export()
+    # A hook on the quantizer is shown the grid, which the fused kernel finds only as it runs.
+    if _can_be_bypassed(weights):
+        input_scale = _input_scale(bias, weights, inputs)
+        if input_scale is not None and _fit_one_node(weight, bias, weights):
+            return quantize_parameters(weight, bias, input_scale, weights)
+        weight, scale, _ = weights.fitted(weight, _least_scale(weight, bias, weights, input_scale))
+        bias_scale = bias_scale_of(bias, scale, input_scale)
+    else:
+        grid, bias_scale = grids(weight, bias, weights, inputs)
+        weight = weights(weight, grid)
+    if bias is not None and bias_scale is not None:
+        options = {"axis": 0, "round_mode": weights.round_mode, **BIAS_CODES}
+        bias = fake_quantize_affine(bias, bias_scale, **options)
+    return weight, bias
+
+
+@torch.no_grad()
+def integers(
+    weight: Tensor, bias: Tensor | None, weights: FakeQuantize | None, inputs: FakeQuantize | None
+) -> IntegerParameters:
+    """The codes and grids behind `simulated`. None for a tensor that stays in float."""
+    if weights is None or not weights.enabled:
+        return None, None
+    (scale, zero_point), bias_scale = grids(weight, bias, weights, inputs)
+    codes = weights.quantize(weight, (scale, zero_point))
+    integer_weight = QuantizedTensor(
+        codes,
+        scale,
+        (torch.zeros_like(scale) if zero_point is None else zero_point).to(codes.dtype),
+        groups=weights.groups,
+        **weights.grouping(weight),
+    )
+    if bias is None or bias_scale is None:
+        return integer_weight, None
+    codes = quantize_affine(
+        bias, bias_scale, dtype=torch.int32, axis=0, round_mode=weights.round_mode
+    )
+    return integer_weight, QuantizedTensor(codes, bias_scale, torch.zeros_like(codes), axis=0)
+
+
+def grids(
+    weight: Tensor, bias: Tensor | None, weights: FakeQuantize, inputs: FakeQuantize | None
+) -> tuple[Grid, Tensor | None]:
+    """The weight's grid, and the bias's scale unless it has to stay in float."""
+    scale, zero_point = weights.grid(weight)
+    input_scale = _input_scale(bias, weights, inputs)
+    least_scale = _least_scale(weight, bias, weights, input_scale)
+    if least_scale is not None:
+        scale = torch.where(least_scale > scale, least_scale, scale)
+    return (scale, zero_point), bias_scale_of(bias, scale.detach(), input_scale)
+
+
+def _input_scale(
+    bias: Tensor | None, weights: FakeQuantize, inputs: FakeQuantize | None
+) -> Tensor | None:
+    """None if the bias stays in float."""
+    is_static = inputs is not None and inputs.enabled and not inputs.per_call
+    if bias is None or inputs is None or not is_static or weights.block_size is not None:
+        return None
+    return inputs.grid()[0].detach()
+
+
+def _least_scale(
+    weight: Tensor, bias: Tensor | None, weights: FakeQuantize, input_scale: Tensor | None
+) -> Tensor | None:
+    """The least scales of the weight with which the bias fits int32."""
+    if bias is None or input_scale is None:
+        return None
+    least_scale = least_weight_scale(bias.detach(), input_scale)
+    # Biases share a scale if the weight has one, or in a grouped ConvTranspose of format 0.1.
+    scales = 1 if weights.axis is None else weight.size(weights.axis) * weights.groups
+    return least_scale.view(-1, scales).amax(0) if scales < bias.size(0) else least_scale
+
+
+def _can_be_bypassed(quantizer: FakeQuantize) -> bool:
+    """Whether nobody could tell that its op was called and not the module."""
+    is_ours = type(quantizer) in (FakeQuantize, TransposedWeightQuantizer)
+    return is_ours and quantizer.is_fused and not is_call_watched(quantizer)
+
+
+def _fit_one_node(weight: Tensor, bias: Any, quantizer: FakeQuantize) -> bool:
+    return (
+        not (is_traced() or may_record_tangents())
+        and weight.requires_grad == bias.requires_grad
+        and quantizer.log_gain is None
+        and (quantizer.groups, quantizer.range_shape) == (1, bias.shape)
+    )
