@@ -37,10 +37,9 @@ def compare(
 
     def follow_runtime(name: str, exact: Tensor, ours: Tensor) -> Tensor:
         theirs = next(taps)
-        # How far the runtime's input must have been from ours, to round the way that it did.
-        past_tie = (_distance(theirs, exact) - _distance(ours, exact)).abs().nan_to_num(0) / 2
-        is_comparable = exact.isfinite() & theirs.isfinite()
-        tensors[name] = _share(torch.where(is_comparable, past_tie, _distance(theirs, ours)), ours)
+        differs = theirs != ours  # In few places, unless something is wrong.
+        errors = _past_ties(*(each[differs] for each in (exact, ours, theirs)))
+        tensors[name] = _share(errors, ours)
         return theirs
 
     with tapping(simulation.model, follow_runtime):
@@ -55,6 +54,12 @@ def compare(
     return Differences(end_to_end, tensors)
 
 
+def _past_ties(exact: Tensor, ours: Tensor, theirs: Tensor) -> Tensor:
+    """How far the runtime's input must have been from ours, to round the way that it did."""
+    past_tie = (_distance(theirs, exact) - _distance(ours, exact)).abs().nan_to_num(0) / 2
+    return torch.where(exact.isfinite() & theirs.isfinite(), past_tie, _distance(theirs, ours))
+
+
 def _distance(a: Tensor, b: Tensor) -> Tensor:
     """0 where both are NaN or the same infinity, and infinite where only one is."""
     a, b = a.double(), b.double()
@@ -67,4 +72,5 @@ def _largest(values: Tensor) -> float:
 
 
 def _share(differences: Tensor, values: Tensor) -> float:
-    return _largest(differences) / (_largest(values.double().nan_to_num(0, 0, 0).abs()) or 1)
+    largest = _largest(differences)
+    return largest and largest / (_largest(values.float().nan_to_num(0, 0, 0).abs_()) or 1)

@@ -51,7 +51,7 @@ class Products:
         elif has_kernel and isinstance(dynamic, TensorCodes):
             result = self._per_tensor(dynamic, rows)
         elif has_kernel and isinstance(dynamic, RowCodes):
-            result, bias = self._per_token(dynamic, rows, bias), None
+            result = self._per_token(dynamic, rows)
         else:
             result = self._weight_only(input, rows)
         self._add.replace(output, result if bias is None else self._add.op("Add", result, bias))
@@ -116,21 +116,19 @@ class Products:
         scale = add.op("Mul", input.scale, self._weights.scale(rows))
         return add.op("Mul", add.cast(sums, torch.float32), scale)
 
-    def _per_token(self, tokens: RowCodes, rows: Weight, bias: Any) -> ir.Value:
+    def _per_token(self, tokens: RowCodes, rows: Weight) -> ir.Value:
         """The kernel takes one zero point for all tokens, so the rest is added after it."""
         add, (columns, zero_point) = self._add, self._columns(rows)
         common = tokens.zero_points if isinstance(tokens.zero_points, int) else 128
         product = add.op(
             f"{RUNTIME_DOMAIN}::MatMulIntegerToFloat",
-            *(tokens.codes, columns, torch.ones(()).float(), self._weights.scale(rows)),
+            *(tokens.codes, columns, tokens.scales, self._weights.scale(rows)),
             *(torch.tensor(common).byte(), zero_point),
         )
         if not isinstance(tokens.zero_points, int):
-            sums = add.stored(f"{rows.name}_sums", rows.codes.sum(1) * rows.scale)
-            rest = add.op("Sub", torch.tensor(common).float(), tokens.zero_points)
-            product = add.op("Add", product, add.op("Mul", rest, sums))
-        product = add.op("Mul", product, tokens.scales)
-        product = product if bias is None else add.op("Add", product, bias)
+            sums = add.stored(f"{rows.name}_sums", (rows.codes.sum(1) * rows.scale)[None])
+            steps = add.op("Sub", torch.tensor(common).float(), tokens.zero_points)
+            product = add.op("Gemm", add.op("Mul", steps, tokens.scales), sums, product)
         return self._unflattened(product, tokens.source, rows)
 
     def _weight_only(self, input: ir.Value, rows: Weight) -> ir.Value:
