@@ -38,6 +38,11 @@ OUR_WEIGHT_TYPES: dict[str, tuple[int, dict[str, Any]]] = {
     "7-bit": (7, {}),
 }
 
+DYNAMIC_RANGES = {
+    "per tensor": qdq.ActivationSpec(dynamic=True),
+    "per token": qdq.ActivationSpec(per_token=True),
+}
+
 SUBJECTS = ["The plot", "The acting", "Its music", "The ending", "The dialogue", "Every scene"]
 VERBS = ["is", "seems", "turns out", "is at times", "feels", "remains"]
 VERDICTS = ["moving", "dull", "clever", "lovely", "fresh and funny", "too long", "fine", "flat"]
@@ -109,14 +114,7 @@ def compare(title: str, files: dict[str, Path], test: list[Batch]) -> None:
 
 
 def export_ours(quantized: nn.Module, example: Batch, path: Path, **options: Any) -> Path:
-    try:
-        qdq.export_onnx(quantized, example, path, **options)
-    except RuntimeError as error:
-        if options.get("cpu") != "vnni":
-            raise
-        # On a CPU that saturates this file fails its check, and its row shows by how much.
-        print(f"{path.name} is written without its check: {error}", file=sys.stderr)
-        qdq.export_onnx(quantized, example, path, verify=False, **options)
+    qdq.export_onnx(quantized, example, path, **options)
     return path
 
 
@@ -145,8 +143,8 @@ def distilbert(folder: Path) -> None:
     files = {"Float": peers.float_file}
     for weights, (bits, options) in OUR_WEIGHT_TYPES.items():
         files[f"`quantize_dynamic`, {weights}"] = peers.dynamic(weights)
-        files[f"Ours, {weights}"] = ours(weights, bits, qdq.ActivationSpec(dynamic=True), **options)
-    files["Ours, uint8, per token"] = ours("per-token", 8, qdq.ActivationSpec(per_token=True))
+        for name, spec in DYNAMIC_RANGES.items():
+            files[f"Ours, {weights}, {name}"] = ours(f"{weights}-{name}", bits, spec, **options)
     compare(f"DistilBERT, {TOKENS} tokens", files, test)
 
 

@@ -8,24 +8,14 @@ from torch.utils._pytree import tree_leaves
 
 import torch_qdq as qdq
 from models import Output, Residual, assert_state_is, perceptron, quantized, state_of
-from onnx_support import onnx, op_types, run, session_of
+from onnx_support import onnx, optimized_op_types, run
 from torch_qdq.nn import QuantizedLayer
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.onnx"
 
 
 def as_if_trained(model):
     for name, parameter in model.named_parameters():
         if name.endswith("log_gain"):
             parameter.data.uniform_(-0.08, 0.08)
-
-
-def optimized_op_types(path):
-    session_of(path, save_to=path.with_name("optimized.onnx"))
-    return op_types(path.with_name("optimized.onnx"))
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -255,18 +245,6 @@ def test_divergence_is_named_and_the_old_file_stays(path, monkeypatch):
     assert [each.read_text() for each in path.parent.iterdir()] == ["old"]
 
 
-def test_int8_weights_are_right_or_refused(path):
-    """Whether they saturate depends on the CPU."""
-    layer, x = nn.Linear(64, 8), torch.rand(16, 64)
-    layer.weight.data.uniform_(0.9, 1)
-    model = quantized(layer, x)
-    assert qdq.export_onnx(model, x, path, weight_dtype=torch.int8, verify=False) is None
-    if (run(path, x)[0] - model(x)).abs().max() > 1:
-        with pytest.raises(RuntimeError, match="optimisation on"):
-            qdq.export_onnx(model, x, path, weight_dtype=torch.int8)
-    assert qdq.export_onnx(model, x, path).max_difference < 1e-4
-
-
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
@@ -278,6 +256,8 @@ def test_int8_weights_are_right_or_refused(path):
         ({"path": "no/such/folder/model.onnx"}, ValueError, "in a folder that exists"),
         ({"path": "."}, ValueError, "path must name a file"),
         ({"weight_dtype": torch.int16}, TypeError, "weight_dtype must be"),
+        ({"cpu": "avx"}, ValueError, "cpu must be 'any', 'vnni' or 'arm64'"),
+        ({"example_args": {"y": torch.ones(8)}}, TypeError, "cannot take example_args"),
         ({"tolerance": float("nan")}, ValueError, "tolerance must be"),
     ],
 )

@@ -54,6 +54,30 @@ def quantized(model, batch, **options):
     return calibrate(qdq.prepare(model, **options), batch)
 
 
+def quantized_graph(model, batch, **options):
+    return calibrate(qdq.prepare_graph(model, batch, **options), batch)
+
+
+class Forward(nn.Module):
+    """Has `members`, and runs `function(self, *inputs)`."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def switched_off(model):
+    for module in model.modules():
+        if isinstance(module, qdq.nn.Quantizer):
+            module.enabled = False
+    return model
+
+
 def quantized_names(model):
     return [
         name for name, each in model.named_modules() if isinstance(each, QuantizedLayer | Table)

@@ -50,6 +50,16 @@ def run(model, *inputs, optimized=True):
     return [torch.from_numpy(each) for each in session.run(None, feeds)]
 
 
+def optimized_graph(path):
+    saved = path.with_name("optimized.onnx")
+    session_of(path, save_to=saved)
+    return onnx.load(saved)
+
+
+def optimized_op_types(path):
+    return op_types(optimized_graph(path))
+
+
 def op_types(model):
     model = model if isinstance(model, onnx.ModelProto) else onnx.load(model)
     return [node.op_type for node in model.graph.node]

@@ -12,7 +12,16 @@ import torch.distributed as dist
 from torch import nn
 
 import torch_qdq as qdq
-from models import assert_state_is, calibrate, perceptron, quantized, state_of
+from models import (
+    Residual,
+    assert_state_is,
+    calibrate,
+    perceptron,
+    quantized,
+    quantized_graph,
+    state_of,
+    with_random_statistics,
+)
 from op_table import DIFFERENTIABLE_OPS, OPS
 from support import as_tuple, assert_same_bits, gradients
 
@@ -147,6 +156,16 @@ def training_matches_one_process(rank, mesh, folder):
         torch.testing.assert_close(whole([*trained(wrapped, ours).parameters()]), expected)
 
 
+def graph_trains_as_in_one_process(rank, mesh, folder):
+    x, model = torch.randn(8, 3, 8, 8), with_random_statistics(Residual())
+    model, ours = quantized_graph(model, x, learn_ranges=True).train(), x.chunk(2)[rank]
+    wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(model))
+    calibrate(wrapped, ours)
+    torch.testing.assert_close(
+        [*trained(wrapped, ours).parameters()], [*trained(model, x).parameters()]
+    )
+
+
 def checkpoint_round_trips(rank, mesh, folder):
     x = torch.randn(16, 8)
     model = trained(with_fsdp(quantized(perceptron(nn.Tanh), x, **OPTIONS), mesh), x)
@@ -170,6 +189,7 @@ def main(rank, folder):
         partial_sums_and_empty_shards,
         calibration_combines_ranks,
         training_matches_one_process,
+        graph_trains_as_in_one_process,
         checkpoint_round_trips,
     ]:
         torch.manual_seed(0)

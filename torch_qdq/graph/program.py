@@ -24,7 +24,9 @@ class Result:
 
 class Program:
     def __init__(self, graph: fx.Graph) -> None:
-        results = {node: Result(index) for index, node in enumerate(graph.nodes)}
+        results: dict[fx.Node, Any] = {
+            node: Result(index) for index, node in enumerate(graph.nodes)
+        }
         self.steps = [
             (
                 node.op,
@@ -39,7 +41,8 @@ class Program:
 
     def graph(self) -> fx.Graph:
         """A new one, to read or to edit."""
-        graph, nodes = fx.Graph(), []
+        graph = fx.Graph()
+        nodes: list[fx.Node] = []
         for index, (kind, target, *arguments) in enumerate(self.steps):
             args, kwargs = _with_nodes(arguments, nodes)
             meta = {SUBPROGRAM: target} if isinstance(target, Program) else {}

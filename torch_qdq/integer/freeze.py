@@ -66,7 +66,7 @@ class FrozenWeightedOp(StoredParameters, WeightedOp):
 class FrozenElementwiseOp(ElementwiseOp):
     constants: list[Any]
 
-    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, input: Tensor) -> Tensor:
         return super().forward(input, *self.constants)
 
 

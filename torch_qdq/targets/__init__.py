@@ -1,11 +1,13 @@
 """The runtimes that a model can be prepared for, as data."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from torch_qdq._checks import check_choice, check_type
+from torch_qdq._compat import schema_of
 from torch_qdq.targets.families import CLAMPS
 from torch_qdq.targets.litert import LITERT, LITERT_REFERENCE
 from torch_qdq.targets.onnxruntime import ONNXRUNTIME
@@ -51,7 +53,17 @@ def register_pattern(target: str, pattern: str | Sequence[str], kernel: Kernel) 
         raise ValueError(
             f"pattern must be one op if the kernel's grid is 'kept', but got {pattern!r}"
         )
+    if kernel.weight is not None and kernel.weight.name not in _argument_names(ops[0]):
+        raise ValueError(
+            f"kernel has the weight {kernel.weight.name!r}, but {ops[0]} has no such argument"
+        )
     TARGETS[target] = replace(TARGETS[target], kernels={**TARGETS[target].kernels, ops: kernel})
+
+
+def _argument_names(name: str) -> set[str]:
+    packet = operator.attrgetter(name)(torch.ops)
+    schemas = (schema_of(getattr(packet, overload)) for overload in packet.overloads())
+    return {argument.name for schema in schemas for argument in schema.arguments}
 
 
 def _is_op(name: str) -> bool:

@@ -68,7 +68,8 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str | None]:
 
 def float_layers(model: nn.Module) -> Iterator[tuple[str, str]]:
     """The name of each layer or op that stays in float, and why."""
-    reasons, traced = obstacles(model), set()
+    reasons = obstacles(model)
+    traced: set[nn.Module] = set()
     for name, module in model.named_modules():
         if isinstance(module, QuantizedGraph):
             traced.update(module.modules())

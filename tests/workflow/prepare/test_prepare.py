@@ -301,3 +301,28 @@ def test_bad_options_change_nothing(options, error, message):
 def test_bad_models(make, error, message):
     with pytest.raises(error, match=message):
         qdq.prepare(make())
+
+
+def test_embeddings_are_quantized_on_request():
+    model = nn.Sequential(nn.Embedding(9, 8, padding_idx=0), nn.Linear(8, 9))
+    model[1].weight = model[0].weight
+    ids = torch.arange(9)
+    assert type(qdq.prepare(model)[0]) is nn.Embedding
+    prepared = qdq.prepare(model, weights=4, embeddings=True, outputs=True)
+    assert prepared[0].weight is prepared[1].weight
+    rows = prepared[0](ids)
+    assert torch.equal(rows, prepared[0].integer_parameters()[0].dequantize())
+    assert 0 < (rows - model[0](ids)).abs().max() <= rows.abs().max() / 14
+    rows.sum().backward()
+    assert prepared[0].weight.grad.sum(1).tolist() == [0] + [8] * 8
+
+    model[0].max_norm = 1
+    with pytest.warns(UserWarning, match="'0' .it has sparse gradients or a max_norm"):
+        qdq.prepare(model, embeddings=True)
+
+
+def test_dynamic_range_of_the_whole_tensor():
+    layer, x = nn.Linear(8, 4), torch.randn(3, 8)
+    prepared = qdq.prepare(layer, weights=None, activations=qdq.ActivationSpec(dynamic=True))
+    rounded, *_ = qdq.fake_quantize_dynamic(x, quant_min=0, quant_max=255)
+    assert torch.equal(prepared(x), layer(rounded))

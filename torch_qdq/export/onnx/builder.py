@@ -31,8 +31,9 @@ class Builder:
 
     def item_of(self, value: ir.Value | None) -> Item | None:
         node = None if value is None else value.producer()
-        is_placeholder = node is not None and node.domain == DOMAIN
-        return self._items[node.attributes.get_int("index")] if is_placeholder else None
+        if node is None or node.domain != DOMAIN:
+            return None
+        return self._items[node.attributes["index"].as_int()]
 
     def op(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
         return self.ops(op_type, inputs, attributes)[0]
@@ -61,7 +62,7 @@ class Builder:
     def stored(self, name: str, tensor: Tensor, packed_as: ir.DataType | None = None) -> ir.Value:
         """Equal tensors, such as tied weights, are stored once."""
         array = tensor.detach().contiguous().numpy()
-        key = array.dtype, array.shape, packed_as, hashlib.sha256(array).digest()
+        key = array.dtype, array.shape, packed_as, hashlib.sha256(array.data).digest()
         if (
             key not in self._stored or not self._stored[key].is_initializer()
         ):  # Unused, and removed.

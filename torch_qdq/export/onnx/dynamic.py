@@ -51,18 +51,20 @@ def quantize(
 
 def _quantize_rows(add: Builder, input: ir.Value, grid: Dynamic) -> tuple[ir.Value, RowCodes]:
     rows = add.op("Flatten", input, axis=rank_of(input) - 1)
-    axes, zero = [1] if grid.per_token else [0, 1], torch.zeros((), dtype=torch.float32)
-    lo, hi = (
-        Value(add, add.op(bound, add.op(f"Reduce{bound}", rows, axes), zero), torch.float32, ())
-        for bound in ("Min", "Max")
-    )
+
+    def reach(side: str) -> Value:
+        ends = add.op(side, add.op(f"Reduce{side}", rows, [1]), torch.tensor(0).float())
+        if not grid.per_token:
+            ends = add.op("Expand", add.op(f"Reduce{side}", ends), add.op("Shape", ends))
+        return Value(add, ends, torch.float32, ())
+
+    lo, hi = reach("Min"), reach("Max")
     gain = None if grid.gain is None else lo.like(grid.gain)
     scale, zero_point = grid_in_onnx(lo, hi, gain, None, codes=grid.codes, symmetric=grid.symmetric)
     offset = 128 if grid.codes[0] < 0 else 0  # The kernels take unsigned activations.
     zero_point = zero_point + offset if offset else zero_point
 
-    shape = [-1] if grid.per_token else []
-    parameters = [each.reshape(shape).handle for each in (scale, zero_point.cast(torch.uint8))]
+    parameters = [each.reshape([-1]).handle for each in (scale, zero_point.cast(torch.uint8))]
     codes = add.op("QuantizeLinear", rows, *parameters, axis=0)
     if grid.codes[1] - grid.codes[0] < 255:
         codes = add.op("Clip", codes, *(torch.tensor(grid.codes) + offset).to(torch.uint8))

@@ -34,7 +34,7 @@ class Grid:
     dtype: torch.dtype
 
     def codes_of(self, values: Tensor) -> Tensor:
-        limits = {"quant_min": self.lowest, "quant_max": self.highest}
+        limits: Any = {"quant_min": self.lowest, "quant_max": self.highest}
         return quantize_affine(values, self.scale, self.zero_point, self.dtype, **limits)
 
 

@@ -9,7 +9,7 @@ from torch import fx, nn
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from torch_qdq.graph.program import Program, fetch
+from torch_qdq.graph.program import Program, erase_unused, fetch
 from torch_qdq.workflow.prepare.graph.nodes import (
     arguments_of,
     is_volatile,
@@ -102,3 +102,4 @@ def follow_parameters(graph: fx.Graph, model: nn.Module) -> None:
     for node in graph.nodes:
         if hasattr(node.target, "overloadpacket"):
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), followed)
+    erase_unused(list(current.values()))

@@ -33,7 +33,8 @@ class Group:
 
     @property
     def weight(self) -> Node | None:
-        return self.kernel.weight and arguments_of(self.main)[self.kernel.weight.name]
+        role = self.kernel.weight
+        return None if role is None else arguments_of(self.main)[role.name]
 
 
 class Matching:

@@ -61,7 +61,7 @@ def _written_by(node: Node) -> list[Node]:
     written: list[Node] = []
     for argument in schema_of(node.target).arguments:  # type: ignore[arg-type]
         if argument.alias_info is not None and argument.alias_info.is_write:
-            fx.map_arg(arguments_of(node)[argument.name], written.append)  # type: ignore[arg-type]
+            fx.map_arg(arguments_of(node)[argument.name], written.append)
     return written
 
 

@@ -68,7 +68,7 @@ def set_argument(node: Node, name: str, value: Any) -> None:
 def operands_of(node: Node) -> list[Node]:
     """Unlike `all_input_nodes`, with each as often as it is passed."""
     found: list[Node] = []
-    fx.map_arg((node.args, node.kwargs), found.append)  # type: ignore[arg-type]
+    fx.map_arg((node.args, node.kwargs), found.append)
     return found
 
 

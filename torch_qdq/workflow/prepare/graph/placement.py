@@ -44,7 +44,8 @@ def left_in_float(matching: Matching, settings: dict[Group, Settings]) -> dict[G
     groups = [
         each for each in matching.groups if each not in reasons and _is_static(settings[each])
     ]
-    useful, giving_codes = set(), set()
+    useful: set[Group] = set()
+    giving_codes: set[Node] = set()
     for group in groups:
         sources = (matching.source_of(operand) for _, operand in group.inputs)
         if group.kernel.weight or is_product(group.main) or not giving_codes.isdisjoint(sources):

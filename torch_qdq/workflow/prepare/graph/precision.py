@@ -7,7 +7,7 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from torch_qdq.graph.program import SUBPROGRAM, fetch
-from torch_qdq.targets import families
+from torch_qdq.targets import Target, families
 from torch_qdq.targets.families import aten
 from torch_qdq.workflow.prepare.graph.nodes import is_float, op_of
 
@@ -39,9 +39,10 @@ def has_sentinel(value: Any) -> bool:
     return isinstance(value, int | float) and (value <= _SENTINEL or value == math.inf)
 
 
-def needing_floats(graph: fx.Graph, model: nn.Module) -> dict[Node, str]:
+def needing_floats(graph: fx.Graph, model: nn.Module, target: Target) -> dict[Node, str]:
     """The nodes that must not be quantized, and why. A product quantizes whatever it reads."""
     reasons: dict[Node, str] = {}
+    float_norms = [op for op in _NORMS if (op,) not in target.kernels]
     spreading: dict[Node, str] = {}
     activations: set[Node] = set()  # Whatever comes of a product.
     for node in graph.nodes:
@@ -59,7 +60,7 @@ def needing_floats(graph: fx.Graph, model: nn.Module) -> dict[Node, str]:
             if op_of(node) not in _BOUNDED:
                 spreading[node] = reason
         elif op_of(node) == "aten.add" and any(
-            op_of(each) in _NORMS or _is_for_variance(each) for each in _readers(node)
+            op_of(each) in float_norms or _is_for_variance(each) for each in _readers(node)
         ):
             reasons[node] = _STREAM
     return reasons

@@ -88,10 +88,11 @@ def prepare_graph(
             remove_mutation(traced.graph)
             rewrite(traced.graph, result)
         plan, float_ops = _plan(result, in_eval, defaults, {} if overrides is None else overrides)
+        float_ops += _layers_not_reached(model, in_eval)
         result.eval_trace, result.train_trace = _carry_out(plan, result, in_eval, in_training)
     result.traced_signature, result.target_name, result.float_ops = signature, target, float_ops
     vars(result).pop("forward", None)
-    result.__class__ = graph_class(type(model))
+    result.__class__ = graph_class(result.__class__)
     return result
 
 
@@ -162,7 +163,8 @@ def _plan(
     model: nn.Module, traced: Traced, defaults: Settings, overrides: Overrides
 ) -> tuple[Plan, list[tuple[str, str]]]:
     """Adds the quantized ops to the model. Also returns each op that stays in float, and why."""
-    matching = Matching(traced.graph, defaults.target, needing_floats(traced.graph, model))
+    target = defaults.target
+    matching = Matching(traced.graph, target, needing_floats(traced.graph, model, target))
     if not matching.groups:
         raise ValueError("model has no op that the target can run on codes")
     weights = {group.main: group.weight for group in matching.groups}
@@ -188,6 +190,16 @@ def _aliases(group: Group, names: dict[Node, OpName], model: nn.Module) -> list[
     modules = {node.meta[MODULE] for node in group.nodes} - {"", group.main.meta[MODULE]}
     layers = [name for name in modules if is_layer(model.get_submodule(name))]
     return [*names[group.main].aliases, *layers]
+
+
+def _layers_not_reached(model: nn.Module, traced: Traced) -> list[tuple[str, str]]:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    read = {id(parameters.get(node.target)) for node in traced.graph.find_nodes(op="get_attr")}
+    return [
+        (name, "it is not used for example_args, or only in train mode")
+        for name, module in model.named_modules()
+        if any(each.dim() > 1 and id(each) not in read for each in module.parameters(recurse=False))
+    ]
 
 
 def _carry_out(

@@ -35,7 +35,7 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
 
 def counterparts(in_eval: fx.Graph, in_training: fx.Graph) -> dict[Node, Node]:
     """Pairs a module's calls of an op in order. If one mode has more, it goes line by line."""
-    found = {}
+    found: dict[Node, Node] = {}
     for by_line in True, False:
         ours, theirs = _calls(in_eval, by_line), _calls(in_training, by_line)
         for key, calls in ours.items():
@@ -45,7 +45,7 @@ def counterparts(in_eval: fx.Graph, in_training: fx.Graph) -> dict[Node, Node]:
 
 
 def _calls(graph: fx.Graph, by_line: bool) -> dict[Hashable, list[Node]]:
-    calls = collections.defaultdict(list)
+    calls: dict[Hashable, list[Node]] = collections.defaultdict(list)
     for node in graph.nodes:
         if node.op == "call_function":
             place = node.meta[MODULE], node.meta[LINE] if by_line else None
