@@ -96,6 +96,30 @@ def _other_rows(x: Tensor) -> Iterator[Row]:
     )
 
 
+def _requantize_rows(x: Tensor) -> Iterator[Row]:
+    sums, ratio = (x * 2**14).int(), 2**-14 / SCALE
+    for rounding in "DOUBLE", "FLOAT32":
+        for name, data, axis in [
+            ("per tensor", sums, None),
+            ("per channel", _reshaped(sums, 64, 16, 16), 1),
+            ("channels_last", _reshaped(sums, 16, 16, 64).permute(0, 3, 1, 2), 1),
+            ("per column", sums, 1),
+        ]:
+            scale = torch.full(() if axis is None else (data.size(axis),), ratio).double()
+            ours = partial(qdq.requantize, data, scale, -3, axis=axis, rounding=rounding)
+            yield Row(f"requantize {rounding}, {name}", ours, partial(data.to, torch.int8))
+    for rounding in "SINGLE", "FLOAT64", "FLOAT32_OFFSET":
+        ours = partial(qdq.requantize, sums, ratio, -3, rounding=rounding)
+        yield Row(f"requantize {rounding}", ours, partial(sums.to, torch.int8))
+    ours = partial(qdq.requantize, sums, 0.75)
+    yield Row("requantize DOUBLE, ratio over a half", ours, partial(sums.to, torch.int8))
+    ours = partial(qdq.requantize, sums, ratio, dtype=torch.int32)
+    yield Row("requantize DOUBLE, to int32", ours, sums.neg)
+    wide = sums.long()
+    ours = partial(qdq.requantize, wide, ratio, dtype=torch.int16, rounding="SHORT")
+    yield Row("requantize SHORT, int64 to int16", ours, wide.short)
+
+
 def module_rows(x: Tensor) -> Iterator[Row]:
     """The floor is `quantize_and_dequantize` with the same groups."""
     weights = {"symmetric": True, "narrow_range": True, "per_call": True}
@@ -111,3 +135,4 @@ def module_rows(x: Tensor) -> Iterator[Row]:
 def torch_rows(x: Tensor) -> Iterator[Row]:
     yield from _quantize_and_dequantize_rows(x)
     yield from _other_rows(x)
+    yield from _requantize_rows(x)

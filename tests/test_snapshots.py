@@ -54,6 +54,7 @@ torch_qdq.register_layer(cls, compute, *, channel_axis=0)
 torch_qdq.register_pattern(target, pattern, kernel)
 torch_qdq.register_target(name, target)
 torch_qdq.report(model, batches, *, forward=None, metric=None, layers=None, progress=None, mask=None)
+torch_qdq.requantize(input, scale, zero_point=None, dtype=torch.int8, *, axis=None, quant_min=None, quant_max=None, rounding='DOUBLE', out=None)
 torch_qdq.table(input, table, *, layout='litert', out=None)
 torch_qdq.nn.FakeQuantize(num_bits=8, *, signed=True, symmetric=False, narrow_range=False, axis=None, block_size=None, range_shape=None, per_call=False, per_token=False, learn_range=False, round_mode='HALF_TO_EVEN', reciprocal=False)
     forward(self, input, grid=None)
@@ -121,6 +122,8 @@ torch_qdq::fake_quantize_affine(Tensor input, Tensor scale, Tensor? zero_point=N
 torch_qdq::fake_quantize_affine.out(Tensor input, Tensor scale, Tensor? zero_point=None, *, int quant_min=-128, int quant_max=127, int? axis=None, int? block_size=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False, Tensor(a!) out) -> Tensor(a!)
 torch_qdq::fake_quantize_dynamic(Tensor input, Tensor? gain=None, Tensor? min_scale=None, *, int quant_min=-128, int quant_max=127, int? axis=None, int? block_size=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False, bool symmetric=False) -> (Tensor output, Tensor scale, Tensor zero_point)
 torch_qdq::fake_quantize_dynamic.out(Tensor input, Tensor? gain=None, Tensor? min_scale=None, *, int quant_min=-128, int quant_max=127, int? axis=None, int? block_size=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False, bool symmetric=False, Tensor(a!) output, Tensor(b!) scale, Tensor(c!) zero_point) -> (Tensor(a!), Tensor(b!), Tensor(c!))
+torch_qdq::requantize(Tensor input, Tensor scale, Tensor? zero_point=None, ScalarType dtype=1, *, int? axis=None, int? quant_min=None, int? quant_max=None, str rounding="DOUBLE") -> Tensor
+torch_qdq::requantize.out(Tensor input, Tensor scale, Tensor? zero_point=None, ScalarType dtype=1, *, int? axis=None, int? quant_min=None, int? quant_max=None, str rounding="DOUBLE", Tensor(a!) out) -> Tensor(a!)
 torch_qdq::table(Tensor input, Tensor table, *, str layout="litert") -> Tensor
 torch_qdq::table.out(Tensor input, Tensor table, *, str layout="litert", Tensor(a!) out) -> Tensor(a!)
 torch_qdq::numeric_verify(Tensor input, Tensor reference, Tensor? scale=None, Tensor? zero_point=None, *, float tolerance=5., bool debug_mode=False, int? axis=None) -> Tensor
@@ -190,6 +193,14 @@ ValueError: zero_point must fit in int64, but got 18446744073709551615
 ValueError: quant_min must be within 0..255, the range of dtype uint8, but got -1
 ValueError: quant_max must be within -2147483648..2147483647, the range of dtype int32, but got 2147483648
 ValueError: quant_min must not exceed quant_max, but got 5 > 4
+ValueError: scale must be finite in float64 and not negative, but got -1e-300
+ValueError: scale must be finite in float64 and not negative, but got nan
+ValueError: scale must be finite in float64 and not negative, but got inf
+ValueError: scale must be finite in float32 and not negative, but got inf
+ValueError: scale must be 0-d or have shape [3], a value per index along axis 1 of an input of shape [2, 3], but got shape [2]
+ValueError: zero_point must be within the codes 0..255 set by dtype, quant_min and quant_max, but got -1
+ValueError: quant_max must be within -128..127, the range of dtype int8, but got 128
+ValueError: rounding must be 'DOUBLE', 'SINGLE', 'SHORT', 'FLOAT64', 'FLOAT32' or 'FLOAT32_OFFSET', but got 'HALF_UP'
 ValueError: table must have shape [256] for int8 input, but got [255]
 ValueError: table must have shape [513] for int16 input, but got [256]
 ValueError: layout must be 'litert' or 'tosa', but got 'onnx'
@@ -228,6 +239,8 @@ TypeError: scale must be a tensor, a number, or a list or array of real numbers,
 TypeError: scale must be float16, bfloat16, float32, float64, uint8, int8, uint16, int16, int32 or int64, but got bool
 TypeError: zero_point must be a tensor, a number, or a list or array of integers, but got 0.5
 TypeError: zero_point must be uint8, int8, uint16, int16, int32 or int64, but got float32
+TypeError: input must be int32 or int64, but got int8
+TypeError: dtype must be uint8, int8, uint16, int16 or int32, but got int64
 TypeError: reference must be float16, bfloat16, float32 or float64, but got int8
 TypeError: table must have the input's dtype, int8, but got uint8
 TypeError: input must be uint8, int8 or int16, but got int32

@@ -13,6 +13,7 @@ from torch_qdq.ops.min_max import dequantize, quantize
 from torch_qdq.ops.numeric_verify import numeric_verify
 from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan
 from torch_qdq.ops.quantize_and_dequantize import quantize_and_dequantize
+from torch_qdq.ops.requantize import requantize
 from torch_qdq.ops.table import make_table, table
 from torch_qdq.targets import register_pattern, register_target
 from torch_qdq.workflow.calibration.calibrate import calibrate
@@ -56,6 +57,7 @@ __all__ = [
     "register_pattern",
     "register_target",
     "report",
+    "requantize",
     "table",
     "targets",
     "testing",

@@ -30,7 +30,8 @@ def element_bytes(mangled_name):
     if "table_kernel" in name:
         return (2, 4) if "TableLayout)1" in name else (1, 1)
     _, input, output, other, _ = re.search("Signature<(.*?)>", name)[1].split(", ")
-    sizes = {"Absent": 0, "char": 1, "short": 2, "Float16": 2, "int": 4, "float": 4, "double": 8}
+    sizes = {"Absent": 0, "char": 1, "short": 2, "Float16": 2, "int": 4, "float": 4}
+    sizes |= {"long": 8, "double": 8}
 
     def size(type_name):
         return next(size for suffix, size in sizes.items() if type_name.endswith(suffix))

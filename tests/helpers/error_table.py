@@ -10,6 +10,7 @@ from support import INF, NAN
 
 x = torch.zeros(2, 3)
 codes = x.to(torch.int8)
+sums = x.int()
 entries = torch.zeros(256, dtype=torch.int8)
 round_trip, fake, verify = qdq.quantize_and_dequantize, qdq.fake_quantize_affine, qdq.numeric_verify
 ops = torch.ops.torch_qdq
@@ -84,6 +85,14 @@ BAD_VALUES = [
     ("quant_min", lambda: qdq.quantize_affine(x, 1, dtype=torch.uint8, quant_min=-1)),
     ("quant_max", lambda: fake(x, 1, quant_max=2**31)),
     ("quant_min", lambda: fake(x, 1, quant_min=5, quant_max=4)),
+    ("scale must be finite in float64 and not negative", lambda: qdq.requantize(sums, -1e-300)),
+    ("scale must be finite", lambda: qdq.requantize(sums, [1, NAN], axis=0)),
+    ("scale must be finite", lambda: qdq.requantize(sums, INF, rounding="FLOAT64")),
+    ("scale must be finite in float32", lambda: qdq.requantize(sums, 1e39, rounding="FLOAT32")),
+    ("scale", lambda: qdq.requantize(sums, [1, 1], axis=1)),
+    ("zero_point", lambda: qdq.requantize(sums, 1, -1, torch.uint8)),
+    ("quant_max", lambda: qdq.requantize(sums, 1, quant_max=128)),
+    ("rounding must be 'DOUBLE', 'SINGLE'", lambda: qdq.requantize(sums, 1, rounding="HALF_UP")),
     ("table", lambda: qdq.table(codes, entries[:255])),
     ("table", lambda: qdq.table(codes.short(), entries.short())),
     ("layout", lambda: qdq.table(codes, entries, layout="onnx")),
@@ -125,6 +134,8 @@ BAD_TYPES = [
     ("scale", lambda: fake(x, torch.tensor(True))),
     ("zero_point", lambda: fake(x, 1, 0.5)),
     ("zero_point", lambda: fake(x, 1, one)),
+    ("input must be int32 or int64", lambda: qdq.requantize(codes, 1)),
+    ("dtype", lambda: qdq.requantize(sums, 1, 0, torch.int64)),
     ("reference", lambda: verify(codes, codes)),
     ("table", lambda: qdq.table(codes, entries.byte())),
     ("input", lambda: qdq.table(codes.int(), entries.int())),

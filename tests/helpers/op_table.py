@@ -45,6 +45,12 @@ class Op:
         if self.differentiable:
             self.reference_gradients = getattr(reference, f"{self.name}_gradients")
 
+    @property
+    def usual_dtype(self):
+        return next(
+            each for each in (torch.float32, torch.int8, torch.int32) if each in self.dtypes
+        )
+
     def takes(self, grouping):
         return set(grouping) <= set(self.grouping)
 
@@ -90,7 +96,7 @@ def random_data(shape, dtype):
     """Codes of any value, or floats with ties for power-of-two steps and with special values."""
     if not dtype.is_floating_point:
         codes = torch.iinfo(dtype)
-        return torch.randint(codes.min, codes.max + 1, shape).to(dtype)
+        return torch.randint(codes.min, min(codes.max + 1, 2**63 - 1), shape).to(dtype)
     data = torch.randn(shape, dtype=torch.float64) * 2
     kind = torch.rand(shape)
     data = torch.where(kind < 0.3, (data * 32).round() / 32, data)
@@ -184,6 +190,21 @@ def _fake_quantize_dynamic(input, shape):
         yield Sample((input, *parameters), options | {"symmetric": symmetric})
 
 
+def _requantize(input, shape):
+    bits = torch.iinfo(input.dtype).bits
+    sums = input >> (bits - 12)  # Small enough for ties, and for few codes to saturate.
+    yield Sample((sums, _scales(shape)))
+    yield Sample((input >> (bits - 32), _scales(shape).double() * 2**-20), {"rounding": "SINGLE"})
+    for dtype, gain, options in [
+        (torch.uint8, 1, {"rounding": "FLOAT32"}),
+        (torch.int8, 1, {"rounding": "FLOAT32_OFFSET", "quant_min": 0, "quant_max": 15}),
+        (torch.uint16, 64, {"rounding": "FLOAT64"}),
+        (torch.int16, 8, {"rounding": "SHORT"}),
+        (torch.int32, 16, {}),
+    ]:
+        yield Sample((sums, _scales(shape) * gain, _zero_points(shape, dtype), dtype), options)
+
+
 def _table(input, shape):
     entries = random_data((513 if input.dtype == torch.int16 else 256,), input.dtype)
     yield Sample((input, entries))
@@ -207,6 +228,7 @@ OPS = [
     Op("dequantize_affine", (*CODES, torch.float16), _dequantize_affine, differentiable=(0, 1)),
     Op("fake_quantize_affine", FLOATS, _fake_quantize_affine, differentiable=(0, 1)),
     Op("fake_quantize_dynamic", FLOATS, _fake_quantize_dynamic),
+    Op("requantize", (torch.int32, torch.int64), _requantize, grouping=("axis",)),
     Op("table", (torch.uint8, torch.int8, torch.int16), _table, grouping=()),
     Op("numeric_verify", (*CODES, torch.float16), _numeric_verify, ("axis",), (0, 1, 2)),
 ]
@@ -218,7 +240,7 @@ DIFFERENTIABLE_OPS = [
 
 def each_op(ops=OPS):
     """Parametrizes `op`, and `dtype` as the most usual one."""
-    cases = [(op, torch.float32 if torch.float32 in op.dtypes else torch.int8) for op in ops]
+    cases = [(op, op.usual_dtype) for op in ops]
     return pytest.mark.parametrize(("op", "dtype"), cases, ids=[op.name for op in ops])
 
 

@@ -3,6 +3,7 @@ to the golden cases, so that it can stand in for the runtimes at other shapes an
 
 import math
 
+import numpy as np
 import torch
 from torch import where
 
@@ -262,6 +263,55 @@ def fake_quantize_dynamic_gradients(
     return {0: of_affine[0]} | {
         position: of_affine[1].float() * slope for position, slope in slopes.items()
     }
+
+
+def _shift_up(v, n):
+    return (v + (1 << n >> 1)) >> n
+
+
+def _scaled_in_integers(v, ratio, rounding):
+    f, e = (each.flatten() for each in ratio.frexp())
+    m = away(f * 2**31).long()
+    m, e = where(m == 2**31, 2**30, m), e + (m == 2**31)
+    m, e = where(e < -31, 0, m), where(e < -31, 0, e)
+    # Python's integers are slow, but cannot overflow.
+    exact = np.int64 if v.dtype == torch.int32 and (e <= 0).all() else object
+    v, m, e = (each.flatten().numpy().astype(exact) for each in (v, m, e))
+    v, n = v << np.maximum(e, 0), np.maximum(-e, 0)
+    if rounding == "DOUBLE":
+        t = _shift_up(v * m, 31)
+        steps = np.sign(t) * _shift_up(abs(t), n)
+    elif rounding == "SINGLE":
+        steps = _shift_up(v * m, 31 + n)
+    else:
+        steps = _shift_up(v * np.minimum(_shift_up(m, 16), 32767), 15 + n)
+    return torch.from_numpy(steps.clip(-(2**33), 2**33).astype(np.float64)).view(ratio.shape)
+
+
+def requantize(
+    input,
+    scale,
+    zero_point=None,
+    dtype=torch.int8,
+    *,
+    axis=None,
+    quant_min=None,
+    quant_max=None,
+    rounding="DOUBLE",
+):
+    groups, v = Groups(input, axis), input.double()
+    ratio, zero_point = (groups.spread(each, torch.float64) for each in (scale, zero_point))
+    if rounding == "FLOAT64":
+        codes = away(v * ratio) + zero_point
+    elif rounding == "FLOAT32":
+        codes = (v.float() * ratio.float()).round().double() + zero_point
+    elif rounding == "FLOAT32_OFFSET":
+        codes = (v.float() * ratio.float() + zero_point.float()).round().double()
+    else:
+        codes = _scaled_in_integers(input, ratio, rounding) + zero_point
+    if quant_min is not None or quant_max is not None:
+        codes = codes.clamp(quant_min, quant_max)
+    return saturate(codes, dtype)
 
 
 def table(input, table, *, layout="litert"):

@@ -60,9 +60,8 @@ def gathered(result):
 def ops_match_one_process(rank, mesh, folder):
     groupings = [{}, {"axis": 0}, {"axis": -1}, *({"axis": 1, "block_size": n} for n in (2, 3))]
     for op, grouping, dim in itertools.product([*OPS, DIFFERENTIABLE_OPS[-1]], groupings, [0, 1]):
-        dtype = torch.float32 if torch.float32 in op.dtypes else torch.int8
         for number, sample in enumerate(
-            op.samples(dtype, (3, 7), **grouping) if op.takes(grouping) else []
+            op.samples(op.usual_dtype, (3, 7), **grouping) if op.takes(grouping) else []
         ):
             sample = op.requiring_grad(sample)
 

@@ -17,7 +17,8 @@ from torch_qdq._integration.onnx.values import ONNX_DTYPES, Value
 
 each_route = pytest.mark.parametrize("raw", [False, True], ids=["functions", "raw_ops"])
 
-OPS_BY_NAME = {op.name: op for op in OPS}
+EXPORTED = [op for op in OPS if op.name != "requantize"]
+OPS_BY_NAME = {op.name: op for op in EXPORTED}
 ACCEPTED = [
     case
     for case in CASES
@@ -100,7 +101,7 @@ def exportable(op, samples):
             yield sample
 
 
-@each_op_and_dtype()
+@each_op_and_dtype(EXPORTED)
 def test_every_option_and_shape(op, dtype):
     by_axis = op.samples(dtype, (4, 3, 2), axis=-2) if op.grouping else []
     odd_shapes = [*op.samples(dtype, ()), *op.samples(dtype, (2, 0))]
@@ -139,7 +140,7 @@ def check_through_the_exporter(calls, expected, **options):
 @pytest.mark.long
 def test_exporter_takes_every_op(raw):
     calls = []
-    for op in OPS:
+    for op in EXPORTED:
         *_, sample = exportable(op, op.typical_samples(op.dtypes[-1 if "verify" in op.name else 2]))
         calls.append((op.overload(sample) if raw else op.function, sample))
     calls.append((qdq.quantize_and_dequantize, Sample((torch.randn(9).double(), -0.1, 0.7))))
@@ -215,6 +216,7 @@ def test_refusals(raw):
     for function, message in [
         (lambda x: ops.numeric_verify(x.char(), x), "debug_mode=False cannot be exported"),
         (lambda x: ops.quantize_affine(x, one, round_mode="up"), "round_mode must be"),
+        (lambda x: ops.requantize(x.int(), one), "requantize.default has no ONNX form"),
     ]:
         with pytest.raises(torch.onnx.OnnxExporterError, match=message):
             export(function, x, raw=raw)

@@ -34,11 +34,7 @@ class EveryOp(torch.nn.Module):
 
 @pytest.fixture
 def check(tmp_path, device):
-    dtypes = [torch.float32 if torch.float32 in op.dtypes else torch.int8 for op in OPS]
-    samples = [
-        [each.to(device) for each in op.typical_samples(dtype)]
-        for op, dtype in zip(OPS, dtypes, strict=True)
-    ]
+    samples = [[each.to(device) for each in op.typical_samples(op.usual_dtype)] for op in OPS]
     model, inputs = EveryOp(samples), [tensors_of(each) for each in samples]
 
     def check(save, load):

@@ -126,8 +126,7 @@ def valid_arguments():
     """Yields each op, private ones too, with good arguments for an input of 3x4."""
     for op in OPS:
         for grouping in filter(op.takes, [{}, {"axis": 1}, {"axis": 1, "block_size": 2}]):
-            dtype = torch.float32 if torch.float32 in op.dtypes else torch.int8
-            *_, sample = op.samples(dtype, (3, 4), **grouping)
+            *_, sample = op.samples(op.usual_dtype, (3, 4), **grouping)
             names = (each.name for each in op.packet.default._schema.arguments)
             yield op.overload(sample), dict(zip(names, sample.args, strict=False)) | sample.kwargs
     x, one, four = torch.randn(3, 4), torch.ones(()), torch.ones(4)

@@ -126,6 +126,15 @@ void Call::set_scale(const OptionalTensor& scale, c10::ScalarType floats) {
   operands_.first = for_kernel(scales, Rule::Affine);
 }
 
+bool Call::set_ratio(NamedTensor ratio, c10::ScalarType floats, double bound) {
+  const Given ratios = parameter(ratio, kFloats, kIntegers);
+  if (!ratios.is_checked_by_kernel()) {
+    check_ratio(ratios, kernel_dtype(floats));
+  }
+  operands_.first = for_kernel(ratios, Rule::Affine);
+  return !ratios.is_checked_by_kernel() && are_all_below(ratios, bound);
+}
+
 void Call::set_zero_point(
     const OptionalTensor& zero_point, CodeRange codes, const char* set_by) {
   const Given zero_points = is_given(zero_point)

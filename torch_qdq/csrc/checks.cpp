@@ -82,6 +82,26 @@ CodeRange codes_of(c10::ScalarType dtype) {
   return codes;
 }
 
+CodeRange codes_between(
+    std::optional<int64_t> quant_min,
+    std::optional<int64_t> quant_max,
+    c10::ScalarType dtype) {
+  const CodeRange limits = codes_of(dtype);
+  const CodeRange codes{
+      quant_min.value_or(limits.min), quant_max.value_or(limits.max)};
+  for (const auto& [name, code] :
+       {std::pair{"quant_min", codes.min}, {"quant_max", codes.max}}) {
+    TORCH_CHECK_VALUE(
+        limits.min <= code && code <= limits.max, name, " must be within ",
+        limits.min, "..", limits.max, ", the range of dtype ",
+        dtype_name(dtype), ", but got ", code);
+  }
+  TORCH_CHECK_VALUE(
+      codes.min <= codes.max, "quant_min must not exceed quant_max, but got ",
+      codes.min, " > ", codes.max);
+  return codes;
+}
+
 std::string to_text(float value) {
   return shortest_text(value);
 }

@@ -5,6 +5,7 @@
 #include <c10/core/ScalarType.h>
 
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -33,6 +34,12 @@ std::string dtype_name(c10::ScalarType dtype);
 // For a dtype that has passed check_dtype.
 DType kernel_dtype(c10::ScalarType dtype);
 CodeRange codes_of(c10::ScalarType dtype);
+
+// Checks the two limits, of which a missing one is the dtype's.
+CodeRange codes_between(
+    std::optional<int64_t> quant_min,
+    std::optional<int64_t> quant_max,
+    c10::ScalarType dtype);
 
 // The shortest text that reads back as the same number.
 std::string to_text(float value);

@@ -71,6 +71,15 @@ void check_scale_as(const NamedParameter& scale) {
       ", but got ", to_text(invalid->front()));
 }
 
+template <class T>
+void check_ratio_as(const NamedParameter& ratio) {
+  const auto invalid = first_invalid<T>(
+      ratio, {}, [](T value, T) { return is_valid_ratio(value); });
+  TORCH_CHECK_VALUE(
+      !invalid, ratio.name, " must be finite in ", type_name<T>(),
+      " and not negative, but got ", to_text(invalid->front()));
+}
+
 } // namespace
 
 void check_range(
@@ -85,6 +94,16 @@ void check_range(
 void check_scale(const NamedParameter& scale, DType working) {
   working == DType::Float64 ? check_scale_as<double>(scale)
                             : check_scale_as<float>(scale);
+}
+
+void check_ratio(const NamedParameter& ratio, DType working) {
+  working == DType::Float64 ? check_ratio_as<double>(ratio)
+                            : check_ratio_as<float>(ratio);
+}
+
+bool are_all_below(const NamedParameter& parameter, double bound) {
+  return !first_invalid<double>(
+      parameter, {}, [&](double value, double) { return value < bound; });
 }
 
 void check_zero_point(

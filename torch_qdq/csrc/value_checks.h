@@ -23,6 +23,10 @@ void check_range(
 
 void check_scale(const NamedParameter& scale, DType working);
 
+void check_ratio(const NamedParameter& ratio, DType working);
+
+bool are_all_below(const NamedParameter& parameter, double bound);
+
 // `set_by` names the arguments that the codes come from.
 void check_zero_point(
     const NamedParameter& zero_point, CodeRange codes, const char* set_by);

@@ -6,7 +6,8 @@
 //   select(dtypes, visit)         calls visit with the Signature for the dtypes
 //
 // V is a scalar or a vector of the signature's Carrier. Every operator in a
-// formula is one IEEE operation, and their order is part of the result.
+// formula is one IEEE operation, and their order is part of the result. With an
+// integer Carrier, derive takes as many lanes of double.
 //
 // A formula is a kernel argument, so it adds no members to a base that has
 // some.
@@ -29,6 +30,8 @@ struct Formula {
   static constexpr bool kReportsRange = false;
   // It has a BitWidth `width`, which a kernel may have to read from memory.
   static constexpr bool kHasBitWidth = false;
+  // The first parameter is a ratio, which unlike a scale may be 0.
+  static constexpr bool kTakesRatio = false;
 
   // Where this holds, a loop may run a copy of itself in which the compiler
   // knows the options, and so does not test them for each vector.
@@ -59,6 +62,11 @@ struct Signature {
   using Other = X;
   using Carrier = C;
 };
+
+// What a group's two parameters are read as.
+template <class Carrier>
+using ParameterType =
+    std::conditional_t<std::is_integral_v<Carrier>, double, Carrier>;
 
 // How the parts of a reduction merge.
 struct Lower {

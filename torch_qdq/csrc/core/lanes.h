@@ -63,7 +63,8 @@ template <class V>
 constexpr bool kIsSingle = std::is_same_v<Scalar<V>, float>;
 
 template <class V>
-using BitsOf = Like<std::conditional_t<kIsSingle<V>, int32_t, int64_t>, V>;
+using BitsOf =
+    Like<std::conditional_t<sizeof(Scalar<V>) == 4, int32_t, int64_t>, V>;
 
 template <class To, class From>
 QDQ_INLINE To reinterpret(const From& from) {

@@ -8,6 +8,7 @@
 #include "core/formulas/min_max.h"
 #include "core/formulas/numeric_verify.h"
 #include "core/formulas/quantize_and_dequantize.h"
+#include "core/formulas/requantize.h"
 
 namespace qdq {
 
@@ -24,6 +25,8 @@ using Op = std::variant<
     FakeQuantizeAffineBackward<Gradients::Input>,
     FakeQuantizeAffineBackward<Gradients::InputAndScale>,
     FakeQuantizeDynamic,
-    NumericVerify>;
+    NumericVerify,
+    RequantizeInIntegers,
+    RequantizeInFloats>;
 
 } // namespace qdq

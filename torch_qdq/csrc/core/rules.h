@@ -17,6 +17,11 @@ QDQ_INLINE bool is_valid_scale(T scale) {
   return is_finite(scale) & (scale > 0);
 }
 
+template <class T>
+QDQ_INLINE bool is_valid_ratio(T ratio) {
+  return is_finite(ratio) & (ratio >= 0);
+}
+
 // T must hold the codes exactly.
 template <class T>
 QDQ_INLINE bool is_valid_zero_point(T zero_point, CodeRange codes) {

@@ -14,8 +14,8 @@ struct alignas(64) Slots {
   static constexpr int kMostFields = 5;
   static constexpr int64_t kPitch = kMostSlots + 3 * kMostLanes;
 
-  Carrier first[kPitch];
-  Carrier second[kPitch];
+  ParameterType<Carrier> first[kPitch];
+  ParameterType<Carrier> second[kPitch];
   Carrier fields[kMostFields][kPitch]; // The formula's Group, transposed.
   double sums[kPitch];
 };
@@ -36,7 +36,8 @@ struct Loops {
   void (*apply)(const Op&, const Operands&, const Tile&, Slots<Carrier>&);
 };
 
-using AnyLoops = std::variant<Loops<float>, Loops<double>>;
+using AnyLoops =
+    std::variant<Loops<float>, Loops<double>, Loops<int32_t>, Loops<int64_t>>;
 
 struct Kernels {
   const char* name;

@@ -97,8 +97,9 @@ class Launch {
       });
       return;
     }
-    Partials<Carrier> lows(schedule_.slices(), operands_.layout.groups());
-    Partials<Carrier> highs = lows;
+    Partials<ParameterType<Carrier>> lows(
+        schedule_.slices(), operands_.layout.groups());
+    auto highs = lows;
     for_each_task([&](const Task& task, Slots<Carrier>& slots) {
       observe(task, slots);
       lows.put(task, slots.first);

@@ -59,12 +59,18 @@ QDQ_OUTLINED void refuse_gain() {
   QDQ_ASSERT(false && "gain must be positive and finite");
 }
 
+template <int = 0>
+QDQ_OUTLINED void refuse_ratio() {
+  QDQ_ASSERT(false && "scale must be finite and not negative");
+}
+
 template <class F, class S>
 class Job {
   using T = typename S::Working;
   using Input = typename S::Input;
   using Other = typename S::Other;
   using Output = typename S::Output;
+  using Given = ParameterType<typename S::Carrier>;
 
  public:
   using V = typename S::Carrier;
@@ -115,8 +121,8 @@ class Job {
   }
 
   QDQ_DEVICE Group given_group(int64_t index, bool reports) const {
-    const V first = read_parameter<V>(operands_.first, index);
-    const V second = read_parameter<V>(operands_.second, index);
+    const Given first = read_parameter<Given>(operands_.first, index);
+    const Given second = read_parameter<Given>(operands_.second, index);
     if constexpr (F::kObservesRange) { // An earlier launch has found its range.
       return observed_group(first, second, index, reports);
     }
@@ -169,19 +175,25 @@ class Job {
   }
 
  private:
-  QDQ_DEVICE Group derive(V first, V second) const {
+  QDQ_DEVICE Group derive(Given first, Given second) const {
     return formula_.template derive<T>(first, second);
   }
 
-  QDQ_DEVICE void check(V first, V second) const {
+  QDQ_DEVICE void check(Given first, Given second) const {
+    using Real = ParameterType<T>;
     const Rule rule = operands_.rule;
-    if (rule == Rule::Range && !is_valid_range(T(first), T(second))) {
+    if (rule == Rule::Range && !is_valid_range(Real(first), Real(second))) {
       refuse(rule, false);
     }
+    if (F::kTakesRatio && rule == Rule::Affine &&
+        !is_valid_ratio(Real(first))) {
+      refuse_ratio();
+    }
+    const bool first_is_valid = F::kTakesRatio || is_valid_scale(Real(first));
     if (rule == Rule::Affine &&
-        !(is_valid_scale(T(first)) &&
+        !(first_is_valid &&
           is_valid_zero_point(second, operands_.zero_points))) {
-      refuse(rule, is_valid_scale(T(first)));
+      refuse(rule, first_is_valid);
     }
   }
 

@@ -13,19 +13,7 @@ AffineGrid affine_grid(
     std::optional<int64_t> quant_max,
     std::string_view round_mode,
     bool reciprocal) {
-  const CodeRange limits = codes_of(code_dtype);
-  const CodeRange codes{
-      quant_min.value_or(limits.min), quant_max.value_or(limits.max)};
-  for (const auto& [name, code] :
-       {std::pair{"quant_min", codes.min}, {"quant_max", codes.max}}) {
-    TORCH_CHECK_VALUE(
-        limits.min <= code && code <= limits.max, name, " must be within ",
-        limits.min, "..", limits.max, ", the range of dtype ",
-        dtype_name(code_dtype), ", but got ", code);
-  }
-  TORCH_CHECK_VALUE(
-      codes.min <= codes.max, "quant_min must not exceed quant_max, but got ",
-      codes.min, " > ", codes.max);
+  const CodeRange codes = codes_between(quant_min, quant_max, code_dtype);
   const Rounding rounding = parse_choice(
       "round_mode", round_mode, {kHalfToEven, kHalfAwayFromZero, kHalfUp});
   return {{}, codes, rounding, reciprocal};

@@ -74,7 +74,7 @@ def quantize_affine(
     )
 
 
-def _fake(
+def fake_codes(
     input: Tensor,
     scale: Tensor,
     zero_point: Tensor | None = None,
@@ -118,7 +118,7 @@ _call = register(
         torch.ops.torch_qdq.quantize_affine.default,
         converters={"input": check_tensor, "dtype": as_dtype, **CONVERTERS},
         parameters=PARAMETERS,
-        fake=_fake,
+        fake=fake_codes,
         onnx=OnnxForm(quantize_in_onnx, valid_parameters=valid_zero_point),
     )
 )

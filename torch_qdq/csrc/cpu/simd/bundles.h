@@ -29,15 +29,16 @@ struct Bundle<Isa, V, BFloat16, BFloat16> {
   }
 };
 
-template <class Isa, class V, class Output>
-  requires(sizeof(Output) == 1) && requires(BitsOf<V> codes) {
-    Isa::template pack_bytes<Output>(codes, codes, codes, codes);
-  }
-struct Bundle<Isa, V, float, Output> {
+template <class Isa, class V, class Input, class Output>
+  requires(sizeof(Input) == 4 && sizeof(Output) == 1) &&
+    requires(BitsOf<V> codes) {
+      Isa::template pack_bytes<Output>(codes, codes, codes, codes);
+    }
+struct Bundle<Isa, V, Input, Output> {
   static constexpr int kElements = 4 * kLanes<V>;
 
   template <class Apply>
-  static QDQ_INLINE auto map(const float* input, Apply apply) {
+  static QDQ_INLINE auto map(const Input* input, Apply apply) {
     const auto codes = [&](int vector) QDQ_INLINE_LAMBDA {
       return cast<int32_t>(apply(load<V>(input + vector * kLanes<V>)));
     };

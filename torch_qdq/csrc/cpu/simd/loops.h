@@ -67,13 +67,17 @@ void derive(const Op& op, int64_t slot_count, Slots<Scalar<V>>& slots) {
   for (int64_t slot = slot_count; slot < slot_count + 2 * kLanes<V>; ++slot) {
     slots.first[slot] = slots.second[slot] = 1;
   }
-  for (int64_t slot = 0; slot < slot_count + kLanes<V>; slot += kLanes<V>) {
+  using Given = ParameterType<Scalar<V>>;
+  using P = Vec<Given, sizeof(V) / sizeof(Given)>;
+  using Field = Like<Scalar<V>, P>;
+  for (int64_t slot = 0; slot < slot_count + kLanes<V>; slot += kLanes<P>) {
     const auto group = formula.template derive<T>(
-        load<V>(slots.first + slot), load<V>(slots.second + slot));
-    V fields[sizeof group / sizeof(V)];
-    static_assert(sizeof group <= Slots<Scalar<V>>::kMostFields * sizeof(V));
+        load<P>(slots.first + slot), load<P>(slots.second + slot));
+    constexpr size_t kFields = sizeof group / sizeof(Field);
+    static_assert(kFields <= Slots<Scalar<V>>::kMostFields);
+    Field fields[kFields];
     memcpy(fields, &group, sizeof group);
-    for (size_t field = 0; field < sizeof group / sizeof(V); ++field) {
+    for (size_t field = 0; field < kFields; ++field) {
       store(slots.fields[field] + slot, fields[field]);
     }
   }
@@ -289,10 +293,12 @@ void apply_tile(
     Slots<Scalar<V>>& slots) {
   const Tile tile = shared_tile;
   const Elementwise<Isa, V, F, S> apply(op, operands, tile);
-  // The dtypes of training are worth a second copy of the loops.
-  constexpr bool kIsCommon = kIsSingle<V> &&
-      (std::is_same_v<typename S::Input, float> ||
-       std::is_same_v<typename S::Input, BFloat16>);
+  // The dtypes of training, and sums that become bytes, are worth a second copy
+  // of the loops.
+  using Input = typename S::Input;
+  constexpr bool kIsCommon = sizeof(Scalar<V>) == 4 &&
+      (std::is_same_v<Input, float> || std::is_same_v<Input, BFloat16> ||
+       (std::is_same_v<Input, int32_t> && sizeof(typename S::Output) == 1));
   if (kIsCommon && apply.formula.has_default_options()) {
     walk_tile<true>(apply, tile, slots);
   } else {

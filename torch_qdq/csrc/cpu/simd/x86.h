@@ -1,9 +1,11 @@
-// What the AVX2 and AVX-512 loops share: rounding, streaming, byte lookup, and
-// conversions of up to 8 lanes. Include this after raising the target.
+// What the AVX2 and AVX-512 loops share: rounding, high products, streaming,
+// byte lookup, and conversions of up to 8 lanes. Include this after raising the
+// target.
 #pragma once
 
 #include <immintrin.h>
 
+#include "core/fixed_point.h"
 #include "core/rounding.h"
 #include "core/storage.h"
 #include "cpu/tile.h"
@@ -40,6 +42,33 @@ struct Integral<V> {
   }
   static QDQ_INLINE V toward_zero(V v) {
     return round_toward<_MM_FROUND_TO_ZERO>(v);
+  }
+};
+
+// The instructions multiply the low halves of 64-bit lanes, so even and odd
+// lanes take turns.
+template <Vector V>
+  requires std::is_same_v<Scalar<V>, int32_t>
+struct HighProduct<V> {
+  using Pairs = Vec<uint64_t, kLanes<V> / 2>;
+
+  static QDQ_INLINE Pairs product(Pairs a, Pairs b) {
+    if constexpr (sizeof(V) == 64) {
+      return Pairs(_mm512_maskz_mul_epi32(0xff, __m512i(a), __m512i(b)));
+    } else {
+      return Pairs(_mm256_mul_epi32(__m256i(a), __m256i(b)));
+    }
+  }
+
+  static QDQ_INLINE V of(V v, V multiplier, V addend) {
+    const Pairs a = Pairs(v), b = Pairs(multiplier), c = Pairs(addend);
+    const Pairs even = (product(a, b) + (c & UINT32_MAX)) >> kFractionBits;
+    const Pairs odd = (product(a >> 32, b >> 32) + (c >> 32)) << 1;
+    if constexpr (sizeof(V) == 64) {
+      return V(_mm512_mask_blend_epi32(0xaaaa, __m512i(even), __m512i(odd)));
+    } else {
+      return V(_mm256_blend_epi32(__m256i(even), __m256i(odd), 0xaa));
+    }
   }
 };
 
