@@ -18,7 +18,7 @@ SOURCES = {
 LAYERS = [
     ["__main__"],
     ["__init__"],
-    ["_moved", "testing", "export.onnx"],
+    ["_moved", "testing", "export.onnx", "export.litert"],
     ["export"],
     ["integer"],
     ["workflow.prepare", "workflow.calibration", "workflow.sensitivity"],

@@ -1,7 +1,10 @@
 """The quantize, dequantize, table and verify ops of integer runtimes, bit for bit."""
 
 from torch_qdq import _moved, nn, output_cache, targets, testing
+from torch_qdq.export.litert.writer import export_litert
 from torch_qdq.export.onnx.writer import export_onnx
+from torch_qdq.integer.convert import convert
+from torch_qdq.integer.model import IntegerModel
 from torch_qdq.nn import register_layer
 from torch_qdq.ops.affine import (
     dequantize_affine,
@@ -33,11 +36,14 @@ __version__ = "0.2.0.dev0"
 
 __all__ = [
     "ActivationSpec",
+    "IntegerModel",
     "Report",
     "WeightSpec",
     "calibrate",
+    "convert",
     "dequantize",
     "dequantize_affine",
+    "export_litert",
     "export_onnx",
     "fake_quantize_affine",
     "fake_quantize_dynamic",

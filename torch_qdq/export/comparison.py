@@ -39,38 +39,36 @@ def compare(
         theirs = next(taps)
         differs = theirs != ours  # In few places, unless something is wrong.
         errors = _past_ties(*(each[differs] for each in (exact, ours, theirs)))
-        tensors[name] = _share(errors, ours)
+        tensors[name] = share(errors, ours)
         return theirs
 
     with tapping(simulation.model, follow_runtime):
         following = simulation.run()
     end_to_end = {}
     for (name, ours), theirs in zip(free.items(), outputs, strict=True):
-        end_to_end[name] = _largest(_distance(theirs, ours))
+        end_to_end[name] = largest(distance(theirs, ours))
         # The file without taps may have met its ties as either simulation did.
-        tensors[name] = min(
-            _share(_distance(theirs, each), each) for each in (ours, following[name])
-        )
+        tensors[name] = min(share(distance(theirs, each), each) for each in (ours, following[name]))
     return Differences(end_to_end, tensors)
 
 
 def _past_ties(exact: Tensor, ours: Tensor, theirs: Tensor) -> Tensor:
     """How far the runtime's input must have been from ours, to round the way that it did."""
-    past_tie = (_distance(theirs, exact) - _distance(ours, exact)).abs().nan_to_num(0) / 2
-    return torch.where(exact.isfinite() & theirs.isfinite(), past_tie, _distance(theirs, ours))
+    past_tie = (distance(theirs, exact) - distance(ours, exact)).abs().nan_to_num(0) / 2
+    return torch.where(exact.isfinite() & theirs.isfinite(), past_tie, distance(theirs, ours))
 
 
-def _distance(a: Tensor, b: Tensor) -> Tensor:
+def distance(a: Tensor, b: Tensor) -> Tensor:
     """0 where both are NaN or the same infinity, and infinite where only one is."""
     a, b = a.double(), b.double()
     same = (a == b) | (a.isnan() & b.isnan())
     return torch.where(same, 0, (a - b).abs().nan_to_num(torch.inf, torch.inf))
 
 
-def _largest(values: Tensor) -> float:
+def largest(values: Tensor) -> float:
     return float(values.max()) if values.numel() else 0.0
 
 
-def _share(differences: Tensor, values: Tensor) -> float:
-    largest = _largest(differences)
-    return largest and largest / (_largest(values.float().nan_to_num(0, 0, 0).abs_()) or 1)
+def share(differences: Tensor, values: Tensor) -> float:
+    most = largest(differences)
+    return most and most / (largest(values.float().nan_to_num(0, 0, 0).abs_()) or 1)

@@ -1,8 +1,6 @@
 """The model that an export is made from and is held against, with its example."""
 
-import contextlib
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,20 +12,8 @@ from torch_qdq.nn import NumericVerify, QuantizedLayer
 from torch_qdq.workflow import model_tree
 from torch_qdq.workflow.batches import cloned, example_arguments
 from torch_qdq.workflow.modes import noting_calls
+from torch_qdq.workflow.modes import plain_settings as plain_settings
 from torch_qdq.workflow.outputs import named_outputs
-
-
-@contextlib.contextmanager
-def plain_settings() -> Iterator[None]:
-    """What the caller has set for other work must not end up in a file."""
-    has_other_device = torch.get_default_device().type != "cpu"
-    with (
-        torch.device("cpu") if has_other_device else contextlib.nullcontext(),
-        torch.inference_mode(False),
-        torch.autocast("cpu", enabled=False),
-        torch.no_grad(),
-    ):
-        yield
 
 
 class Simulation:
@@ -37,14 +23,8 @@ class Simulation:
         model = model_tree.unwrapped(model)
         arguments = example_arguments(model, example_args)
         model_tree.require_quantizers(model_tree.quantized_layers(model))
-        for name, parameter in model.named_parameters():
-            if parameter.is_floating_point() and parameter.dtype != torch.float32:
-                raise TypeError(
-                    f"model must be float32, but {name!r} is {parameter.dtype}; call float()"
-                )
+        self.model = model_tree.float32_copy_on_cpu(model)
         self.arguments = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), arguments)
-        is_on_cpu = all(each.is_cpu for each in model.parameters())
-        self.model = model_tree.copy_of(model, shares_parameters=is_on_cpu).cpu().eval()
         for check in model_tree.modules_of(self.model, NumericVerify).values():
             check.quantizer.enabled = False
 

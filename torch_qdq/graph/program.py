@@ -12,7 +12,11 @@ import torch
 from torch import fx, nn
 from torch.fx.node import map_aggregate
 
-SUBPROGRAM = "subprogram"  # In the meta of a get_attr that stands for a branch or a region.
+# In a node's meta, and kept by a program.
+SUBPROGRAM = "subprogram"  # Of a get_attr that stands for a branch or a region.
+NAME = "name"  # What the user calls it.
+ROLE = "role"  # "kernel" if the target runs it on codes, and "move" if it keeps their grid.
+VOLATILE = "volatile"  # Whether something writes to its tensor in place.
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,10 @@ class Program:
             )
             for node in graph.nodes
         ]
+        self.notes = [
+            {key: node.meta[key] for key in (NAME, ROLE, VOLATILE) if key in node.meta}
+            for node in graph.nodes
+        ]
         self.run = self._compiled(takes_model=True).forward
 
     run: Callable[..., Any]  # Takes the model, and then the graph's inputs.
@@ -52,7 +60,7 @@ class Program:
                 target = fetch(torch.ops, target)
             name = None if kind == "call_function" else f"{kind}_{index}"
             nodes.append(graph.create_node(kind, target, args, kwargs, name))
-            nodes[-1].meta = meta
+            nodes[-1].meta = meta | self.notes[index]
         return graph
 
     def _compiled(self, *, takes_model: bool) -> fx.GraphModule:
@@ -69,10 +77,10 @@ class Program:
         return fx.GraphModule(holder, graph)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"steps": self.steps}
+        return {"steps": self.steps, "notes": self.notes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.steps = state["steps"]
+        self.steps, self.notes = state["steps"], state["notes"]
         self.run = self._compiled(takes_model=True).forward
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
@@ -110,8 +118,8 @@ def erase_unused(nodes: list[fx.Node]) -> None:
             node.graph.erase_node(node)
 
 
-def _call(model: nn.Module, path: str, *args: Any) -> Any:
-    return fetch(model, path)(*args)
+def _call(model: nn.Module, path: str, /, *args: Any, **kwargs: Any) -> Any:
+    return fetch(model, path)(*args, **kwargs)
 
 
 def _stored(target: Any) -> Any:

@@ -1,1 +1,4 @@
-"""A model as integers and fixed grids, for no runtime in particular."""
+"""A model as integers: frozen to fixed grids, and then lowered to a runtime's kernels.
+
+Pickles of what `convert` returns name these modules.
+"""

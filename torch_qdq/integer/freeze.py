@@ -45,6 +45,11 @@ class StoredParameters(nn.Module):
         self.register_buffer("bias_codes", None if bias is None else bias.codes)
         self.register_buffer("bias_scale", None if bias is None else bias.scale)
 
+    @property
+    def num_bits(self) -> int:
+        assert self.weight_quantizer is not None
+        return self.weight_quantizer.num_bits
+
     def simulated_parameters(self) -> tuple[Tensor, Tensor | None]:
         grid = self.weight_scale, self.weight_zero_point
         weight = dequantize_affine(self.weight_codes, *grid, **self.weight_grouping)

@@ -21,6 +21,7 @@ TRANSPOSED_CONVOLUTIONS = aten("", "conv_transpose")
 MATMULS = aten("matmul mm bmm")
 CONCATENATIONS = aten("cat concat concatenate stack")
 AVERAGE_POOLS = aten("", "avg_pool", "adaptive_avg_pool")
+LINEAR_RESIZES = aten("upsample_linear1d upsample_bilinear2d")
 CLAMPS = aten("relu relu6 hardtanh clamp clip clamp_min clamp_max")
 DROPOUTS = aten("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 

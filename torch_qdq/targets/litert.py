@@ -4,8 +4,31 @@ from dataclasses import replace
 
 from torch_qdq.targets import families
 from torch_qdq.targets.families import CLAMPS, aten, kernels
-from torch_qdq.targets.target import Kernel, Target, Weight
+from torch_qdq.targets.target import Arguments, Kernel, Target, Weight
 
+
+def refuse_pool(arguments: Arguments) -> str | None:
+    """The kernel counts no padding, and pads only as SAME does. Other padding is an op before it."""
+    kernel = list(arguments.get("kernel_size", ()))
+    stride, padding = list(arguments.get("stride") or kernel), list(arguments.get("padding", ()))
+    if arguments.get("ceil_mode") and set(stride) != {1}:
+        is_possible = set(kernel + stride) == {2} and not any(padding)
+    elif any(padding) and not arguments["count_include_pad"]:
+        is_possible = set(stride) == {1} and kernel == [2 * each + 1 for each in padding]
+    else:
+        is_possible = True
+    if not is_possible:
+        return "the integer kernel cannot place its windows in that way"
+    return families.irregular_windows(arguments)
+
+
+def refuse_resize(arguments: Arguments) -> str | None:
+    has_fraction = any(each % 1 for each in arguments.get("scale_factors") or ())
+    is_off = has_fraction and not arguments["align_corners"]
+    return "the integer kernel takes sizes, and no fractional scale_factor" if is_off else None
+
+
+POOLS = aten("avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d")
 _KERNELS = {
     **families.COMMON,
     ("aten.linear",): Kernel(weight=Weight(), fuses=CLAMPS),
@@ -13,10 +36,9 @@ _KERNELS = {
         families.TRANSPOSED_CONVOLUTIONS, Kernel(weight=families.TRANSPOSED_WEIGHT, fuses=CLAMPS)
     ),
     **kernels(families.MATMULS + aten("mean leaky_relu hardswish"), Kernel()),
-    **kernels(families.AVERAGE_POOLS, Kernel("tied", refusal=families.irregular_windows)),
-    **kernels(
-        families.CONCATENATIONS + aten("upsample_linear1d upsample_bilinear2d"), Kernel("tied")
-    ),
+    **kernels(POOLS, Kernel("tied", refusal=refuse_pool)),
+    **kernels(families.LINEAR_RESIZES, Kernel("tied", refusal=refuse_resize)),
+    **kernels(families.CONCATENATIONS, Kernel("tied")),
     ("aten.sigmoid",): Kernel((0, 1)),
     ("aten.tanh",): Kernel((-1, 1)),
 }
@@ -28,7 +50,10 @@ LITERT_REFERENCE = Target(
     symmetric_past_8_bits=True,
     kernels=_KERNELS,
     table=Kernel(),
+    arithmetic="litert-reference",
 )
 LITERT = replace(
-    LITERT_REFERENCE, per_tensor_rounding={"round_mode": "HALF_TO_EVEN", "reciprocal": True}
+    LITERT_REFERENCE,
+    per_tensor_rounding={"round_mode": "HALF_TO_EVEN", "reciprocal": True},
+    arithmetic="xnnpack",
 )

@@ -31,4 +31,5 @@ ONNXRUNTIME = Target(
     symmetric_past_8_bits=False,
     kernels=_KERNELS,
     table=Kernel(),
+    arithmetic="onnxruntime",
 )

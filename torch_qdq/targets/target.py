@@ -72,6 +72,8 @@ class Target:
         symmetric_past_8_bits: Whether wider activations must have a zero point of 0.
         kernels: The runtime's integer kernels.
         table: The kernel for any other function of one element, if the runtime has one.
+        arithmetic: How its kernels round, for `convert`: as those of "onnxruntime", "xnnpack" or
+            "litert-reference". None if that is not known.
     """
 
     round_mode: str
@@ -80,3 +82,4 @@ class Target:
     symmetric_past_8_bits: bool
     kernels: Mapping[Pattern, Kernel] = field(default_factory=dict)
     table: Kernel | None = None
+    arithmetic: str | None = None

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Collection
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -50,6 +51,17 @@ def copy_of(model: M, *, shares_parameters: bool = False) -> M:
     if shares_parameters:
         memo |= {id(each): each for each in model.parameters()}
     return copy.deepcopy(model, memo)
+
+
+def float32_copy_on_cpu(model: M) -> M:
+    """In eval mode, and only to be read."""
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and parameter.dtype != torch.float32:
+            raise TypeError(
+                f"model must be float32, but {name!r} is {parameter.dtype}; call float()"
+            )
+    is_on_cpu = all(each.is_cpu for each in model.parameters())
+    return copy_of(model, shares_parameters=is_on_cpu).cpu().eval()
 
 
 def modules_of(model: nn.Module, kind: type[M]) -> dict[str, M]:

@@ -77,6 +77,19 @@ def in_train_mode(model: nn.Module) -> Iterator[None]:
             setattr(module, name, buffer)
 
 
+@contextlib.contextmanager
+def plain_settings() -> Iterator[None]:
+    """What the caller has set for other work must not end up in an integer model or a file."""
+    has_other_device = torch.get_default_device().type != "cpu"
+    with (
+        torch.device("cpu") if has_other_device else contextlib.nullcontext(),
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        torch.no_grad(),
+    ):
+        yield
+
+
 def keeping_random_state(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     return torch.random.fork_rng({each.device for each in model.parameters() if each.is_cuda})
 

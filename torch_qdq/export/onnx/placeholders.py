@@ -14,28 +14,13 @@ from torch import Tensor, nn
 from torch_qdq.graph import QuantizedOp
 from torch_qdq.graph.ops import FixedGrid
 from torch_qdq.integer.freeze import FrozenElementwiseOp, StoredParameters
+from torch_qdq.integer.grid import Grid as Grid
 from torch_qdq.nn import FakeQuantize, QuantizedLayer
 from torch_qdq.nn.transposed import by_group
-from torch_qdq.ops.affine import dequantize_affine, quantize_affine
 from torch_qdq.workflow.model_tree import joined, modules_of, quantized_layers, quantizers_of
 
 DOMAIN = "torch_qdq"
 _STORED = "weight_codes", "weight_scale", "weight_zero_point", "bias_codes", "bias_scale"
-
-
-@dataclass(frozen=True)
-class Grid:
-    """A static one of at most 8 bits, which QuantizeLinear rounds to as we do."""
-
-    scale: float
-    zero_point: int
-    lowest: int
-    highest: int
-    dtype: torch.dtype
-
-    def codes_of(self, values: Tensor) -> Tensor:
-        limits: Any = {"quant_min": self.lowest, "quant_max": self.highest}
-        return quantize_affine(values, self.scale, self.zero_point, self.dtype, **limits)
 
 
 @dataclass(frozen=True)
@@ -131,23 +116,19 @@ def _activation_of(quantizer: FakeQuantize | None) -> Grid | Dynamic | None:
         gain = None if quantizer.log_gain is None else float(quantizer._gain())
         dynamic = Dynamic(quantizer.per_token, quantizer.symmetric, codes, gain)
         return dynamic if quantizer.is_fused else None
-    scale, zero_point = quantizer.grid()
-    offset = 0 if zero_point is None else int(zero_point)
-    return Grid(float(scale), offset, *codes, quantizer.code_dtype)
+    return Grid.of(quantizer)
 
 
 def _lookup_of(op: FrozenElementwiseOp) -> Lookup | None:
     grid = _activation_of(op.input_quantizer)
     if not isinstance(grid, Grid) or not isinstance(_activation_of(op.output_quantizer), Grid):
         return None
-    codes = torch.arange(256, dtype=torch.uint8).view(grid.dtype)
-    return Lookup(grid, op(dequantize_affine(codes, grid.scale, grid.zero_point)).flatten())
+    return Lookup(grid, op(grid.values_of(grid.every_code())).flatten())
 
 
 def _parameters_of(name: str, layer: StoredParameters) -> tuple[Weight, Bias | None]:
-    assert layer.weight_quantizer is not None
     stored = layer.weight_codes, layer.weight_scale, layer.weight_zero_point
-    bits, bias = layer.weight_quantizer.num_bits, getattr(layer, "bias", None)
+    bits, bias = layer.num_bits, getattr(layer, "bias", None)
     weight = Weight(joined(name, "weight"), *stored, bits, **layer.weight_grouping)
     if layer.bias_codes is not None:
         return weight, Bias(joined(name, "bias"), layer.bias_codes, layer.bias_scale)

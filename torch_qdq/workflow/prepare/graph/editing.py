@@ -1,7 +1,7 @@
 """Puts the calls of a plan into a graph."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,14 +9,36 @@ from torch import fx, nn
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from torch_qdq.graph.program import Program, erase_unused, fetch
+from torch_qdq.graph.program import NAME, ROLE, VOLATILE, Program, erase_unused, fetch
+from torch_qdq.workflow.model_tree import joined
+from torch_qdq.workflow.prepare.graph.matching import Group
+from torch_qdq.workflow.prepare.graph.naming import OpName
 from torch_qdq.workflow.prepare.graph.nodes import (
+    MODULE,
     arguments_of,
     is_volatile,
+    op_of,
     operands_of,
     set_argument,
 )
 from torch_qdq.workflow.prepare.graph.placement import Plan
+
+
+def annotate(
+    graph: fx.Graph, groups: Iterable[Group], moves: set[Node], names: dict[Node, OpName]
+) -> None:
+    """Notes what `convert` needs to know. `groups` are those that run on codes."""
+    for node in graph.nodes:
+        if node.op == "call_function":
+            own = joined(node.meta[MODULE], op_of(node).rpartition(".")[2])
+            node.meta[NAME] = str(names.get(node, own))
+        if node in moves:
+            node.meta[ROLE] = "move"
+    for group in groups:
+        for node in *group.nodes, group.result:
+            node.meta[NAME] = str(names[group.main])
+        if group.is_table or len(group.nodes) == 1:
+            group.main.meta[ROLE] = "kernel"
 
 
 def add_quantizers(plan: Plan, counterparts: Mapping[Node, Node]) -> None:
@@ -33,6 +55,9 @@ def add_quantizers(plan: Plan, counterparts: Mapping[Node, Node]) -> None:
             place = reader if is_volatile(operand) else _after(operand)
             with reader.graph.inserting_before(place):
                 quantized[operand, path] = reader.graph.call_module(path, (operand,))
+            position = operands_of(reader).index(operand)
+            role = f"input{position + 1}" if position else "input"
+            quantized[operand, path].meta[NAME] = joined(reader.meta.get(NAME, ""), role)
         reader.replace_input_with(operand, quantized[operand, path])
 
     for group, path in plan.weighted.items():
@@ -43,6 +68,7 @@ def add_quantizers(plan: Plan, counterparts: Mapping[Node, Node]) -> None:
         if (node := counterparts.get(planned)) is not None:
             with node.graph.inserting_after(node):
                 output = node.graph.call_module(path, (node,))
+            output.meta = {NAME: node.meta.get(NAME), VOLATILE: is_volatile(node)}
             node.replace_all_uses_with(output, lambda user, output=output: user is not output)  # type: ignore[misc]
 
 
@@ -77,7 +103,8 @@ def outline_tables(plan: Plan, model: nn.Module, fixed: set[Node]) -> None:
         function.output(copies[last])
         fetch(model, path).function = Program(function)
         with last.graph.inserting_before(last):
-            last.replace_all_uses_with(last.graph.call_module(path, tuple(operands)))
+            call = last.graph.call_module(path, tuple(operands))
+        last.replace_all_uses_with(call, propagate_meta=True)
         for node in reversed(group.nodes):
             node.graph.erase_node(node)
 

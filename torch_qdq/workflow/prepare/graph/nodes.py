@@ -10,13 +10,13 @@ from torch.fx import Node
 
 from torch_qdq._compat import schema_of
 from torch_qdq.graph.program import SUBPROGRAM
+from torch_qdq.graph.program import VOLATILE as VOLATILE
 from torch_qdq.targets.families import DROPOUTS
 
 # In a node's meta.
 MODULE = "module"  # The name of the module whose forward ran it.
 LINE = "line"  # Where in that forward.
 FOLDED = "folded"  # How many ops have been folded into it.
-VOLATILE = "volatile"  # Whether something writes to its tensor in place.
 LABEL = "label"  # What to call it, if not by its op.
 
 

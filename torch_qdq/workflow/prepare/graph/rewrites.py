@@ -8,13 +8,14 @@ from torch.fx import Node
 
 from torch_qdq.graph.folding import folded, norm_as_affine
 from torch_qdq.graph.program import evaluate
-from torch_qdq.targets.families import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
+from torch_qdq.targets.families import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, aten
 from torch_qdq.workflow.prepare.graph import nodes
 from torch_qdq.workflow.prepare.graph.nodes import FOLDED, LABEL, add_call, example, op_of
 from torch_qdq.workflow.prepare.graph.precision import has_sentinel
 
 _ATEN = torch.ops.aten
 _LAYERS = "aten.linear", *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS
+_ADAPTIVE_POOLS = aten("", "adaptive_avg_pool")
 
 Affine = tuple[Any, Any]  # The gain and the shift. Each is a node, a number or None.
 
@@ -24,6 +25,7 @@ def rewrite(graph: fx.Graph, model: nn.Module) -> None:
     for node in list(graph.nodes):
         if node not in fixed:
             _as_linear(node, fixed)
+            _as_mean(node)
     fixed = nodes.fixed_nodes(graph)
     for node in list(graph.nodes):
         if (
@@ -52,6 +54,15 @@ def _as_linear(node: Node, fixed: set[Node]) -> None:
         linear = add_call(node, _ATEN.linear.default, input, weight, bias)
         linear.meta[LABEL] = op_of(node)
         nodes.replace(node, linear)
+
+
+def _as_mean(node: Node) -> None:
+    """Global pooling, which then has a grid of its own, and a faster kernel in LiteRT."""
+    sizes: Any = node.args[1] if op_of(node) in _ADAPTIVE_POOLS else []
+    if set(sizes) == {1}:
+        mean = add_call(node, _ATEN.mean.dim, node.args[0], [*range(-len(sizes), 0)], True)
+        mean.meta[LABEL] = op_of(node)
+        nodes.replace(node, mean)
 
 
 def _fold_readers(layer: Node, fixed: set[Node], model: nn.Module) -> None:

@@ -182,6 +182,7 @@ def _plan(
         reasons[group.main] = reason
         del settings[group]
     float_ops = [(str(names[node]), reasons[node]) for node in ops if node in reasons]
+    editing.annotate(traced.graph, settings, matching.moves, names)
     return Placement(matching, settings, names).carry_out(model), float_ops
 
 

@@ -1,0 +1,1 @@
+"""Writes an integer model as a .tflite flatbuffer, and checks it in LiteRT's interpreter."""

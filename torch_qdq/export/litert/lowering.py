@@ -1,0 +1,179 @@
+"""Runs an integer model on an example, step by step, and writes each step for LiteRT.
+
+What does not depend on the inputs' values is thereby a constant of the file.
+"""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from torch_qdq._compat import schema_of
+from torch_qdq.export.litert import elementwise, moves, pools, products, reductions
+from torch_qdq.export.litert.builder import Builder, Operand
+from torch_qdq.export.litert.call import Call
+from torch_qdq.export.litert.decompositions import decomposed
+from torch_qdq.export.litert.graph import Unsupported
+from torch_qdq.export.litert.steps import write_step
+from torch_qdq.graph.program import NAME, SUBPROGRAM, fetch
+from torch_qdq.integer.kernels import Kernel
+from torch_qdq.integer.model import IntegerModel
+from torch_qdq.integer.steps import Parameters, Step
+from torch_qdq.targets.families import aten
+from torch_qdq.workflow.prepare.graph.nodes import arguments_of, has_tag, is_torch_op, op_of
+
+_WRITERS = {
+    op: writer
+    for module in (elementwise, moves, pools, products, reductions)
+    for op, writer in module.WRITERS.items()
+}
+# These read only the shape and type of their first argument, or are checks that tracing left.
+_BLIND = aten(
+    "sym_size sym_numel zeros_like ones_like full_like empty_like new_zeros new_ones new_full "
+    "new_empty _assert_async _assert_tensor_metadata"
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    """`written` has operands in place of the tensors that depend on the inputs, or hold codes."""
+
+    example: Any
+    written: Any
+
+
+class Lowering:
+    """`tensors` has each of the model's quantized tensors that is computed in the file."""
+
+    def __init__(self, model: IntegerModel, add: Builder) -> None:
+        self.tensors: dict[str, Operand] = {}
+        self.codes_behind: dict[Operand, Operand] = {}
+        self._model, self._add = model, add
+        self._names = {step: name for name, step in model.named_steps().items()}
+
+    def run(self, inputs: list[Result]) -> list[Result]:
+        return self._run(self._model.trace.program.graph(), self._model, iter(inputs), None)
+
+    def _run(
+        self, graph: fx.Graph, owner: nn.Module, inputs: Iterator[Result], outer: Node | None
+    ) -> Any:
+        """`outer` is the model's own op, if the graph is a decomposition of it."""
+        results: dict[Node, Result] = {}
+        for node in graph.nodes:
+            if node.op == "output":
+                return fx.map_arg(node.args[0], results.__getitem__)
+            if node.op == "placeholder":
+                results[node] = next(inputs)
+            elif node.op == "get_attr":
+                state = None if SUBPROGRAM in node.meta else fetch(owner, str(node.target))
+                results[node] = Result(state, state)
+            else:
+                self._add.name = (outer or node).meta[NAME]
+                try:
+                    results[node] = self._call(node, results, outer)
+                except Unsupported as error:
+                    raise _refusal(node, outer or node, error) from None
+
+    def _call(self, node: Node, results: dict[Node, Result], outer: Node | None) -> Result:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: results[each].example)
+        written, options = fx.map_arg((node.args, node.kwargs), lambda each: results[each].written)
+        operands = _operands_in((written, options))
+        _check_is_pure(node)
+        function: Any = node.target
+        function = fetch(self._model, function) if node.op == "call_module" else function
+        example = function(*args, **kwargs)
+
+        def applied_to(first: Tensor) -> Any:
+            return function(first, *args[1:], **kwargs)
+
+        if function is operator.getitem:
+            return Result(example, _item(*written))
+        if isinstance(function, Parameters):
+            self._add.dequantized[example[0]] = function
+        if all(each.value.data is not None for each in operands) or op_of(node) in _BLIND:
+            grids = [function.output] if isinstance(function, Step) else []
+            return Result(
+                example, self._constant(example, grids + [x.value.grid for x in operands])
+            )
+        if isinstance(function, Step):
+            return Result(example, self._step(function, [*written], options, example, applied_to))
+        if not is_torch_op(node):
+            raise Unsupported
+        if writer := _WRITERS.get(op_of(node)):
+            named: Any = fx.map_arg(arguments_of(node), lambda each: results[each].written)
+            call = Call(op_of(node), [*named.values()], named, example, applied_to)
+            if (result := writer(self._add, call)) is not NotImplemented:
+                return Result(example, result)
+        return Result(example, self._decomposed(node, results, args, kwargs, outer))
+
+    def _constant(self, example: Any, grids: list[Any]) -> Any:
+        def written(each: Any) -> Any:
+            has_codes = isinstance(each, Tensor) and grids and grids[0] is not None
+            return self._add.constant(each.to(grids[0].dtype), grids[0]) if has_codes else each
+
+        return map_aggregate(example, written)
+
+    def _step(self, step: Step, args: list[Any], options: Any, *rest: Any) -> Operand:
+        if isinstance(step, Kernel):
+            op = step.op.rpartition(".")[0]
+            result = _WRITERS[op](self._add, Call(op, args, options, *rest, kernel=step))
+        else:
+            result = write_step(self._add, step, *args)
+        if step.output is None:
+            self.codes_behind[result] = args[0]
+            return result
+        result = elementwise.clamped(
+            self._add, result, step.output, may_fuse=isinstance(step, Kernel)
+        )
+        self.tensors[self._names[step]] = result
+        return result
+
+    def _decomposed(
+        self, node: Node, results: dict[Node, Result], args: Any, kwargs: Any, outer: Node | None
+    ) -> Any:
+        module = decomposed(op_of(node), node.target, args, kwargs)
+        if any(each.target == node.target for each in module.graph.nodes):
+            raise Unsupported
+        inputs: list[Result] = []
+        fx.map_arg((node.args, node.kwargs), lambda each: inputs.append(results[each]))
+        tensors = (each for each in inputs if isinstance(each.example, Tensor))
+        outputs = self._run(module.graph, module, tensors, outer or node)
+        return map_aggregate(outputs, lambda each: each.written if each else None)
+
+
+def _operands_in(arguments: Any) -> list[Operand]:
+    found: list[Any] = []
+    map_aggregate(arguments, found.append)
+    return [each for each in found if isinstance(each, Operand)]
+
+
+def _item(results: Any, index: Any) -> Any:
+    if results[index] is None and _operands_in(results):
+        raise Unsupported("with its indices")
+    return results[index]
+
+
+def _check_is_pure(node: Node) -> None:
+    if any(SUBPROGRAM in each.meta for each in node.all_input_nodes):
+        raise Unsupported
+    if not is_torch_op(node):
+        return
+    options = arguments_of(node)
+    if schema_of(node.target).is_mutable:  # type: ignore[arg-type]
+        raise Unsupported("in place, on a tensor that is read elsewhere")
+    rates = [options[name] for name in ("train", "training", "p", "dropout_p") if name in options]
+    if has_tag(node, torch.Tag.nondeterministic_seeded) and all(rates):
+        raise Unsupported("with torch's random numbers")
+
+
+def _refusal(node: Node, outer: Node, error: Unsupported) -> NotImplementedError:
+    what = " ".join(filter(None, [op_of(node).replace("call_module", "its kernel"), str(error)]))
+    part = "" if node is outer else f", which {op_of(outer)} needs"
+    return NotImplementedError(
+        f"model has an op that cannot be written for LiteRT, at {outer.meta[NAME]!r}: {what}{part}"
+    )

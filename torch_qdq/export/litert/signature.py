@@ -1,0 +1,103 @@
+"""Builds the graph of a file from its inputs to its outputs."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torch_qdq.export.litert.builder import Builder, Operand, in_order
+from torch_qdq.export.litert.graph import Graph, Unsupported, Value
+from torch_qdq.export.litert.lowering import Lowering, Result
+from torch_qdq.graph import structure
+from torch_qdq.integer.grid import Grid
+from torch_qdq.integer.model import IntegerModel
+from torch_qdq.integer.steps import Quantize
+from torch_qdq.targets import TARGETS
+from torch_qdq.workflow.outputs import named_outputs, unused_name
+from torch_qdq.workflow.prepare.graph.nodes import op_of
+
+TAP = "tensor "  # Starts the name of an output that is there for the check.
+
+
+def is_delegated(model: IntegerModel) -> bool:
+    return TARGETS[model.target_name].arithmetic == "xnnpack"
+
+
+def input_names(model: IntegerModel) -> list[str]:
+    names: list[str] = []
+    for path in model.traced_signature.tensors:
+        names.append(unused_name("_".join(map(str, path)).lstrip("*"), names))
+    return names
+
+
+def graph_of(
+    model: IntegerModel, inputs: list[Tensor], *, integer_io: bool, has_taps: bool = False
+) -> Graph:
+    """`has_taps` makes each quantized tensor a further output."""
+    add = Builder(is_delegated=is_delegated(model))
+    lowering, given = Lowering(model, add), []
+    placeholders = model.trace.program.graph().find_nodes(op="placeholder")
+    for name, node, tensor in zip(input_names(model), placeholders, inputs, strict=True):
+        try:
+            value = add.constant(tensor).value
+        except Unsupported:
+            raise TypeError(f"{name} is {tensor.dtype}, which the file cannot take") from None
+        value.data = None
+        if integer_io and tensor.is_floating_point():
+            value.grid = _only_grid(model, name, node)
+            value.dtype = value.grid.dtype
+        add.graph.inputs[name] = value
+        given.append(Result(tensor, in_order(value)))
+
+    for name, result in _named(model, lowering.run(given)).items():
+        add.name = name
+        _add_output(add, name, _output(add, lowering, name, result, integer_io))
+    for name, codes in lowering.tensors.items() if has_taps else ():
+        _add_output(add, TAP + name, add.as_in_torch(codes))
+    add.graph.remove_unused()
+    return add.graph
+
+
+def _only_grid(model: IntegerModel, name: str, placeholder: Any) -> Grid:
+    steps = [
+        model.get_submodule(user.target) if user.op == "call_module" else None
+        for user in placeholder.users
+        if op_of(user) != "aten.sym_size"
+    ]
+    if len(steps) != 1 or not isinstance(steps[0], Quantize):
+        raise ValueError(
+            f"integer_io=True needs one grid for each float input, but {name} is unused, or is "
+            "read in float or on several grids"
+        )
+    return steps[0].output
+
+
+def _named(model: IntegerModel, results: list[Result]) -> dict[str, Result]:
+    # A copy for each place, since one tensor may be returned twice.
+    copies = [r.example.detach() if isinstance(r.example, Tensor) else r.example for r in results]
+    by_copy = dict(zip(map(id, copies), results, strict=True))
+    outputs = named_outputs(structure.filled(model.trace.outputs, iter(copies)))
+    if not outputs:
+        raise TypeError("model must return a tensor, or a tuple, dict or dataclass that holds one")
+    return {name: by_copy[id(each)] for name, each in outputs.items()}
+
+
+def _output(add: Builder, lowering: Lowering, name: str, result: Result, integer_io: bool) -> Value:
+    x: Operand = add.operand(result.written)
+    codes = lowering.codes_behind.get(x)
+    if codes is not None and codes.value.grid is not None:
+        value = add.as_in_torch(codes)  # Codes are cheaper to transpose.
+        if integer_io:
+            return value
+        return add.unary("DEQUANTIZE", in_order(value), dtype=x.value.dtype).value
+    if integer_io and x.value.dtype.is_floating_point:
+        raise ValueError(
+            f"integer_io=True needs a grid for each float output, but {name} comes of a float op"
+        )
+    return add.as_in_torch(x)
+
+
+def _add_output(add: Builder, name: str, value: Value) -> None:
+    """An output that is an input, a constant or another output needs a tensor of its own."""
+    if value.data is not None or value in (*add.graph.inputs.values(), *add.graph.outputs.values()):
+        value = add.op("RESHAPE", [value, value.shape], in_order(value)).value
+    add.graph.outputs[name] = value

@@ -1,0 +1,28 @@
+"""Writes the steps of an integer model that are no kernel."""
+
+from typing import Any
+
+import torch
+
+from torch_qdq.export.litert.builder import Builder, Operand
+from torch_qdq.export.litert.elementwise import broadcast
+from torch_qdq.export.litert.moves import gathered, padded, pairs_of
+from torch_qdq.export.litert.tables import looked_up
+from torch_qdq.integer.steps import Clamp, Dequantize, Embedding, Lookup, Pad, Quantize, Step
+
+
+def write_step(add: Builder, step: Step, x: Operand, *others: Any) -> Operand:
+    """But for the clamp to the codes of its output."""
+    if isinstance(step, Quantize):
+        return x if x.value.grid is not None else add.unary("QUANTIZE", x, grid=step.output)
+    if isinstance(step, Dequantize):
+        return add.unary("DEQUANTIZE", x, dtype=torch.float32)
+    if isinstance(step, Lookup):
+        return looked_up(add, x, step)
+    if isinstance(step, Pad):
+        return padded(add, x, pairs_of(*others))
+    if isinstance(step, Embedding):
+        codes, scales = (gathered(add, add.constant(t), 0, x) for t in (step.weight, step.scale))
+        return broadcast(add, "MUL", add.operand(codes, torch.float32), scales)
+    assert isinstance(step, Clamp)
+    return x

@@ -1,0 +1,70 @@
+"""Writes a quantized model as a .tflite file, and checks it."""
+
+import functools
+import importlib.util
+import os
+from typing import Any
+
+from torch import Tensor, nn
+
+from torch_qdq._checks import check_flags
+from torch_qdq._compat import tree_map_only
+from torch_qdq.export.files import checked_path, replacing
+from torch_qdq.export.litert.batch import with_free_batch
+from torch_qdq.export.litert.check import Agreement, Check
+from torch_qdq.export.litert.flatbuffer import serialized
+from torch_qdq.export.litert.signature import graph_of
+from torch_qdq.integer.convert import arithmetic_name, convert
+from torch_qdq.integer.model import IntegerModel
+from torch_qdq.workflow import model_tree
+from torch_qdq.workflow.batches import example_arguments
+from torch_qdq.workflow.modes import plain_settings
+
+
+def export_litert(
+    model: nn.Module,
+    example_args: Any,
+    path: str | os.PathLike[str],
+    *,
+    verify: bool = True,
+    integer_io: bool = False,
+) -> Agreement | None:
+    """Writes a .tflite file that computes what `convert(model)` does.
+
+    If the export or its check fails, a file at `path` stays as it was.
+
+    Args:
+        model: From `prepare_graph` with the target "litert" or "litert-reference", and calibrated.
+            Or what `convert` has made of that.
+        example_args: One batch, which gives the file its shapes. Real data makes the check mean
+            more.
+        path: Where to write.
+        verify: Runs the file in LiteRT's interpreter, and returns how many outputs are equal.
+        integer_io: Has the file take and return codes in place of floats.
+
+    Raises:
+        NotImplementedError: If LiteRT cannot run an op. It names the op and its module.
+        RuntimeError: If the interpreter computes something else. It names the first such tensor.
+    """
+    check_flags(verify=verify, integer_io=integer_io)
+    destination, model = checked_path(path), model_tree.unwrapped(model)
+    if importlib.util.find_spec("ai_edge_litert") is None:
+        raise ImportError("export_litert needs the litert extra: pip install ai-edge-litert")
+    with plain_settings():
+        is_converted = isinstance(model, IntegerModel)
+        integer: Any = (model_tree.copy_of(model) if is_converted else convert(model)).cpu()
+        if arithmetic_name(integer.target_name) not in ("xnnpack", "litert-reference"):
+            raise ValueError(
+                "model must be prepared with target='litert' or target='litert-reference', "
+                f"but its target is {integer.target_name!r}"
+            )
+        arguments = example_arguments(model, example_args)
+        arguments = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), arguments)
+        inputs = integer.traced_signature.inputs(*arguments)
+        build = functools.partial(graph_of, integer, integer_io=integer_io)
+        graph = with_free_batch(build, integer.traced_signature, inputs) or build(inputs)
+        file = serialized(graph)
+        agreement = Check(integer, arguments).verify(graph, file) if verify else None
+    with replacing(destination) as temporary:
+        temporary.write_bytes(file)
+    return agreement

@@ -1,0 +1,54 @@
+"""ONNX Runtime's CPU kernels on x86, for the ops as `export_onnx` writes them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from numpy import float32
+from torch import Tensor
+
+from torch_qdq.integer.arithmetic.base import Arithmetic, Scale, ratio_of, scaled, to_even
+from torch_qdq.integer.grid import Grid
+
+_IN_FLOAT = "transposed_convolution", "softmax", "resize"
+
+
+class OnnxRuntime(Arithmetic):
+    byte_dtype = torch.uint8
+
+    def refusal(
+        self, kind: str, inputs: Sequence[Grid], output: Grid | None, ratios: Sequence[float]
+    ) -> str | None:
+        if any(each.dtype != torch.uint8 for each in filter(None, [*inputs, output])):
+            return "ONNX Runtime has no integer kernels past 8 bits"
+        if kind in _IN_FLOAT or (output is None and kind not in ("linear", "matmul")):
+            return "ONNX Runtime computes it in float"
+        return None
+
+    def scale(
+        self, kind: str, sums: Tensor, a: Grid, b: Scale, output: Grid, axis: int | None = None
+    ) -> Tensor:
+        ratio = ratio_of(a.scale, b, output.scale, torch.float32)
+        return scaled(sums, ratio, output, "FLOAT32_OFFSET" if kind == "mul" else "FLOAT32", axis)
+
+    def add(
+        self, codes: Sequence[Tensor], grids: Sequence[Grid], sign: int, output: Grid
+    ) -> Tensor:
+        (a, b), (zero_a, zero_b) = codes, (grid.zero_point for grid in grids)
+        if sign < 0:  # The file mirrors the grid, as there is no integer subtraction.
+            b, zero_b = ~b, 255 - zero_b
+        ratio_a, ratio_b = (float(float32(grid.scale) / float32(output.scale)) for grid in grids)
+        # A product is exact in float64, so each of these is a fused multiply-add.
+        zeros = float32(ratio_a * zero_a + float(float32(ratio_b * zero_b)))
+        offset = float(float32(output.zero_point) - zeros)
+        rest = b.double().mul_(ratio_b).add_(offset).float()
+        return to_even((a.double().mul_(ratio_a) + rest).float(), output)
+
+    def mean(self, sums: Tensor, count: int, grid: Grid, output: Grid) -> Tensor:
+        ratio = float32(grid.scale) / (float32(output.scale) * float32(count))
+        return scaled(sums - count * grid.zero_point, float(ratio), output, "FLOAT32")
+
+    def average_pool(
+        self, pool: Callable[[Tensor], Tensor], codes: Tensor, grid: Grid, output: Grid
+    ) -> Tensor:
+        mean = pool(grid.values_of(codes).contiguous())
+        return to_even(mean / mean.new_full((), output.scale) + output.zero_point, output)

@@ -1,0 +1,103 @@
+"""`convert`: from a calibrated graph to the integers that its target runs."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from torch_qdq.graph import QuantizedGraph
+from torch_qdq.graph.program import NAME, SUBPROGRAM, Program, fetch
+from torch_qdq.integer.arithmetic import ARITHMETIC
+from torch_qdq.integer.coded_graph import STEP
+from torch_qdq.integer.freeze import FrozenWeightedOp, freeze
+from torch_qdq.integer.lowering import Lowering
+from torch_qdq.integer.model import IntegerModel
+from torch_qdq.integer.steps import Parameters
+from torch_qdq.targets import TARGETS
+from torch_qdq.workflow import model_tree
+from torch_qdq.workflow.modes import plain_settings
+
+
+def convert(model: nn.Module) -> IntegerModel:
+    """Returns a module with integer weights, which computes what the model's target computes.
+
+    It takes and returns floats as the model did, in eval mode, and is on the model's device.
+
+    Args:
+        model: From `prepare_graph`, calibrated, and in float32. It is left as it was.
+    """
+    model = model_tree.unwrapped(model)
+    if not isinstance(model, QuantizedGraph):
+        raise TypeError(
+            f"model must be the result of prepare_graph, but got a {type(model).__name__}"
+        )
+    arithmetic = ARITHMETIC[arithmetic_name(model.target_name)]
+    _check_quantizers(model)
+    with plain_settings():
+        frozen = freeze(model_tree.float32_copy_on_cpu(model))
+        graph = frozen.eval_trace.program.graph()
+        lowering = Lowering(frozen, graph, arithmetic)
+        lowering.run()
+        result = IntegerModel(model.traced_signature, model.target_name)
+        result.float_ops = [*model.float_ops, *lowering.float_ops]
+        _move_state(graph, frozen, result)
+        result.trace = replace(frozen.eval_trace, program=Program(graph))
+        return result.to(
+            next(model.buffers(), next(model.parameters(), result.anchor)).device
+        ).eval()
+
+
+def arithmetic_name(target: str) -> str:
+    if target not in TARGETS:
+        raise ValueError(f"model has the target {target!r}; call register_target for it first")
+    name = TARGETS[target].arithmetic
+    if name is None or name not in ARITHMETIC:
+        raise ValueError(
+            f"model has the target {target!r}, whose arithmetic must be one of "
+            f"{list(ARITHMETIC)}, but is {name!r}"
+        )
+    return name
+
+
+def _check_quantizers(model: QuantizedGraph) -> None:
+    for layer in model_tree.quantized_layers(model).values():
+        for tensor, quantizer in model_tree.quantizers_of(layer).items():
+            if not quantizer.enabled:
+                problem = "is switched off; leave its op in float with overrides"
+            elif not quantizer.is_ready:
+                problem = "has no range yet; call torch_qdq.calibrate(model, batches)"
+            elif quantizer.per_call and tensor != "weight":
+                problem = "is dynamic, and only export_onnx takes those"
+            else:
+                continue
+            raise ValueError(f"model needs fixed grids. {quantizer.label} {problem}")
+
+
+def _move_state(graph: fx.Graph, frozen: QuantizedGraph, result: IntegerModel) -> None:
+    """Gives `result` all that the graph still reads, and points the nodes there."""
+    names = {layer: name for name, layer in model_tree.quantized_layers(frozen).items()}
+    paths: dict[int, str] = {}
+    for node in list(graph.nodes):
+        if STEP in node.meta:
+            node.target = result.add_step(node.meta[NAME], node.meta[STEP])
+        elif node.op == "call_module":
+            op = frozen.get_submodule(node.target)
+            if not isinstance(op, FrozenWeightedOp):
+                raise ValueError(f"model has a table, {names[op]!r}, whose output has no grid")
+            node.target = result.add_step(model_tree.joined(names[op], "weight"), Parameters(op))
+        elif node.op == "get_attr" and SUBPROGRAM not in node.meta:
+            value = fetch(frozen, node.target)
+            if not isinstance(value, Tensor):  # A dropout's mode.
+                for user in list(node.users):
+                    user.args, user.kwargs = _with_value(user, node, value)
+                graph.erase_node(node)
+            elif all(user.target is getattr for user in node.users):
+                node.target = "anchor"
+            else:
+                if id(value) not in paths:
+                    paths[id(value)] = result.add_state(node.target, value)
+                node.target = paths[id(value)]
+
+
+def _with_value(user: fx.Node, node: fx.Node, value: Any) -> Any:
+    return fx.map_arg((user.args, user.kwargs), lambda each: value if each is node else each)

@@ -1,0 +1,188 @@
+"""The steps that compute on codes. Sums are exact, and a runtime's arithmetic rounds them."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_qdq.graph.program import fetch
+from torch_qdq.integer.arithmetic import Arithmetic
+from torch_qdq.integer.freeze import StoredParameters
+from torch_qdq.integer.grid import Grid
+from torch_qdq.integer.steps import Step
+from torch_qdq.integer.sums import exact_sums, largest_sum
+from torch_qdq.nn.transposed import by_channel, by_group
+from torch_qdq.targets import families
+from torch_qdq.targets.families import aten
+
+
+class Kernel(Step):
+    """Stands for the float op `op`, and takes its options by name."""
+
+    kind: str
+
+    def __init__(
+        self, op: str, arithmetic: Arithmetic, inputs: Sequence[Grid], output: Grid | None
+    ) -> None:
+        super().__init__(inputs, output)
+        self.op, self.arithmetic = op, arithmetic.for_dtype(inputs[0].dtype)
+
+    @property
+    def grid(self) -> Grid:
+        assert self.output is not None
+        return self.output
+
+    def refusal(self) -> str | None:
+        ratios = [each / self.output.scale for each in self._sum_scales()] if self.output else []
+        return self.arithmetic.refusal(self.kind, self.inputs, self.output, ratios)
+
+    def _sum_scales(self) -> list[float]:
+        return [grid.scale for grid in self.inputs]
+
+    def _float_op(self, *args: Any, **options: Any) -> Tensor:
+        return fetch(torch.ops, self.op)(*args, **options)
+
+    def _scaled(self, sums: Tensor, scale: Tensor | float, axis: int | None = None) -> Tensor:
+        if self.output is None:
+            return sums.float() * (sums.new_ones((), dtype=torch.float32) * scale * self._first)
+        return self.arithmetic.scale(self.kind, sums, self.inputs[0], scale, self.output, axis)
+
+    @property
+    def _first(self) -> float:
+        return self.inputs[0].scale
+
+
+class Linear(Kernel):
+    """`weight` has torch's shape, and `scale` and `bias` a value for each output channel."""
+
+    kind = "linear"
+    weight: Tensor
+    scale: Tensor
+    bias: Tensor
+
+    def store(self, stored: StoredParameters, groups: int) -> None:
+        self.groups, self.num_bits = groups, stored.num_bits
+        self.register_buffer("weight", by_group(stored.weight_codes, stored.weight_groups))
+        channels = len(self._rows())
+        self.register_buffer("scale", stored.weight_scale.expand(channels).contiguous())
+        zeros = torch.zeros(channels, dtype=torch.int32)
+        self.register_buffer("bias", zeros if stored.bias_codes is None else stored.bias_codes)
+        self.bound = largest_sum(self.inputs[0], self._rows())
+
+    def compute(self, codes: Tensor, **options: Any) -> Tensor:
+        product = partial(self._float_op, **options)
+        sums = exact_sums(product, self.inputs[0], codes, self.weight, self.bound)
+        trailing = self.weight.dim() - 2
+        sums += self.bias.view(-1, *[1] * trailing)
+        return self._scaled(sums, self.scale, -1 - trailing)
+
+    def _rows(self) -> Tensor:
+        return self.weight.flatten(1)
+
+    def _sum_scales(self) -> list[float]:
+        return [self._first * each for each in self.scale.tolist()]
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        self.bound = largest_sum(self.inputs[0], self._rows())
+
+
+class Convolution(Linear):
+    kind = "convolution"
+
+
+class TransposedConvolution(Linear):
+    kind = "transposed_convolution"
+
+    def _rows(self) -> Tensor:
+        return by_channel(self.weight, self.groups).transpose(0, 1).flatten(1)
+
+
+class Mul(Kernel):
+    kind = "mul"
+
+    def compute(self, a: Tensor, b: Tensor) -> Tensor:
+        first, second = self.inputs
+        return self._scaled(first.steps_of(a) * second.steps_of(b), second.scale)
+
+    def _sum_scales(self) -> list[float]:
+        return [math.prod(super()._sum_scales())]
+
+
+class MatMul(Mul):
+    kind = "matmul"
+
+    def compute(self, a: Tensor, b: Tensor) -> Tensor:
+        first, second = self.inputs
+        bound = a.size(-1) * 256 ** (a.itemsize + b.itemsize)
+        return self._scaled(
+            exact_sums(torch.matmul, first, a, second.steps_of(b), bound), second.scale
+        )
+
+
+class Add(Kernel):
+    kind = "add"
+    sign = 1
+
+    def compute(self, a: Tensor, b: Tensor, alpha: int = 1) -> Tensor:
+        return self.arithmetic.add([a, b], self.inputs, self.sign, self.grid)
+
+
+class Sub(Add):
+    sign = -1
+
+
+class Mean(Kernel):
+    kind = "mean"
+
+    def compute(
+        self, codes: Tensor, dim: list[int] | None = None, keepdim: bool = False, dtype: Any = None
+    ) -> Tensor:
+        count = math.prod([codes.size(each) for each in dim] if dim else codes.shape)
+        return self.arithmetic.mean(codes.sum(dim, keepdim), count, self.inputs[0], self.grid)
+
+
+class AveragePool(Kernel):
+    kind = "average_pool"
+
+    def compute(self, codes: Tensor, **options: Any) -> Tensor:
+        pool = partial(self._float_op, **options)
+        return self.arithmetic.average_pool(pool, codes, self.inputs[0], self.grid)
+
+
+class Softmax(Kernel):
+    kind = "softmax"
+
+    def compute(self, codes: Tensor, dim: int, dtype: Any = None) -> Tensor:
+        return self.arithmetic.softmax(codes, self.inputs[0], dim)
+
+
+class Resize(Kernel):
+    kind = "resize"
+
+    def compute(self, codes: Tensor, **options: Any) -> Tensor:
+        nothing = codes[:0, :1].float()
+        sizes = self._float_op(nothing, **options).shape[2:]
+        return self.arithmetic.resize(codes, sizes, options["align_corners"])
+
+
+KERNELS: dict[str, type[Kernel]] = {
+    op: kernel
+    for ops, kernel in {
+        aten("linear"): Linear,
+        families.CONVOLUTIONS: Convolution,
+        families.TRANSPOSED_CONVOLUTIONS: TransposedConvolution,
+        families.MATMULS: MatMul,
+        aten("mul"): Mul,
+        aten("add"): Add,
+        aten("sub"): Sub,
+        aten("mean"): Mean,
+        families.AVERAGE_POOLS: AveragePool,
+        aten("softmax"): Softmax,
+        families.LINEAR_RESIZES: Resize,
+    }.items()
+    for op in ops
+}

@@ -1,0 +1,108 @@
+"""The model that `convert` returns."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_qdq.graph.model import Trace
+from torch_qdq.graph.signature import Signature
+from torch_qdq.graph.structure import filled
+from torch_qdq.integer.steps import Step
+from torch_qdq.nn import QuantizedTensor
+from torch_qdq.workflow.model_tree import joined
+from torch_qdq.workflow.outputs import unused_name
+
+# Takes a tensor's name, its step, what that reads and the codes. May return others to go on with.
+Visit = Callable[[str, Step, tuple[Any, ...], Tensor], Tensor | None]
+
+
+class IntegerModel(nn.Module):
+    """Computes what the target computes. It takes and returns floats, and has no gradients.
+
+    Attributes:
+        target_name: That given to `prepare_graph`.
+        float_ops: The name of each op that runs in float, and why.
+    """
+
+    trace: Trace
+    anchor: Tensor
+
+    def __init__(self, signature: Signature, target_name: str) -> None:
+        super().__init__()
+        self.traced_signature, self.target_name = signature, target_name
+        self.float_ops: list[tuple[str, str]] = []
+        self.step_paths: dict[str, str] = {}
+        # Float ops that make a tensor take its device and dtype from here.
+        self.register_buffer("anchor", torch.empty(0, dtype=torch.float32), persistent=False)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = self.traced_signature.inputs(args, kwargs)
+        with torch.no_grad(), torch.autocast(self.anchor.device.type, enabled=False):
+            return filled(self.trace.outputs, iter(self.trace.program.run(self, *inputs)))
+
+    def tensors(self, *args: Any, **kwargs: Any) -> dict[str, QuantizedTensor]:
+        """Runs the model, and returns its quantized tensors in the order that it computes them.
+
+        An op's output has the op's name, such as "layer1.0.add". A float that is quantized for an
+        op has a name such as "conv1.input".
+        """
+        found = {}
+
+        def record(name: str, step: Step, operands: Any, codes: Tensor) -> None:
+            assert step.output is not None
+            scale = self.anchor.new_full((), step.output.scale)
+            found[name] = QuantizedTensor(codes, scale, codes.new_full((), step.output.zero_point))
+
+        with self.visiting(record):
+            self(*args, **kwargs)
+        return found
+
+    @contextlib.contextmanager
+    def visiting(self, visit: Visit) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for name, step in self.named_steps().items():
+                hook = step.register_forward_hook(lambda *call, name=name: visit(name, *call))
+                hooks.enter_context(hook)
+            yield
+
+    def named_steps(self) -> dict[str, Step]:
+        """Those that return codes."""
+        steps: Any = {name: self.get_submodule(path) for name, path in self.step_paths.items()}
+        return {name: step for name, step in steps.items() if step.output is not None}
+
+    def add_step(self, name: str, step: Step) -> str:
+        """Returns its path. A name that is taken gets a number."""
+        stem, count = name, 1
+        while name in self.step_paths:
+            count += 1
+            name = f"{stem}#{count}"
+        holder = self._holder(joined("layers", name))
+        attribute = unused_name("step", dir(holder))
+        holder.add_module(attribute, step)
+        self.step_paths[name] = joined("layers", name, attribute)
+        return self.step_paths[name]
+
+    def add_state(self, name: str, tensor: Tensor) -> str:
+        """For a parameter or a buffer that a float op reads. Returns its path."""
+        path = joined("floats", name)
+        holder, _, attribute = path.rpartition(".")
+        self._holder(holder).register_buffer(attribute, tensor.detach().clone())
+        return path
+
+    def _holder(self, path: str) -> nn.Module:
+        holder: nn.Module = self
+        for name in path.split("."):
+            if not isinstance(getattr(holder, name, None), nn.Module):
+                setattr(holder, name, nn.Module())
+            holder = getattr(holder, name)
+        return holder
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            applied = fn(tensor)
+            return applied if applied.dtype == tensor.dtype else tensor.to(applied.device)
+
+        return super()._apply(keeping_dtype, recurse)

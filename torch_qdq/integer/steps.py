@@ -1,0 +1,168 @@
+"""The steps of an integer model that are the same in every runtime."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torch_qdq.integer.freeze import StoredParameters
+from torch_qdq.integer.grid import Grid
+from torch_qdq.nn import QuantizedTensor
+from torch_qdq.nn.transposed import by_group
+from torch_qdq.ops.table import table
+
+
+class Step(nn.Module):
+    """Takes codes on the grids `inputs`, and returns codes on `output`, or floats if it is None.
+
+    A fused clamp is an `output` with fewer codes.
+    """
+
+    def __init__(self, inputs: Sequence[Grid], output: Grid | None) -> None:
+        super().__init__()
+        self.inputs, self.output = list(inputs), output
+
+    def forward(self, *args: Any, **options: Any) -> Any:
+        result, grid = self.compute(*args, **options), self.output
+        if grid is None or grid.fills_its_dtype:
+            return result
+        return result.clamp(grid.lowest, grid.highest)
+
+    compute: Callable[..., Any]
+
+    def get_extra_state(self) -> Tensor:
+        """The grids. As buffers on a GPU, each would have to be waited for."""
+        rows = [
+            [grid.scale, grid.zero_point, grid.lowest, grid.highest, torch.iinfo(grid.dtype).max]
+            for grid in self._grids()
+        ]
+        return torch.tensor(rows, dtype=torch.float64, device="cpu").view(-1, 5)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        grids = [
+            replace(grid, scale=scale, zero_point=int(zero), lowest=int(low), highest=int(high))
+            for grid, (scale, zero, low, high, _) in zip(self._grids(), state.tolist(), strict=True)
+        ]
+        self.inputs, self.output = grids[: len(self.inputs)], self.output and grids[-1]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        ours, errors = self.get_extra_state(), args[-1]
+        theirs = state_dict.get(f"{prefix}_extra_state", ours)
+        if theirs[:, -1].tolist() == ours[:, -1].tolist():
+            super()._load_from_state_dict(state_dict, prefix, *args)
+        else:
+            errors.append(
+                f"{prefix[:-1]} has codes of another type in the state dict. Convert a model that "
+                "was prepared with the same target and widths."
+            )
+
+    def _grids(self) -> list[Grid]:
+        return list(filter(None, [*self.inputs, self.output]))
+
+    def extra_repr(self) -> str:
+        grid = self.output
+        if grid is None:
+            return ""
+        codes = f"{grid.lowest}..{grid.highest}"
+        return f"scale={grid.scale:.4g}, zero_point={grid.zero_point}, codes={codes}"
+
+
+class Quantize(Step):
+    output: Grid
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.output.codes_of(values)
+
+
+class Dequantize(Step):
+    def compute(self, codes: Tensor) -> Tensor:
+        return self.inputs[0].values_of(codes)
+
+
+class Constant(Step):
+    codes: Tensor
+
+    def __init__(self, values: Tensor, output: Grid) -> None:
+        super().__init__([], output)
+        self.register_buffer("codes", output.codes_of(values))
+
+    def forward(self) -> Tensor:
+        return self.codes
+
+
+class Clamp(Step):
+    def compute(self, codes: Tensor) -> Tensor:
+        return codes
+
+
+class Pad(Step):
+    def compute(self, codes: Tensor, pad: list[int]) -> Tensor:
+        return F.pad(codes, pad, value=self.inputs[0].zero_point)
+
+
+class Lookup(Step):
+    """A function of one element, with an entry for each code.
+
+    If the function is one op, `op` has its name and its plain options.
+    """
+
+    entries: Tensor
+
+    def __init__(
+        self,
+        input: Grid,
+        output: Grid,
+        function: Callable[[Tensor], Tensor],
+        op: tuple[str, dict[str, Any]] | None,
+    ) -> None:
+        super().__init__([input], output)
+        self.op = op
+        values = function(input.values_of(input.every_code())).flatten()
+        every = torch.iinfo(output.dtype)
+        whole = replace(output, lowest=every.min, highest=every.max)
+        self.register_buffer("entries", whole.codes_of(values))
+
+    def compute(self, codes: Tensor) -> Tensor:
+        if codes.itemsize == self.entries.itemsize == 1:
+            return table(codes, self.entries)
+        return self.entries.take(codes.long())
+
+
+class Parameters(Step):
+    """The floats of a quantized weight and its bias, for an op that runs in float."""
+
+    weight: Tensor
+    scale: Tensor
+    bias: Tensor | None
+
+    def __init__(self, stored: StoredParameters) -> None:
+        super().__init__([], None)
+        self.register_buffer("weight", by_group(stored.weight_codes, stored.weight_groups))
+        self.register_buffer("scale", stored.weight_scale)
+        self.register_buffer("bias", stored.simulated_parameters()[1])
+        self.grouping = {**stored.weight_grouping, "groups": stored.weight_groups}
+        self.num_bits = stored.num_bits
+
+    def compute(self) -> tuple[Tensor, Tensor | None]:
+        zero_point = torch.zeros_like(self.scale, dtype=self.weight.dtype)
+        weight = QuantizedTensor(self.weight, self.scale, zero_point, **self.grouping)
+        return weight.dequantize(), self.bias
+
+
+class Embedding(Step):
+    """Only the rows that are looked up become floats."""
+
+    weight: Tensor
+    scale: Tensor
+
+    def __init__(self, stored: StoredParameters) -> None:
+        super().__init__([], None)
+        self.register_buffer("weight", stored.weight_codes)
+        self.register_buffer("scale", stored.weight_scale.expand(len(self.weight))[:, None].clone())
+        self.num_bits = stored.num_bits
+
+    def compute(self, indices: Tensor) -> Tensor:
+        return F.embedding(indices, self.weight) * F.embedding(indices, self.scale)

@@ -1,0 +1,38 @@
+"""Exact sums of products, from torch's float kernels. Its integer ones are few, and slow."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torch_qdq.integer.grid import Grid
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def largest_sum(grid: Grid, rows: Tensor) -> int:
+    """A bound on every partial sum of a row of weights times steps of `grid`."""
+    rising, falling = (each.clamp(min=0).sum(1) for each in (rows, -rows.int()))
+    above, below = grid.highest - grid.zero_point, grid.zero_point - grid.lowest
+    bounds = torch.cat([rising * above + falling * below, rising * below + falling * above])
+    return int(bounds.max()) if len(bounds) else 0
+
+
+def exact_sums(
+    product: Callable[[Tensor, Tensor], Tensor],
+    grid: Grid,
+    codes: Tensor,
+    other: Tensor,
+    bound: int,
+) -> Tensor:
+    """`product` of the steps of `codes` and the integers of `other`. No sum passes `bound`."""
+    # Elsewhere torch may pick Winograd or FFT, which round. Bytes are exact even in bfloat16.
+    is_direct = codes.is_cpu and _has_onednn()
+    if is_direct and bound <= _EXACT_IN_FLOAT32 and codes.itemsize == 1:
+        return product(grid.steps_of(codes, torch.float32), other.float()).int()
+    return product(grid.steps_of(codes, torch.float64), other.double()).round_().long()
+
+
+@torch.compiler.assume_constant_result
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
