@@ -4,7 +4,9 @@ import collections
 import copy
 import inspect
 import io
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -171,14 +173,16 @@ def test_what_only_training_does():
     assert "only in train mode" in dict(seldom.float_ops)["auxiliary"]
 
 
-def test_train_mode_that_cannot_be_traced_keeps_dropout():
+@pytest.mark.parametrize("draw", [lambda: torch.rand([]), random.random, np.random.rand])
+def test_train_mode_that_cannot_be_traced_keeps_dropout(draw, capsys):
     def function(m, x):
-        return x if m.training and torch.rand([]) < 0.1 else m.dropout(m.layer(x))
+        return x if m.training and draw() < 0.1 else m.dropout(m.layer(x))
 
     model, x = Forward(function, layer=nn.Linear(8, 8), dropout=nn.Dropout()), torch.randn(9, 8)
     with pytest.warns(UserWarning, match="cannot be traced in train mode"):
         quantized = quantized_graph(model, x)
     assert (quantized(x) == 0).sum() > 20 > (quantized.eval()(x) == 0).sum()
+    assert "def forward" not in capsys.readouterr().err
 
 
 def test_training_learns_weights_and_ranges():

@@ -76,7 +76,8 @@ def _check_tensor(path: Path, value: Any, shape: list[Bounds]) -> None:
         sizes = ", ".join(map(_shown_size, shape))
         raise ValueError(
             f"{shown(path)} must have the shape [{sizes}], but got {list(value.shape)}. "
-            "To let a size vary, pass dynamic_shapes to prepare_graph"
+            "To let a size vary, pass dynamic_shapes to prepare_graph, and see that the model does "
+            "not fix it, as len(x) does where x.size(0) would not"
         )
 
 

@@ -1,6 +1,9 @@
 """Traces a model with `torch.export`, into a graph that reads the model's own state."""
 
 import operator
+import pickle
+import random
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -36,9 +39,15 @@ class _FlatCall(nn.Module):
 
     def forward(self, tensors: list[Tensor]) -> list[Any]:
         args, kwargs = structure.filled(self.arguments, iter(tensors))
-        output = self.model.forward(
-            *args, **kwargs
-        )  # Its own hooks stay, and run around the graph.
+        before = _host_generators()
+        try:
+            # Its own hooks stay, and run around the graph.
+            output = self.model.forward(*args, **kwargs)
+        except RuntimeError as error:
+            # For that type torch may print the whole graph so far, which would bury our message.
+            raise ValueError(str(error)) from error
+        if self.model.training and _host_generators() != before:
+            raise ValueError("it draws from Python's or NumPy's generator, which a graph cannot do")
         found = structure.leaves(output, ("output",))
         for path, value in found.items():
             if not isinstance(value, structure.TRACED + structure.CONSTANTS):
@@ -48,6 +57,11 @@ class _FlatCall(nn.Module):
                 )
         self.on_output(structure.template_of(output))
         return [each for each in found.values() if isinstance(each, structure.TRACED)]
+
+
+def _host_generators() -> bytes:
+    numpy = sys.modules.get("numpy.random")
+    return pickle.dumps((random.getstate(), numpy and numpy.get_state()))
 
 
 def trace(model: nn.Module, arguments: Any, tensors: list[Tensor], dims: list[Any]) -> Traced:
