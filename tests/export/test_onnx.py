@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 import torch_qdq as qdq
 from models import Output, Residual, assert_state_is, perceptron, quantized, state_of
 from onnx_support import onnx, optimized_op_types, run
+from torch_qdq.export.onnx import check
 from torch_qdq.nn import QuantizedLayer
 
 
@@ -243,6 +244,25 @@ def test_divergence_is_named_and_the_old_file_stays(path, monkeypatch):
     with pytest.raises(RuntimeError, match=r"optimisation off.*first diverges.*'3\.input'"):
         qdq.export_onnx(model, x, path)
     assert [each.read_text() for each in path.parent.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(("offset", "is_tie"), [(1e-6, True), (0.4, False)])
+def test_file_may_meet_a_tie_otherwise_than_its_tapped_twin(offset, is_tie, path, monkeypatch):
+    def with_other_sums(file, feeds, optimized):
+        shift = offset if file.name == path.name else 0
+        return run_file(file, {name: each + shift for name, each in feeds.items()}, optimized)
+
+    run_file, path = check._run_file, path.with_name("untapped.onnx")
+    monkeypatch.setattr(check, "_run_file", with_other_sums)
+    x = torch.arange(64.0).view(8, 8) % 4 + 0.25
+    x[0, 0] = 0.5
+    model = qdq.prepare(nn.Linear(8, 4))
+    model.input_quantizer.set_grid(1, 0)
+    if is_tie:
+        assert qdq.export_onnx(model, x, path).max_difference > 0.01
+    else:
+        with pytest.raises(RuntimeError, match="first diverges from the simulation at 'output'"):
+            qdq.export_onnx(model, x, path)
 
 
 @pytest.mark.parametrize(

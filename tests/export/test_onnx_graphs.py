@@ -148,3 +148,17 @@ def test_options(options, export_options, path):
     types = {each.data_type for each in onnx.load(path).graph.initializer}
     assert onnx.TensorProto.DOUBLE not in types
     assert "Placeholder" not in op_types(path)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("shapes", [None, ({0: "batch"},)], ids=["graph", "layers"])
+def test_free_size_of_one_is_not_written_into_the_file(shapes, path):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = nn.Sequential(layer).eval(), torch.randn(3, 5, 8)
+    if shapes is None:
+        prepared = qdq.prepare_graph(model, x[:1])
+    else:
+        prepared = qdq.prepare(model, overrides={"0.self_attn": None})
+    qdq.export_onnx(calibrate(prepared, x), x[:1], path, dynamic_shapes=shapes)
+    torch.testing.assert_close(run(path, x)[0], prepared(x), atol=0.05, rtol=0)
+    assert onnx.load(path).graph.output[0].type.tensor_type.shape.dim[0].dim_param

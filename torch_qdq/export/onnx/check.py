@@ -1,14 +1,22 @@
 """Runs an ONNX file in ONNX Runtime, and holds it against the simulation."""
 
-from dataclasses import dataclass
+import contextlib
+import math
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_qdq.export.comparison import Differences, compare
 from torch_qdq.export.simulation import Simulation
+from torch_qdq.workflow.model_tree import quantized_layers, quantizers_of
+
+# Shares of a tensor's largest value, as large as the errors of float32 sums.
+_NUDGES = 5e-7, -5e-7, 1e-6, -1e-6, 1.5e-6, -1.5e-6, 2e-6, -2e-6
+_TIE_MARGIN = 3  # Flips multiply by chance, so two runs' effects are only alike in size.
 
 
 class DivergenceError(RuntimeError):
@@ -47,8 +55,8 @@ def verify_files(
     runs = []
     for optimized in False, True:
         outputs = _run_file(file, feeds, optimized)
-        taps = iter(_run_file(tapped_file, feeds, optimized)[len(outputs) :])
-        runs.append(compare(simulation, expected, outputs, taps))
+        tapped = _run_file(tapped_file, feeds, optimized)
+        runs.append(_compare_files(simulation, expected, outputs, tapped, tolerance))
         for name, difference in runs[-1].tensors.items():
             if not difference <= tolerance:
                 raise DivergenceError(
@@ -57,6 +65,62 @@ def verify_files(
                     f"tensor's largest value, and tolerance is {tolerance:g}. No file was written."
                 )
     return Verification(*runs)
+
+
+def _compare_files(
+    simulation: Simulation,
+    expected: dict[str, Tensor],
+    outputs: list[Tensor],
+    tapped: list[Tensor],
+    tolerance: float,
+) -> Differences:
+    twins, taps = tapped[: len(outputs)], tapped[len(outputs) :]
+    found = compare(simulation, expected, outputs, iter(taps))
+    # A tap can prevent a fusion, so the two files may meet their ties differently.
+    gaps = {
+        name: _gap(output, twin)
+        for name, output, twin in zip(expected, outputs, twins, strict=True)
+        if not found.tensors[name] <= tolerance
+    }
+    if any(gaps.values()) and _ties_explain(simulation, expected, gaps):
+        return replace(found, tensors=compare(simulation, expected, twins, iter(taps)).tensors)
+    return found
+
+
+def _ties_explain(
+    simulation: Simulation, expected: dict[str, Tensor], gaps: dict[str, float]
+) -> bool:
+    """Whether the outputs move about as far if the simulation's own ties fall another way."""
+    quantizers = {
+        quantizer
+        for layer in quantized_layers(simulation.model).values()
+        for tensor, quantizer in quantizers_of(layer).items()
+        if tensor != "weight"
+    }
+    for nudge in _NUDGES:
+        with contextlib.ExitStack() as hooks:
+            for each in quantizers:
+                hooks.enter_context(each.register_forward_pre_hook(partial(_nudged, nudge)))
+            moved = simulation.run()
+        gaps = {
+            name: gap
+            for name, gap in gaps.items()
+            if not gap <= _TIE_MARGIN * _gap(moved[name], expected[name]) < math.inf
+        }
+        if not gaps:
+            return True
+    return False
+
+
+def _nudged(nudge: float, quantizer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not args or not args[0].numel():
+        return args
+    return args[0] + nudge * args[0].nan_to_num(0, 0, 0).abs().max(), *args[1:]
+
+
+def _gap(a: Tensor, b: Tensor) -> float:
+    same = (a == b) | (a.isnan() & b.isnan())
+    return float(torch.where(same, 0, a.double() - b.double()).norm())
 
 
 def _run_file(file: Path, feeds: dict[str, Any], optimized: bool) -> list[Tensor]:
