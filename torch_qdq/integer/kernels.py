@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_qdq.graph.program import fetch
 from torch_qdq.integer.arithmetic import Arithmetic
+from torch_qdq.integer.arithmetic.base import ratio_of
 from torch_qdq.integer.freeze import StoredParameters
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.steps import Step
@@ -45,14 +46,9 @@ class Kernel(Step):
     def _float_op(self, *args: Any, **options: Any) -> Tensor:
         return fetch(torch.ops, self.op)(*args, **options)
 
-    def _scaled(self, sums: Tensor, scale: Tensor | float, axis: int | None = None) -> Tensor:
-        if self.output is None:
-            return sums.float() * (sums.new_ones((), dtype=torch.float32) * scale * self._first)
-        return self.arithmetic.scale(self.kind, sums, self.inputs[0], scale, self.output, axis)
-
-    @property
-    def _first(self) -> float:
-        return self.inputs[0].scale
+    def _as_floats(self, sums: Tensor, scale: Tensor | float) -> Tensor:
+        """For a kernel with no output grid. `scale` is that of its second factor."""
+        return sums.float() * ratio_of(self.inputs[0].scale, scale, 1, torch.float32)
 
 
 class Linear(Kernel):
@@ -77,13 +73,16 @@ class Linear(Kernel):
         sums = exact_sums(product, self.inputs[0], codes, self.weight, self.bound)
         trailing = self.weight.dim() - 2
         sums += self.bias.view(-1, *[1] * trailing)
-        return self._scaled(sums, self.scale, -1 - trailing)
+        if self.output is None:
+            return self._as_floats(sums, self.scale)
+        grids = self.inputs[0], self.scale, self.output
+        return self.arithmetic.scale(self.kind, sums, *grids, axis=-1 - trailing)
 
     def _rows(self) -> Tensor:
         return self.weight.flatten(1)
 
     def _sum_scales(self) -> list[float]:
-        return [self._first * each for each in self.scale.tolist()]
+        return [self.inputs[0].scale * each for each in self.scale.tolist()]
 
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
@@ -106,7 +105,8 @@ class Mul(Kernel):
 
     def compute(self, a: Tensor, b: Tensor) -> Tensor:
         first, second = self.inputs
-        return self._scaled(first.steps_of(a) * second.steps_of(b), second.scale)
+        products = first.steps_of(a) * second.steps_of(b)
+        return self.arithmetic.scale(self.kind, products, first, second.scale, self.grid)
 
     def _sum_scales(self) -> list[float]:
         return [math.prod(super()._sum_scales())]
@@ -118,9 +118,10 @@ class MatMul(Mul):
     def compute(self, a: Tensor, b: Tensor) -> Tensor:
         first, second = self.inputs
         bound = a.size(-1) * 256 ** (a.itemsize + b.itemsize)
-        return self._scaled(
-            exact_sums(torch.matmul, first, a, second.steps_of(b), bound), second.scale
-        )
+        sums = exact_sums(torch.matmul, first, a, second.steps_of(b), bound)
+        if self.output is None:
+            return self._as_floats(sums, second.scale)
+        return self.arithmetic.matmul(sums, first, second, self.output)
 
 
 class Add(Kernel):

@@ -1,5 +1,6 @@
 """Rewrites the graph of a frozen model to run on codes, as its target does."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from torch_qdq.graph import QuantizedGraph
-from torch_qdq.graph.program import NAME, ROLE, evaluate
+from torch_qdq.graph.program import NAME, ROLE, erase_unused, evaluate
 from torch_qdq.integer.arithmetic import Arithmetic
 from torch_qdq.integer.coded_graph import CodedGraph, Codes
 from torch_qdq.integer.freeze import FrozenElementwiseOp, FrozenWeightedOp
@@ -42,6 +43,8 @@ class Lowering:
 
     def run(self) -> None:
         graph = self._graph
+        # A result that nothing reads, such as the indices of a pooling, would keep its float op.
+        erase_unused(graph.graph.find_nodes(op="call_function", target=operator.getitem))
         for node in list(graph.graph.nodes):
             role, first = node.meta.get(ROLE), next(iter(node.all_input_nodes), None)
             if not node.users:
@@ -93,8 +96,7 @@ class Lowering:
         if key in self._early:
             return self._early[key]
         if value.op == "placeholder":
-            first = next(each for each in value.graph.nodes if each.op != "placeholder")
-            codes = Codes(self._graph.add(first, Quantize([], grid), value, name=name), grid)
+            codes = Codes(self._graph.add(value.next, Quantize([], grid), value, name=name), grid)
         else:
             codes = self._quantized_early(value.all_input_nodes[0], grid, name)
             codes = self._graph.moved(value, codes)

@@ -33,6 +33,6 @@ def exact_sums(
     return product(grid.steps_of(codes, torch.float64), other.double()).round_().long()
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)

@@ -8,7 +8,7 @@ from torch_qdq.targets.target import Arguments, Kernel, Target, Weight
 
 
 def refuse_pool(arguments: Arguments) -> str | None:
-    """The kernel counts no padding, and pads only as SAME does. Other padding is an op before it."""
+    """The kernel pads only as SAME does, and counts no padding. Any other is an op before it."""
     kernel = list(arguments.get("kernel_size", ()))
     stride, padding = list(arguments.get("stride") or kernel), list(arguments.get("padding", ()))
     if arguments.get("ceil_mode") and set(stride) != {1}:
@@ -26,6 +26,12 @@ def refuse_resize(arguments: Arguments) -> str | None:
     has_fraction = any(each % 1 for each in arguments.get("scale_factors") or ())
     is_off = has_fraction and not arguments["align_corners"]
     return "the integer kernel takes sizes, and no fractional scale_factor" if is_off else None
+
+
+def _refuse_long_rows(arguments: Arguments) -> str | None:
+    size = arguments["self"].size(arguments["dim"])
+    is_short = type(size) is int and size < 512
+    return None if is_short else "the reference kernel can abort on a row of 512 values or more"
 
 
 POOLS = aten("avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d")
@@ -48,12 +54,13 @@ LITERT_REFERENCE = Target(
     per_tensor_rounding={"round_mode": "HALF_AWAY_FROM_ZERO"},
     signed_activations=True,
     symmetric_past_8_bits=True,
-    kernels=_KERNELS,
+    kernels={**_KERNELS, ("aten.softmax",): Kernel((0, 1), refusal=_refuse_long_rows)},
     table=Kernel(),
     arithmetic="litert-reference",
 )
 LITERT = replace(
     LITERT_REFERENCE,
     per_tensor_rounding={"round_mode": "HALF_TO_EVEN", "reciprocal": True},
+    kernels=_KERNELS,
     arithmetic="xnnpack",
 )

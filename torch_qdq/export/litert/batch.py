@@ -56,8 +56,7 @@ def _structure(graph: Graph) -> object:
 
 def _free_reshape(ours: Operator, theirs: Operator) -> None:
     if ours.code == "RESHAPE":
-        a, b = ours.inputs[1].data, theirs.inputs[1].data
-        assert a is not None and b is not None
+        a, b = (torch.tensor(each.output.shape, dtype=torch.int32) for each in (ours, theirs))
         if (a != b).sum() == 1:
             ours.inputs[1].data = theirs.inputs[1].data = torch.where(a == b, a, -1)
 

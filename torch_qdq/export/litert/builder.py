@@ -125,7 +125,7 @@ class Builder:
             view = torch.empty_permuted(x.shape, x.order, device="meta").view(list(shape))
         except RuntimeError:
             return Operand(self.as_in_torch(x), tuple(shape), tuple(range(len(shape))))
-        order = sorted(range(len(shape)), key=lambda axis: -view.stride(axis))
+        order = sorted(range(len(shape)), key=lambda axis: -view.stride()[axis])
         return Operand(x.value, tuple(shape), tuple(order))
 
     def take(self, x: Operand, axis: int, indices: Sequence[int]) -> Operand:
@@ -140,7 +140,7 @@ class Builder:
         limits = [[0, 0, 1]] * x.rank
         limits[place] = [indices[0], indices[-1] + 1, step]
         others = 2**x.rank - 1 - 2**place
-        inputs = self.stored(x), *zip(*limits, strict=True)
+        inputs: Any = self.stored(x), *zip(*limits, strict=True)
         return self.op("STRIDED_SLICE", inputs, like, beginMask=others, endMask=others)
 
     def _reshaped(self, value: Value, shape: Axes) -> Value:

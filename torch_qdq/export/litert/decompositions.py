@@ -14,10 +14,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate
 
 
+def leaves_of(arguments: Any) -> list[Any]:
+    found: list[Any] = []
+    map_aggregate(arguments, found.append)
+    return found
+
+
 def decomposed(op: str, target: Any, args: Any, kwargs: Any) -> fx.GraphModule:
     """The graph's inputs are the tensors among the arguments."""
-    tensors: list[Tensor] = []
-    map_aggregate((args, kwargs), lambda each: isinstance(each, Tensor) and tensors.append(each))
+    tensors = [each for each in leaves_of((args, kwargs)) if isinstance(each, Tensor)]
 
     def call(*inputs: Tensor) -> Any:
         given = iter(inputs)
@@ -33,7 +38,7 @@ def decomposed(op: str, target: Any, args: Any, kwargs: Any) -> fx.GraphModule:
 
 @functools.cache
 def _torchs() -> dict[Any, Any]:
-    table = torch.export.default_decompositions().materialize()
+    table: Any = torch.export.default_decompositions().materialize()
     return {op: each for op, each in table.items() if str(op.overloadpacket) not in _OURS}
 
 

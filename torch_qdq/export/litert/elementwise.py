@@ -69,6 +69,7 @@ def clamped(add: Builder, x: Operand, grid: Grid, *, may_fuse: bool = False) -> 
     """To the codes of `grid`. `may_fuse` if nothing else reads `x`."""
     every = torch.iinfo(grid.dtype)
     lowest, highest = grid.lowest, grid.highest
+    is_rectified = lowest >= grid.zero_point
     if lowest == grid.zero_point and not grid.fills_its_dtype:
         # The kernels round 6 in different ways, which agree unless it is near a tie.
         is_six = abs(6 / grid.scale - (highest - lowest)) < 0.49
@@ -84,6 +85,7 @@ def clamped(add: Builder, x: Operand, grid: Grid, *, may_fuse: bool = False) -> 
     for code, limit, end in ("MAXIMUM", lowest, every.min), ("MINIMUM", highest, every.max):
         if limit != end:
             x = broadcast(add, code, x, add.constant(torch.tensor(limit, dtype=grid.dtype), grid))
+    x.value.is_rectified = is_rectified
     return x
 
 

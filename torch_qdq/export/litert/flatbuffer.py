@@ -117,9 +117,9 @@ def _bytes_of(value: Value) -> bytes:
 
 def _quantization(value: Value) -> Any:
     if value.grid is not None:
-        scales, zero_points = np.float32([value.grid.scale]), np.int64([value.grid.zero_point])
+        scales, zero_points = [value.grid.scale], [value.grid.zero_point]
     elif value.scales is not None:
-        scales, zero_points = value.scales.numpy(), np.zeros(len(value.scales), np.int64)
+        scales, zero_points = value.scales.tolist(), [0] * len(value.scales)
     else:
         return None
     grid = {"scale": scales, "zeroPoint": zero_points, "quantizedDimension": value.scale_axis}

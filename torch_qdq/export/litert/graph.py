@@ -25,6 +25,7 @@ class Value:
     scales: Tensor | None = None
     scale_axis: int = 0
     is_int4: bool = False
+    is_rectified: bool = False  # Whether it is known to have no negative values.
     free_axes: tuple[int, ...] = ()
 
 

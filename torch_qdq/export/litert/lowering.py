@@ -17,7 +17,7 @@ from torch_qdq._compat import schema_of
 from torch_qdq.export.litert import elementwise, moves, pools, products, reductions
 from torch_qdq.export.litert.builder import Builder, Operand
 from torch_qdq.export.litert.call import Call
-from torch_qdq.export.litert.decompositions import decomposed
+from torch_qdq.export.litert.decompositions import decomposed, leaves_of
 from torch_qdq.export.litert.graph import Unsupported
 from torch_qdq.export.litert.steps import write_step
 from torch_qdq.graph.program import NAME, SUBPROGRAM, fetch
@@ -25,7 +25,13 @@ from torch_qdq.integer.kernels import Kernel
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Parameters, Step
 from torch_qdq.targets.families import aten
-from torch_qdq.workflow.prepare.graph.nodes import arguments_of, has_tag, is_torch_op, op_of
+from torch_qdq.workflow.prepare.graph.nodes import (
+    arguments_of,
+    has_tag,
+    is_torch_op,
+    op_of,
+    operands_of,
+)
 
 _WRITERS = {
     op: writer
@@ -66,7 +72,7 @@ class Lowering:
         results: dict[Node, Result] = {}
         for node in graph.nodes:
             if node.op == "output":
-                return fx.map_arg(node.args[0], results.__getitem__)
+                return _looked_up(node.args[0], results)
             if node.op == "placeholder":
                 results[node] = next(inputs)
             elif node.op == "get_attr":
@@ -118,10 +124,12 @@ class Lowering:
 
         return map_aggregate(example, written)
 
-    def _step(self, step: Step, args: list[Any], options: Any, *rest: Any) -> Operand:
+    def _step(
+        self, step: Step, args: list[Any], options: Any, example: Any, applied_to: Any
+    ) -> Operand:
         if isinstance(step, Kernel):
             op = step.op.rpartition(".")[0]
-            result = _WRITERS[op](self._add, Call(op, args, options, *rest, kernel=step))
+            result = _WRITERS[op](self._add, Call(op, args, options, example, applied_to, step))
         else:
             result = write_step(self._add, step, *args)
         if step.output is None:
@@ -139,17 +147,18 @@ class Lowering:
         module = decomposed(op_of(node), node.target, args, kwargs)
         if any(each.target == node.target for each in module.graph.nodes):
             raise Unsupported
-        inputs: list[Result] = []
-        fx.map_arg((node.args, node.kwargs), lambda each: inputs.append(results[each]))
+        inputs = (results[each] for each in operands_of(node))
         tensors = (each for each in inputs if isinstance(each.example, Tensor))
         outputs = self._run(module.graph, module, tensors, outer or node)
-        return map_aggregate(outputs, lambda each: each.written if each else None)
+        return map_aggregate(outputs, lambda each: getattr(each, "written", None))
+
+
+def _looked_up(nodes: Any, results: dict[Node, Any]) -> Any:
+    return fx.map_arg(nodes, results.__getitem__)
 
 
 def _operands_in(arguments: Any) -> list[Operand]:
-    found: list[Any] = []
-    map_aggregate(arguments, found.append)
-    return [each for each in found if isinstance(each, Operand)]
+    return [each for each in leaves_of(arguments) if isinstance(each, Operand)]
 
 
 def _item(results: Any, index: Any) -> Any:

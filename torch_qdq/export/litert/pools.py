@@ -54,7 +54,8 @@ def _max_pool(add: Builder, call: Call) -> Any:
     if windows is not None and len(windows) < 3 and all(each.dilation == 1 for each in windows):
         dtype = x.value.dtype
         lowest = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).min
-        x = add.reshape(_pooled(add, "MAX_POOL_2D", x, windows, lowest), shape)
+        fill = None if x.value.is_rectified else lowest  # The delegate pads only with zero.
+        x = add.reshape(_pooled(add, "MAX_POOL_2D", x, windows, fill), shape)
         return [x, None] if is_adaptive else x
     for axis in range(-int(call.op[-2]), 0):
         members = _members(x.shape[axis], shape[axis], None if windows is None else windows[axis])

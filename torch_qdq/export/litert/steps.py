@@ -8,13 +8,14 @@ from torch_qdq.export.litert.builder import Builder, Operand
 from torch_qdq.export.litert.elementwise import broadcast
 from torch_qdq.export.litert.moves import gathered, padded, pairs_of
 from torch_qdq.export.litert.tables import looked_up
+from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.steps import Clamp, Dequantize, Embedding, Lookup, Pad, Quantize, Step
 
 
 def write_step(add: Builder, step: Step, x: Operand, *others: Any) -> Operand:
     """But for the clamp to the codes of its output."""
     if isinstance(step, Quantize):
-        return x if x.value.grid is not None else add.unary("QUANTIZE", x, grid=step.output)
+        return x if x.value.grid is not None else _quantized(add, x, step.output)
     if isinstance(step, Dequantize):
         return add.unary("DEQUANTIZE", x, dtype=torch.float32)
     if isinstance(step, Lookup):
@@ -26,3 +27,12 @@ def write_step(add: Builder, step: Step, x: Operand, *others: Any) -> Operand:
         return broadcast(add, "MUL", add.operand(codes, torch.float32), scales)
     assert isinstance(step, Clamp)
     return x
+
+
+def _quantized(add: Builder, x: Operand, grid: Grid) -> Operand:
+    if add.is_delegated and grid.dtype == torch.int16:
+        # The optimized kernel rounds its last few elements in another way, so it gets no ties.
+        scale = torch.tensor(grid.scale, dtype=torch.float32)
+        steps = add.unary("ROUND", broadcast(add, "MUL", x, add.constant(scale.reciprocal())))
+        x = broadcast(add, "MUL", steps, add.constant(scale))
+    return add.unary("QUANTIZE", x, grid=grid)

@@ -37,6 +37,9 @@ class Arithmetic:
         """For sums of products of steps."""
         raise NotImplementedError
 
+    def matmul(self, sums: Tensor, a: Grid, b: Grid, output: Grid) -> Tensor:
+        return self.scale("matmul", sums, a, b.scale, output)
+
     def add(
         self, codes: Sequence[Tensor], grids: Sequence[Grid], sign: int, output: Grid
     ) -> Tensor:

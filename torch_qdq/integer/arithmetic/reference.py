@@ -27,7 +27,7 @@ class Reference(Arithmetic):
             return "LiteRT's int16 kernels need a zero point of 0"
         if kind == "softmax":
             if (output.dtype, output.scale, output.zero_point) != (torch.int8, 1 / 256, -128):
-                return "its integer arithmetic is known only for 8 bits"
+                return "its integer arithmetic is known only for asymmetric 8-bit codes"
             is_in_range = inputs[0].scale > softmax.LEAST_SCALE
         else:
             is_in_range = all(self.least_ratio(kind) <= each < _MOST_RATIO for each in ratios)

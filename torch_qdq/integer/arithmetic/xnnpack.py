@@ -1,5 +1,6 @@
-"""XNNPACK, LiteRT's default delegate. What it does not take runs as in the reference kernels."""
+"""LiteRT as it runs by default: its XNNPACK delegate, and its own kernels for the rest."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,16 +11,28 @@ from torch_qdq.integer.arithmetic.base import Arithmetic, Scale, ratio_of, scale
 from torch_qdq.integer.arithmetic.fixed_point import shifted, split
 from torch_qdq.integer.arithmetic.reference import Reference
 from torch_qdq.integer.grid import Grid
+from torch_qdq.ops.affine import quantize_affine
 
 # Below these, an op would fall to LiteRT's optimized kernels, which have a third arithmetic.
 _LEAST_RATIOS = {"add": 2.0**-10, "mul": 2.0**-16}
+
+
+class _Undelegated(Reference):
+    """For int16, where LiteRT's optimized kernels run."""
+
+    def refusal(
+        self, kind: str, inputs: Sequence[Grid], output: Grid | None, ratios: Sequence[float]
+    ) -> str | None:
+        if kind == "add":
+            return "the optimized int16 kernel rounds in a way that depends on the CPU"
+        return super().refusal(kind, inputs, output, ratios)
 
 
 class Xnnpack(Reference):
     position_bits = 11
 
     def for_dtype(self, dtype: torch.dtype) -> Arithmetic:
-        return self if dtype == torch.int8 else Reference()
+        return self if dtype == torch.int8 else _Undelegated()
 
     def least_ratio(self, kind: str) -> float:
         return _LEAST_RATIOS.get(kind, 0) * 1.001  # The delegate compares in float32.
@@ -27,10 +40,12 @@ class Xnnpack(Reference):
     def scale(
         self, kind: str, sums: Tensor, a: Grid, b: Scale, output: Grid, axis: int | None = None
     ) -> Tensor:
-        if kind == "matmul":
-            return super().scale(kind, sums, a, b, output)
         ratio = ratio_of(a.scale, b, output.scale, torch.float32)
         return scaled(sums, ratio, output, "FLOAT32", axis)
+
+    def matmul(self, sums: Tensor, a: Grid, b: Grid, output: Grid) -> Tensor:
+        runner = Reference() if b.zero_point else self
+        return runner.scale("matmul", sums, a, b.scale, output)
 
     def add(
         self, codes: Sequence[Tensor], grids: Sequence[Grid], sign: int, output: Grid
@@ -47,6 +62,14 @@ class Xnnpack(Reference):
         ratio = float32(grid.scale) / float32(output.scale) * (float32(1) / float32(count))
         offset = float32(output.zero_point) - float32(count * grid.zero_point) * ratio
         return to_even(sums.float().mul_(float(ratio)).add_(float(offset)), output)
+
+    def softmax(self, codes: Tensor, grid: Grid, dim: int) -> Tensor:
+        """Not delegated, and LiteRT's optimized kernel works in float32."""
+        exponents = torch.arange(256, dtype=torch.float32, device=codes.device) * -grid.scale
+        powers = exponents.double().exp().float()[codes.amax(dim, keepdim=True).int() - codes]
+        total = functools.reduce(torch.add, powers.split(1, dim))  # In the kernel's order.
+        steps = powers * (total / 256).reciprocal()
+        return quantize_affine(steps, 1.0, -128, torch.int8, round_mode="HALF_AWAY_FROM_ZERO")
 
     def positions(self, size: int, new_size: int, align_corners: bool) -> Tensor:
         ends = int(align_corners and new_size > 1)
