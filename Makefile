@@ -42,9 +42,10 @@ test-emulated test-exhaustive: test-%: build
 test-sanitized: build
 	bash tests/sanitize.sh $(ARGS)
 
-bench-models: build
+bench-models: build $(VENV)/peers
 	$(VENV)/bin/python bench/training.py
 	$(VENV)/bin/python bench/deployment.py
+	$(VENV)/bin/python bench/integer_models.py
 
 bench: build $(if $(findstring --torch-only,$(ARGS)),,$(VENV)/peers)
 	$(VENV)/bin/python bench/cpu.py $(ARGS)

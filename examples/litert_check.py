@@ -1,4 +1,4 @@
-"""Holds the tensors of a real .tflite file against the simulation. Needs the `peers` extra."""
+"""Holds a .tflite file from another tool against the simulation. Needs the `peers` extra."""
 
 import tempfile
 from pathlib import Path
@@ -21,7 +21,7 @@ def read(interpreter: Interpreter, details: dict[str, Any]) -> tuple[Any, dict[s
 
 
 def convert(layer: nn.Linear, batch: Tensor, path: Path) -> None:
-    """torch_qdq writes no .tflite, so TensorFlow's converter makes one from the same weights."""
+    """TensorFlow's converter makes the file, from the same weights."""
     weight, bias = (each.detach().numpy() for each in (layer.weight, layer.bias))
     function = tf.function(lambda x: tf.matmul(x, weight.T) + bias)
     traced = function.get_concrete_function(tf.TensorSpec(batch.shape))

@@ -72,7 +72,8 @@ class Weights:
 
 def fully_connected(add: Builder, x: Operand, weights: Weights, axis: int = -1) -> Operand:
     like = replace(x.resized(axis, len(weights.data)), order=x.ending_in(axis))
-    inputs = add.stored(x, like.order), *weights.inputs(add, x)
+    may_pack = not (add.is_delegated and x.shape[axis] % 2)  # It needs rows of whole bytes.
+    inputs = add.stored(x, like.order), *weights.inputs(add, x, may_pack=may_pack)
     return add.op("FULLY_CONNECTED", inputs, like, keepNumDims=True, **weights.options())
 
 
