@@ -8,7 +8,7 @@ from torch import nn
 
 import torch_qdq as qdq
 from models import quantized, quantized_graph
-from onnx_support import onnx, op_types, optimized_op_types, run
+from onnx_support import onnx, op_types, optimized_graph, optimized_op_types, run
 
 Types = onnx.TensorProto
 DYNAMIC, PER_TOKEN = qdq.ActivationSpec(dynamic=True), qdq.ActivationSpec(per_token=True)
@@ -35,6 +35,7 @@ def conv1d(inputs, outputs):
         (qdq.WeightSpec(4, per_channel=False), 251, nn.Linear),
     ],
 )
+@pytest.mark.long
 def test_weight_only_runs_as_matmul_n_bits(weights, inputs, new_layer, path):
     x = torch.randn(2, 3, inputs)
     model = qdq.prepare(new_layer(inputs, 96), weights=weights, activations=None)
@@ -57,6 +58,18 @@ def test_other_weights_are_widened_once_and_in_float32(weights, stored_as, path)
     assert optimized_op_types(path) in (["Gemm"], ["MatMul", "Add"])
     casts = [node for node in onnx.load(path).graph.node if node.op_type == "Cast"]
     assert Types.DOUBLE not in {node.attribute[0].i for node in casts}
+
+
+@pytest.mark.parametrize("activations", [None, DYNAMIC])
+def test_float_convolutions_widen_their_weights_once(activations, path):
+    layers = nn.Conv2d(4, 6, 3), nn.ConvTranspose2d(6, 4, 2, groups=2)
+    model = qdq.prepare(nn.Sequential(*layers), activations=activations)
+    qdq.export_onnx(model, torch.randn(2, 4, 5, 5), path, tolerance=1e-5)
+    assert [each.data_type for each in stored(path)] == [Types.INT8] * 2
+    graph = optimized_graph(path).graph
+    weights = [node.input[1] for node in graph.node if "Conv" in node.op_type]
+    assert len(weights) == 2
+    assert {each.name for each in graph.initializer}.issuperset(weights)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +101,7 @@ def test_packed_weights_reach_the_integer_kernels(weight_dtype, stored_as, path)
         ({"activations": qdq.ActivationSpec(6, dynamic=True)}, "MatMulIntegerToFloat"),
     ],
 )
+@pytest.mark.long
 def test_dynamic_activations(options, kernel, path):
     model = qdq.prepare(nn.Sequential(nn.Linear(24, 24), nn.ReLU(), conv1d(24, 5)), **options)
     for name, parameter in model.named_parameters():
@@ -110,6 +124,7 @@ def test_dynamic_activations(options, kernel, path):
         ({"activations": None, "weights": 12}, 1),
     ],
 )
+@pytest.mark.long
 def test_embeddings_and_ties(options, copies, path):
     model = nn.Sequential(nn.Embedding(50, 41, padding_idx=0), nn.Linear(41, 50, bias=False))
     model[1].weight = model[0].weight
@@ -135,6 +150,7 @@ def test_embedding_gives_the_same_bits(path):
         (8, "vnni", [Types.INT8] * 3),
     ],
 )
+@pytest.mark.long
 def test_weights_are_int8_wherever_that_is_safe(bits, cpu, types, path):
     layers = nn.Conv2d(32, 32, 3, groups=32), nn.Conv2d(32, 32, 1), nn.Flatten(), nn.Linear(128, 8)
     model, x = nn.Sequential(*layers), torch.rand(4, 32, 4, 4) / 9 + 1
@@ -146,6 +162,7 @@ def test_weights_are_int8_wherever_that_is_safe(bits, cpu, types, path):
 
 
 @pytest.mark.parametrize("activations", [8, DYNAMIC, PER_TOKEN])
+@pytest.mark.long
 def test_saturation_is_named_with_the_way_out(activations, path):
     layer, x = nn.Linear(64, 8), torch.rand(16, 64)
     layer.weight.data.uniform_(0.9, 1)

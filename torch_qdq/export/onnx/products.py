@@ -24,6 +24,9 @@ class Products:
         weight = self._add.item_of(node.inputs[1])
         if not isinstance(weight, Weight) or weight.block_size is not None:
             return
+        source = node.inputs[0].producer()
+        if node.inputs[0] in self.dynamic or source is None or source.op_type != "DequantizeLinear":
+            return  # It runs in float, and a DequantizeLinear would be repeated on each call.
         groups, (outputs, inputs, *_) = node.attributes.get_int("group", 1), weight.codes.shape
         is_depthwise = groups == outputs > inputs == 1
         has_kernel = node.op_type == "Conv" and node.inputs[0] in self._activations.codes
