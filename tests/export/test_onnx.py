@@ -278,6 +278,8 @@ def test_file_may_meet_a_tie_otherwise_than_its_tapped_twin(offset, is_tie, path
         ({"weight_dtype": torch.int16}, TypeError, "weight_dtype must be"),
         ({"cpu": "avx"}, ValueError, "cpu must be 'any', 'vnni' or 'arm64'"),
         ({"example_args": {"y": torch.ones(8)}}, TypeError, "cannot take example_args"),
+        ({"dynamic_shapes": 3}, ValueError, "dynamic_shapes must be a tuple or a dict"),
+        ({"dynamic_shapes": ({5: "n"},)}, ValueError, "dynamic_shapes must map dimensions"),
         ({"tolerance": float("nan")}, ValueError, "tolerance must be"),
     ],
 )

@@ -162,3 +162,10 @@ def test_free_size_of_one_is_not_written_into_the_file(shapes, path):
     qdq.export_onnx(calibrate(prepared, x), x[:1], path, dynamic_shapes=shapes)
     torch.testing.assert_close(run(path, x)[0], prepared(x), atol=0.05, rtol=0)
     assert onnx.load(path).graph.output[0].type.tensor_type.shape.dim[0].dim_param
+
+
+def test_size_that_the_graph_has_fixed_cannot_be_freed(path):
+    x = torch.randn(2, 3, 8)
+    quantized = quantized_graph(nn.Linear(8, 8), x)
+    with pytest.raises(ValueError, match="dynamic_shapes frees dimension 1 of input"):
+        qdq.export_onnx(quantized, x, path, dynamic_shapes=({1: "length"},))

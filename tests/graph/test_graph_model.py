@@ -337,6 +337,8 @@ def returning(function):
         ({"example_args": torch.ones(2, 7)}, RuntimeError, "cannot be traced with example_args"),
         ({"dynamic_shapes": {"x": None}}, ValueError, r"dynamic_shapes must be .*\['input'\]"),
         ({"dynamic_shapes": ({2: "n"},)}, ValueError, "dimensions of input, which has 2"),
+        ({"dynamic_shapes": ({0: 1.5},)}, ValueError, "dynamic_shapes must map"),
+        ({"dynamic_shapes": ({1: "n"},)}, RuntimeError, "a size that dynamic_shapes leaves free"),
         ({"target": "tpu"}, ValueError, "target must be"),
         ({"weights": 1}, ValueError, "weights must be"),
         ({"overrides": ["0"]}, TypeError, "overrides must be"),
@@ -345,6 +347,12 @@ def returning(function):
 def test_errors(arguments, error, message):
     with pytest.raises(error, match=message):
         qdq.prepare_graph(**{"model": perceptron(), "example_args": torch.ones(2, 8)} | arguments)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused():
+    with pytest.raises(ValueError, match="model is TorchScript"):
+        qdq.prepare_graph(torch.jit.script(perceptron()), torch.ones(2, 8))
 
 
 @pytest.mark.parametrize("again", [qdq.prepare, qdq.prepare_graph, qdq.fold_batch_norm])

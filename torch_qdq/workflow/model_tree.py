@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.nn.parallel import DistributedDataParallel
 
 from torch_qdq._compat import inside_compiled
@@ -28,6 +29,8 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def check_float_model(model: nn.Module, caller: str) -> None:
     if unwrapped(model) is not model:
         raise ValueError(f"model is a {type(model).__name__}; call {caller} before wrapping it")
+    if isinstance(model, ScriptModule):
+        raise ValueError(f"model is TorchScript; call {caller} on the module that it was made from")
     for name, module in model.named_modules():
         if isinstance(module, QuantizedLayer | QuantizedGraph):
             raise ValueError(f"model is prepared already: layer {name!r} is quantized")

@@ -285,6 +285,12 @@ def test_users_patterns_and_targets(own_target):
     assert_same_in_float(model, quantized, ROWS)
 
 
+def test_kernel_whose_channel_axis_the_weight_lacks(own_target):
+    qdq.register_pattern(own_target, "aten.linear", Kernel(weight=Weight(channel_axis=2)))
+    quantized = qdq.prepare_graph(Residual(), IMAGES, target=own_target)
+    assert quantized.float_ops == [("head", "its weight has no axis 2")]
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

@@ -1,6 +1,7 @@
-"""The arguments that a model is traced with for its file."""
+"""The arguments that a model is traced with for its file, and their free sizes."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -10,13 +11,17 @@ from torch_qdq._compat import tree_map_only
 from torch_qdq.export.simulation import Simulation
 from torch_qdq.graph import QuantizedGraph
 from torch_qdq.graph.signature import Signature
+from torch_qdq.graph.structure import Path, shown
 from torch_qdq.workflow.batches import cloned
 from torch_qdq.workflow.prepare.graph import sizes
 
 
 def arguments_to_trace(simulation: Simulation, dynamic_shapes: Any) -> Any:
     """The example, with no free size of 1. torch would write that 1 into the graph's reshapes."""
-    free = _free_dims(simulation, dynamic_shapes)
+    try:
+        free = _free_dims(simulation, dynamic_shapes).values()
+    except ValueError:
+        return simulation.arguments  # The exporter takes more forms than we do.
     wider = {id(tensor): sizes.widened(tensor, dims) for tensor, dims in free}
     if any(wider[id(tensor)] is not tensor for tensor, _ in free):
         arguments = tree_map_only(Tensor, lambda t: wider.get(id(t), t), simulation.arguments)
@@ -27,26 +32,43 @@ def arguments_to_trace(simulation: Simulation, dynamic_shapes: Any) -> Any:
     return simulation.arguments
 
 
-def _free_dims(simulation: Simulation, dynamic_shapes: Any) -> list[tuple[Tensor, dict[int, Any]]]:
+@contextlib.contextmanager
+def naming_bad_shapes(simulation: Simulation, dynamic_shapes: Any) -> Iterator[None]:
+    """The exporter's own errors for these blame the model."""
+    try:
+        yield
+    except Exception as error:
+        traced = _free_dims(simulation, None)
+        for path, (_, dims) in _free_dims(simulation, dynamic_shapes).items():
+            if path in traced and (fixed := dims.keys() - traced[path][1].keys()):
+                raise ValueError(
+                    f"dynamic_shapes frees dimension {min(fixed)} of {shown(path)}, which is "
+                    "fixed in the graph. Pass dynamic_shapes to prepare_graph instead"
+                ) from error
+        raise
+
+
+def _free_dims(
+    simulation: Simulation, dynamic_shapes: Any
+) -> dict[Path, tuple[Tensor, dict[int, Any]]]:
     model, arguments = simulation.model, simulation.arguments
     if dynamic_shapes is None:
         if not isinstance(model, QuantizedGraph):
-            return []
-        signature = model.traced_signature
-        return [
-            (tensor, {dim: Dim.DYNAMIC for dim, (least, most) in enumerate(shape) if least != most})
-            for tensor, shape in zip(
-                signature.inputs(*arguments), signature.tensors.values(), strict=True
-            )
-        ]
+            return {}
+        given = model.traced_signature.given(*arguments)
+        return {
+            path: (given[path], {d: Dim.DYNAMIC for d, (a, b) in enumerate(bounds) if a != b})
+            for path, bounds in model.traced_signature.tensors.items()
+        }
     signature = Signature.of(model.forward)
     tensors = {k: v for k, v in signature.given(*arguments).items() if isinstance(v, Tensor)}
-    try:
-        requested = sizes.requested(dynamic_shapes, signature.by_name(*arguments), tensors)
-    except ValueError:
-        return []  # The exporter takes more forms, and has errors of its own.
-    # A size that is left to torch may turn out to be fixed, and must then be the example's.
-    return [
-        (tensor, {dim: entry for dim, entry in (dims or {}).items() if entry != Dim.AUTO})
-        for tensor, dims in zip(tensors.values(), requested, strict=True)
-    ]
+    requested = sizes.requested(dynamic_shapes, signature.by_name(*arguments), tensors)
+    return {
+        path: (tensor, {d: entry for d, entry in (dims or {}).items() if _must_vary(entry)})
+        for (path, tensor), dims in zip(tensors.items(), requested, strict=True)
+    }
+
+
+def _must_vary(entry: Any) -> bool:
+    """A size that is left to torch may turn out to be fixed, and must then be the example's."""
+    return entry == Dim.DYNAMIC or isinstance(entry, Dim)

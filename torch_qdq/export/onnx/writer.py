@@ -13,7 +13,7 @@ from torch_qdq._compat import tree_leaves
 from torch_qdq.export.files import checked_path, replacing
 from torch_qdq.export.onnx import placeholders
 from torch_qdq.export.onnx.check import DivergenceError, Verification, verify_files
-from torch_qdq.export.onnx.example import arguments_to_trace
+from torch_qdq.export.onnx.example import arguments_to_trace, naming_bad_shapes
 from torch_qdq.export.simulation import Simulation, plain_settings
 from torch_qdq.export.taps import tapping
 from torch_qdq.integer.freeze import freeze
@@ -84,7 +84,8 @@ def export_onnx(
         items = placeholders.install(frozen, has_unsigned_activations=weight_dtype != torch.int8)
         shapes = simulation.free_sizes() if dynamic_shapes is None else dynamic_shapes
         arguments = arguments_to_trace(simulation, dynamic_shapes)
-        program = _export_with_taps(frozen, arguments, shapes)
+        with naming_bad_shapes(simulation, dynamic_shapes):
+            program = _export_with_taps(frozen, arguments, shapes)
         optimizer.optimize_ir(program.model)
         draft = _Draft(program, items, simulation, expected, tolerance if verify else None)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from torch_qdq._groups import has_axis
 from torch_qdq.targets import Kernel, Target, families
 from torch_qdq.workflow.prepare.graph import nodes
 from torch_qdq.workflow.prepare.graph.nodes import arguments_of, example, is_volatile, op_of
@@ -91,6 +92,8 @@ class Matching:
                 return "its weight or bias is not computed from parameters alone"
             if example(parameters[0]).dim() < 2:
                 return "its weight has one dimension"
+            if not has_axis(example(parameters[0]).dim(), kernel.weight.channel_axis):
+                return f"its weight has no axis {kernel.weight.channel_axis}"
         return None if kernel.refusal is None else kernel.refusal(example(arguments))
 
     def _match_move(self, node: Node) -> None:

@@ -11,6 +11,7 @@ from torch_qdq.graph.signature import Bounds
 from torch_qdq.graph.structure import Path, items_of, shown
 
 _LEAST_TRACED = 2  # torch.export takes a free size to be at least this, and fixes a size of 1.
+_ENTRIES = type(None), int, str, Dim, type(Dim.AUTO)
 
 
 def free_batch(tensors: Mapping[Path, Tensor]) -> list[Any]:
@@ -35,7 +36,10 @@ def _dims(entry: Any, path: Path, tensor: Tensor) -> dict[int, Any] | None:
     for key in path:
         entry = (items_of(entry) or {}).get(key)
     dims = None if entry is None else items_of(entry)
-    if entry is not None and (dims is None or not all(d in range(tensor.dim()) for d in dims)):
+    is_valid = dims is not None and all(
+        dim in range(tensor.dim()) and isinstance(each, _ENTRIES) for dim, each in dims.items()
+    )
+    if entry is not None and not is_valid:
         raise ValueError(
             f"dynamic_shapes must map dimensions of {shown(path)}, which has {tensor.dim()}, "
             f"to names or Dims, but got {entry!r}"

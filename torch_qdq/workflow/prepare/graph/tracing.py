@@ -70,7 +70,13 @@ def trace(model: nn.Module, arguments: Any, tensors: list[Tensor], dims: list[An
     flat = _FlatCall(model, arguments, lambda template: outputs.append(template))
     inputs = [each.detach().clone() for each in tensors]  # One passed twice would be one input.
     with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
-        exported = torch.export.export(flat, (inputs,), dynamic_shapes=(dims,), strict=False)
+        try:
+            exported = torch.export.export(flat, (inputs,), dynamic_shapes=(dims,), strict=False)
+        except Exception as error:
+            if "Constraints violated" not in str(error):
+                raise
+            reason = f"its code fixes or limits a size that dynamic_shapes leaves free. {error}"
+            raise ValueError(reason) from error
 
     traced = Traced(fx.Graph(), outputs[-1], [], {})
     placeholders = exported.graph.find_nodes(op="placeholder")
