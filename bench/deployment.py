@@ -1,6 +1,8 @@
 """Compares our ONNX files with those of ONNX Runtime's own quantizers. Prints Markdown."""
 
 import argparse
+import collections
+import copy
 import logging
 import random
 import sys
@@ -26,6 +28,9 @@ RESNET = "microsoft/resnet-50"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TOKENS = 128
 BLOCK_SIZE = 32
+JITTER = 0.02  # Of each weight. Enough to round it anew, and to leave the model much as it was.
+
+Writer = Callable[[nn.Module, Path], dict[str, Path]]  # A model's files, by their titles.
 
 FREE = torch.export.Dim.DYNAMIC
 IMAGE_SHAPES = {"pixel_values": {0: FREE}}
@@ -89,12 +94,15 @@ def open_session(path: Path) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
-def distances(logits: Tensor, in_float: Tensor) -> list[str]:
+def logits_of(session: onnxruntime.InferenceSession, test: list[Batch]) -> Tensor:
+    return torch.cat([torch.from_numpy(session.run(None, feed(batch))[0]) for batch in test])
+
+
+def distances(logits: Tensor, in_float: Tensor) -> list[float]:
+    """The KL divergence, and the root mean square of the difference."""
     actual, expected = (each.double().log_softmax(1) for each in (logits, in_float))
     divergence = nn.functional.kl_div(actual, expected, reduction="batchmean", log_target=True)
-    rms = (logits - in_float).square().mean().sqrt()
-    same = int((logits.argmax(1) == in_float.argmax(1)).sum())
-    return [f"{divergence:.5f}", f"{rms:.3f}", f"{same} of {len(logits)}"]
+    return [float(divergence), float((logits - in_float).square().mean().sqrt())]
 
 
 def compare(title: str, files: dict[str, Path], test: list[Batch]) -> None:
@@ -102,15 +110,35 @@ def compare(title: str, files: dict[str, Path], test: list[Batch]) -> None:
     sessions = [open_session(path) for path in files.values()]
     one_sample = feed({name: tensor[:1] for name, tensor in test[0].items()})
     times = time_in_turns([partial(each.run, None, one_sample) for each in sessions], 21, 0.1)
-    logits = [
-        torch.cat([torch.from_numpy(session.run(None, feed(batch))[0]) for batch in test])
-        for session in sessions
-    ]
-    rows = [
-        [name, f"{path.stat().st_size / 1e6:.1f}", f"{seconds * 1e3:.1f}", *distances(y, logits[0])]
-        for (name, path), seconds, y in zip(files.items(), times, logits, strict=True)
-    ]
+    logits, rows = [logits_of(session, test) for session in sessions], []
+    for (name, path), seconds, y in zip(files.items(), times, logits, strict=True):
+        costs = f"{path.stat().st_size / 1e6:.1f}", f"{seconds * 1e3:.1f}"
+        errors = (f"{each:.3f}" for each in distances(y, logits[0]))
+        same = int((y.argmax(1) == logits[0].argmax(1)).sum())
+        rows.append([name, *costs, *errors, f"{same} of {len(y)}"])
     print_table(title, ["File", "MB", "ms", "KL from float", "Logit RMS", "Same prediction"], rows)
+
+
+def compare_draws(
+    title: str, model: nn.Module, write: Writer, test: list[Batch], folder: Path, draws: int
+) -> None:
+    """One file's distance from float is mostly the luck of its roundings, so this draws many."""
+    found = collections.defaultdict(list)
+    for seed in range(draws):
+        torch.manual_seed(seed)
+        moved = copy.deepcopy(model)
+        for weight in (each for each in moved.parameters() if each.dim() > 1):
+            weight.data *= 1 + JITTER * torch.randn_like(weight)
+        with tempfile.TemporaryDirectory(dir=folder) as temporary:
+            files = write(moved, Path(temporary))
+            in_float = logits_of(open_session(files.pop("Float")), test)
+            for name, path in files.items():
+                found[name].append(distances(logits_of(open_session(path), test), in_float))
+    rows = [
+        [name, *(f"{x.mean():.3f} ± {x.std() / draws**0.5:.3f}" for x in torch.tensor(each).T)]
+        for name, each in found.items()
+    ]
+    print_table(f"{title}, mean of {draws} draws", ["File", "KL from float", "Logit RMS"], rows)
 
 
 def export_ours(quantized: nn.Module, example: Batch, path: Path, **options: Any) -> Path:
@@ -118,34 +146,64 @@ def export_ours(quantized: nn.Module, example: Batch, path: Path, **options: Any
     return path
 
 
-def resnet(folder: Path, images: list[Path]) -> None:
-    model, calibration, test = load_resnet(images)
+def resnet_files(
+    model: nn.Module, folder: Path, calibration: list[Batch], types: Iterable[str], **checks: bool
+) -> dict[str, Path]:
     example = calibration[0]
     peers = Peers(model, example, IMAGE_SHAPES, folder / "resnet")
     files = {"Float": peers.float_file}
-    for weights, (bits, options) in OUR_WEIGHT_TYPES.items():
+    for weights in types:
+        bits, options = OUR_WEIGHT_TYPES[weights]
         files[f"`quantize_static`, {weights}"] = peers.static(weights, calibration)
         quantized = qdq.calibrate(qdq.prepare_graph(model, example, weights=bits), calibration)
         path = peers.folder / f"ours-{weights}.onnx"
-        files[f"Ours, {weights}"] = export_ours(quantized, example, path, **options)
-    compare("ResNet-50, one image", files, test)
+        files[f"Ours, {weights}"] = export_ours(quantized, example, path, **options, **checks)
+    return files
+
+
+def resnet(folder: Path, images: list[Path]) -> None:
+    model, calibration, test = load_resnet(images)
+    compare(
+        "ResNet-50, one image", resnet_files(model, folder, calibration, OUR_WEIGHT_TYPES), test
+    )
+
+
+def distilbert_files(
+    model: nn.Module,
+    folder: Path,
+    example: Batch,
+    types: Iterable[str],
+    ranges: Iterable[str],
+    **checks: bool,
+) -> dict[str, Path]:
+    peers = Peers(model, example, TEXT_SHAPES, folder / "distilbert")
+    files = {"Float": peers.float_file}
+    for weights in types:
+        bits, options = OUR_WEIGHT_TYPES[weights]
+        files[f"`quantize_dynamic`, {weights}"] = peers.dynamic(weights)
+        for name in ranges:
+            spec, path = DYNAMIC_RANGES[name], peers.folder / f"ours-{weights}-{name}.onnx"
+            quantized = qdq.prepare(model, weights=bits, activations=spec, embeddings=True)
+            files[f"Ours, {weights}, {name}"] = export_ours(
+                quantized, example, path, dynamic_shapes=TEXT_SHAPES, **options, **checks
+            )
+    return files
 
 
 def distilbert(folder: Path) -> None:
     model, example, test = load_distilbert()
-    peers = Peers(model, example, TEXT_SHAPES, folder / "distilbert")
-
-    def ours(name: str, bits: int, activations: qdq.ActivationSpec, **options: Any) -> Path:
-        quantized = qdq.prepare(model, weights=bits, activations=activations, embeddings=True)
-        path = peers.folder / f"ours-{name}.onnx"
-        return export_ours(quantized, example, path, dynamic_shapes=TEXT_SHAPES, **options)
-
-    files = {"Float": peers.float_file}
-    for weights, (bits, options) in OUR_WEIGHT_TYPES.items():
-        files[f"`quantize_dynamic`, {weights}"] = peers.dynamic(weights)
-        for name, spec in DYNAMIC_RANGES.items():
-            files[f"Ours, {weights}, {name}"] = ours(f"{weights}-{name}", bits, spec, **options)
+    files = distilbert_files(model, folder, example, OUR_WEIGHT_TYPES, DYNAMIC_RANGES)
     compare(f"DistilBERT, {TOKENS} tokens", files, test)
+
+
+def spread(folder: Path, images: list[Path], draws: int) -> None:
+    options: dict[str, Any] = {"types": ["uint8", "7-bit"], "verify": False}  # int8 may saturate.
+    model, calibration, test = load_resnet(images)
+    write = partial(resnet_files, calibration=calibration, **options)
+    compare_draws("ResNet-50", model, write, test, folder, draws)
+    model, example, test = load_distilbert()
+    write = partial(distilbert_files, example=example, ranges=["per tensor"], **options)
+    compare_draws("DistilBERT", model, write, test, folder, draws)
 
 
 def four_bit(folder: Path) -> None:
@@ -204,6 +262,9 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"{', '.join(sections)}; the default is all")
+    parser.add_argument(
+        "--draws", type=int, help="instead, averages the distances over this many roundings"
+    )
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument(
         "--images", type=Path, nargs="+", default=[], help="the default is crops of two photos"
@@ -219,6 +280,8 @@ def main() -> None:
         parser.error(f"{unknown[0]} is none of the sections: {', '.join(sections)}")
     if arguments.threads < 1:
         parser.error("--threads must be at least 1")
+    if arguments.draws is not None and (arguments.draws < 2 or arguments.sections):
+        parser.error("--draws must be at least 2, and takes no sections")
 
     torch.set_num_threads(arguments.threads)
     logging.disable(logging.INFO)  # The peers log a line for each node.
@@ -226,8 +289,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = arguments.keep or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)
-        for name in arguments.sections or sections:
-            sections[name](folder)
+        if arguments.draws:
+            spread(folder, arguments.images, arguments.draws)
+        else:
+            for name in arguments.sections or sections:
+                sections[name](folder)
 
 
 if __name__ == "__main__":
