@@ -20,7 +20,7 @@ def with_free_batch(
     """Its tensors have their shapes for `inputs`. None if the batch has to be fixed."""
     is_free = [shape[:1] == [(0, None)] for shape in signature.tensors.values()]
     sizes = {len(each) for each, free in zip(inputs, is_free, strict=True) if free}
-    if len(sizes) != 1 or 0 in sizes:
+    if len(sizes) != 1:
         return None
     (batch,) = sizes
 

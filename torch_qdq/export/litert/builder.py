@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_qdq.export.litert.graph import Graph, Operator, Unsupported, Value
+from torch_qdq.export.litert.graph import DTYPES, Graph, Operator, Unsupported, Value
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.steps import Parameters
 
 Axes = tuple[int, ...]
 
-_DTYPES = torch.float32, torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64
 _MOST_TRANSPOSED_AXES = 6
 _MOST_SLICED_AXES = 5
 
@@ -75,7 +74,7 @@ class Builder:
     def operand(self, given: Any, dtype: torch.dtype | None = None) -> Operand:
         """For an operand, a constant tensor or a number."""
         if not isinstance(given, Operand):
-            return self.constant(torch.as_tensor(given, dtype=dtype))
+            return self.constant(torch.as_tensor(given, dtype=dtype).clone())  # It may yet change.
         if dtype in (None, given.value.dtype) or given.value.grid is not None:
             return given
         return self.unary("CAST", given, dtype=dtype)
@@ -168,6 +167,6 @@ class Builder:
 
 
 def _checked(dtype: Any) -> torch.dtype:
-    if dtype not in _DTYPES:
+    if dtype not in DTYPES:
         raise Unsupported(f"in {dtype}")
     return dtype

@@ -58,6 +58,11 @@ def _layer_norm(
     return _affine(_standardized(x, [*range(-len(shape), 0)], eps), weight, bias)
 
 
+def _rms_norm(x: Tensor, shape: list[int], weight: Any = None, eps: float | None = None) -> Tensor:
+    power = (x * x).mean([*range(-len(shape), 0)], keepdim=True)
+    return _affine(x * (power + (torch.finfo().eps if eps is None else eps)).rsqrt(), weight, None)
+
+
 def _group_norm(
     x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Tensor:
@@ -103,6 +108,7 @@ def _extreme(largest: bool, x: Tensor, dim: Any = None, keepdim: bool = False) -
 
 _OURS: dict[str, Callable[..., Any]] = {
     "aten.layer_norm": _layer_norm,
+    "aten.rms_norm": _rms_norm,
     "aten.group_norm": _group_norm,
     "aten.instance_norm": _instance_norm,
     "aten.var": _variance,

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from torch_qdq.integer.grid import Grid
 
+DTYPES = torch.float32, torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64
+
 
 class Unsupported(Exception):
     """LiteRT cannot run an op. The message, if any, says in what way."""

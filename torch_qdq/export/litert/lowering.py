@@ -60,6 +60,7 @@ class Lowering:
         self.tensors: dict[str, Operand] = {}
         self.codes_behind: dict[Operand, Operand] = {}
         self._model, self._add = model, add
+        self._state = _memory_of([*model.buffers()])
         self._names = {step: name for name, step in model.named_steps().items()}
 
     def run(self, inputs: list[Result]) -> list[Result]:
@@ -79,7 +80,7 @@ class Lowering:
                 state = None if SUBPROGRAM in node.meta else fetch(owner, str(node.target))
                 results[node] = Result(state, state)
             else:
-                self._add.name = (outer or node).meta[NAME]
+                self._add.name = (outer or node).meta.get(NAME, "")
                 try:
                     results[node] = self._call(node, results, outer)
                 except Unsupported as error:
@@ -89,7 +90,10 @@ class Lowering:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: results[each].example)
         written, options = fx.map_arg((node.args, node.kwargs), lambda each: results[each].written)
         operands = _operands_in((written, options))
-        _check_is_pure(node)
+        _check_is_repeatable(node)
+        is_in_place = is_torch_op(node) and schema_of(node.target).is_mutable  # type: ignore[arg-type]
+        if is_in_place and (operands or self._state & _memory_of(args[:1])):
+            raise Unsupported("in place, on a tensor that is read elsewhere")
         function: Any = node.target
         function = fetch(self._model, function) if node.op == "call_module" else function
         example = function(*args, **kwargs)
@@ -161,20 +165,23 @@ def _operands_in(arguments: Any) -> list[Operand]:
     return [each for each in leaves_of(arguments) if isinstance(each, Operand)]
 
 
+def _memory_of(arguments: Any) -> set[int]:
+    tensors = (each for each in leaves_of(arguments) if isinstance(each, Tensor))
+    return {each.untyped_storage().data_ptr() for each in tensors}
+
+
 def _item(results: Any, index: Any) -> Any:
     if results[index] is None and _operands_in(results):
         raise Unsupported("with its indices")
     return results[index]
 
 
-def _check_is_pure(node: Node) -> None:
+def _check_is_repeatable(node: Node) -> None:
     if any(SUBPROGRAM in each.meta for each in node.all_input_nodes):
         raise Unsupported
     if not is_torch_op(node):
         return
     options = arguments_of(node)
-    if schema_of(node.target).is_mutable:  # type: ignore[arg-type]
-        raise Unsupported("in place, on a tensor that is read elsewhere")
     rates = [options[name] for name in ("train", "training", "p", "dropout_p") if name in options]
     if has_tag(node, torch.Tag.nondeterministic_seeded) and all(rates):
         raise Unsupported("with torch's random numbers")
@@ -184,5 +191,6 @@ def _refusal(node: Node, outer: Node, error: Unsupported) -> NotImplementedError
     what = " ".join(filter(None, [op_of(node).replace("call_module", "its kernel"), str(error)]))
     part = "" if node is outer else f", which {op_of(outer)} needs"
     return NotImplementedError(
-        f"model has an op that cannot be written for LiteRT, at {outer.meta[NAME]!r}: {what}{part}"
+        "model has an op that cannot be written for LiteRT, "
+        f"at {outer.meta.get(NAME)!r}: {what}{part}"
     )

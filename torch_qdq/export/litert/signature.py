@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_qdq.export.litert.builder import Builder, Operand, in_order
-from torch_qdq.export.litert.graph import Graph, Unsupported, Value
+from torch_qdq.export.litert.graph import DTYPES, Graph, Value
 from torch_qdq.export.litert.lowering import Lowering, Result
 from torch_qdq.graph import structure
 from torch_qdq.integer.grid import Grid
@@ -29,6 +29,16 @@ def input_names(model: IntegerModel) -> list[str]:
     return names
 
 
+def check_inputs(model: IntegerModel, inputs: list[Tensor]) -> None:
+    for name, tensor in zip(input_names(model), inputs, strict=True):
+        if tensor.dtype not in DTYPES:
+            raise TypeError(f"In example_args, {name} is {tensor.dtype}, which a file cannot take")
+        if not tensor.numel():
+            raise ValueError(f"In example_args, {name} is empty")
+        if tensor.isnan().any() or tensor.isposinf().any():  # A mask may have minus infinity.
+            raise ValueError(f"In example_args, {name} is not finite, so LiteRT has no code for it")
+
+
 def graph_of(
     model: IntegerModel, inputs: list[Tensor], *, integer_io: bool, has_taps: bool = False
 ) -> Graph:
@@ -37,11 +47,7 @@ def graph_of(
     lowering, given = Lowering(model, add), []
     placeholders = model.trace.program.graph().find_nodes(op="placeholder")
     for name, node, tensor in zip(input_names(model), placeholders, inputs, strict=True):
-        try:
-            value = add.constant(tensor).value
-        except Unsupported:
-            raise TypeError(f"{name} is {tensor.dtype}, which the file cannot take") from None
-        value.data = None
+        value = Value(tuple(tensor.shape), tensor.dtype)
         if integer_io and tensor.is_floating_point():
             value.grid = _only_grid(model, name, node)
             value.dtype = value.grid.dtype

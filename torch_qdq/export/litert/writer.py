@@ -13,7 +13,7 @@ from torch_qdq.export.files import checked_path, replacing
 from torch_qdq.export.litert.batch import with_free_batch
 from torch_qdq.export.litert.check import Agreement, Check
 from torch_qdq.export.litert.flatbuffer import serialized
-from torch_qdq.export.litert.signature import graph_of
+from torch_qdq.export.litert.signature import check_inputs, graph_of
 from torch_qdq.integer.convert import arithmetic_name, convert
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.workflow import model_tree
@@ -61,6 +61,7 @@ def export_litert(
         arguments = example_arguments(model, example_args)
         arguments = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), arguments)
         inputs = integer.traced_signature.inputs(*arguments)
+        check_inputs(integer, inputs)
         build = functools.partial(graph_of, integer, integer_io=integer_io)
         graph = with_free_batch(build, integer.traced_signature, inputs) or build(inputs)
         file = serialized(graph)

@@ -1,0 +1,46 @@
+"""ONNX Runtime gives the bits that `convert` does, or is within the bounds that the docs state."""
+
+import platform
+
+import pytest
+import torch
+
+import torch_qdq as qdq
+from kernel_cases import KERNEL_CASES, kernel_case
+from models import calibrate
+from networks import NETWORKS
+from onnx_support import run
+from support import assert_same_bits
+
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="its arithmetic is known for x86"),
+]
+
+IN_FLOAT = "transposed", "transposed_oddly", "softmax", "bilinear", "aligned"
+
+
+@pytest.mark.parametrize("name", [each for each in KERNEL_CASES if each not in IN_FLOAT])
+def test_kernels(name, path):
+    quantized, inputs = kernel_case(name)
+    integer = qdq.convert(quantized)
+    qdq.export_onnx(quantized, tuple(inputs), path, verify=False)
+    assert integer.float_ops == []
+    assert_same_bits(run(path, *inputs), [integer(*inputs)])
+
+
+def test_softmax_is_within_one_code(path):
+    quantized, inputs = kernel_case("softmax")
+    qdq.export_onnx(quantized, tuple(inputs), path, verify=False)
+    steps = (run(path, *inputs)[0] - qdq.convert(quantized)(*inputs)).abs() * 256
+    assert steps.max() <= 1
+    assert steps.mean() < 1e-3
+
+
+@pytest.mark.parametrize("name", [each for each in NETWORKS if each != "unet"])
+def test_networks(name, path):
+    model, shape = NETWORKS[name]()
+    x, other = torch.randn(16, *shape), torch.randn(32, *shape)
+    quantized = calibrate(qdq.prepare_graph(model, x[:1]), x)
+    qdq.export_onnx(quantized, x[:1], path, verify=False)
+    assert_same_bits(run(path, other), [qdq.convert(quantized)(other)])
