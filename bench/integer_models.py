@@ -88,8 +88,8 @@ def speed(model: resnet18.ResNet18, calibration: Tensor, test: Tensor, folder: P
     for (name, (path, images)), each, seconds in zip(files.items(), runs, times, strict=True):
         size = path.stat().st_size
         figures = f"{size / 1e6:.1f}", f"{size / weights:.1%}", f"{seconds * 1e3:.1f}"
-        rows.append([name, *figures, *distances(each(images), expected)])
-    header = ["File", "MB", "Of the weights", "ms", "KL from float", "Logit RMS", "Same prediction"]
+        rows.append([name, *figures, *(f"{x:.3f}" for x in distances(each(images), expected))])
+    header = ["File", "MB", "Of the weights", "ms", "KL from float", "Logit RMS"]
     print_table("In LiteRT with its default delegate, one image", header, rows)
 
 

@@ -96,6 +96,14 @@ def test_float_ops(family, tflite):
     torch.testing.assert_close(run(tflite, "litert", x), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_are_unrolled(kind, tflite):
+    model = nn.Sequential(nn.Linear(4, 4), kind(4, 5, batch_first=True, bidirectional=True)).eval()
+    x = torch.randn(2, 3, 4)
+    qdq.export_litert(quantized_graph(model, x, target="litert"), x, tflite)
+    torch.testing.assert_close(run(tflite, "litert", x), tree_leaves(model(x)), atol=0.02, rtol=0)
+
+
 def add_to_a_part(m, x):
     x[:, 0] += 1
     return x

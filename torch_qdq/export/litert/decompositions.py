@@ -3,15 +3,19 @@
 torch's own decompositions stop at its core ops, so those of them that LiteRT lacks are here.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate
+
+from torch_qdq._compat import schema_of
+from torch_qdq.workflow.prepare.graph.nodes import is_torch_op
 
 
 def leaves_of(arguments: Any) -> list[Any]:
@@ -32,8 +36,27 @@ def decomposed(op: str, target: Any, args: Any, kwargs: Any) -> fx.GraphModule:
         result = _OURS[op](*new_args, **new_kwargs) if op in _OURS else NotImplemented
         return target(*new_args, **new_kwargs) if result is NotImplemented else result
 
-    # One that is passed twice would be traced as one input.
-    return make_fx(call, _torchs())(*(each.detach() for each in tensors))
+    inputs = [each.detach() for each in tensors]  # One that is passed twice would be one input.
+    with _without_onednn():
+        module = make_fx(call, _torchs())(*inputs)
+    if any(map(is_in_place, module.graph.nodes)):
+        module = make_fx(torch.func.functionalize(module), _torchs())(*inputs)
+    return module
+
+
+def is_in_place(node: Any) -> bool:
+    return is_torch_op(node) and schema_of(node.target).is_mutable
+
+
+@contextlib.contextmanager
+def _without_onednn() -> Iterator[None]:
+    """An LSTM would become one op of oneDNN."""
+    backend: Any = torch.backends.mkldnn
+    before, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = before
 
 
 @functools.cache
@@ -56,11 +79,6 @@ def _layer_norm(
     x: Tensor, shape: list[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Tensor:
     return _affine(_standardized(x, [*range(-len(shape), 0)], eps), weight, bias)
-
-
-def _rms_norm(x: Tensor, shape: list[int], weight: Any = None, eps: float | None = None) -> Tensor:
-    power = (x * x).mean([*range(-len(shape), 0)], keepdim=True)
-    return _affine(x * (power + (torch.finfo().eps if eps is None else eps)).rsqrt(), weight, None)
 
 
 def _group_norm(
@@ -106,14 +124,24 @@ def _extreme(largest: bool, x: Tensor, dim: Any = None, keepdim: bool = False) -
     return value() if dim is None else (value(dim, keepdim), index(dim, keepdim))
 
 
+def _with_slice(
+    x: Tensor, part: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
+    if step != 1:
+        return NotImplemented
+    first, length = slice(start, end).indices(x.size(dim))[0], part.size(dim)
+    before, _, after = x.split([first, length, x.size(dim) - first - length], dim)
+    return torch.cat([before, part, after], dim)
+
+
 _OURS: dict[str, Callable[..., Any]] = {
     "aten.layer_norm": _layer_norm,
-    "aten.rms_norm": _rms_norm,
     "aten.group_norm": _group_norm,
     "aten.instance_norm": _instance_norm,
     "aten.var": _variance,
     "aten.linalg_vector_norm": _vector_norm,
     "aten.scaled_dot_product_attention": _attention,
+    "aten.slice_scatter": _with_slice,
     "aten.max": functools.partial(_extreme, True),
     "aten.min": functools.partial(_extreme, False),
     "aten.addmm": lambda bias, a, b, *, beta=1, alpha=1: (a @ b) * alpha + bias * beta,

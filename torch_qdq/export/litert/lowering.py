@@ -13,11 +13,10 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from torch_qdq._compat import schema_of
 from torch_qdq.export.litert import elementwise, moves, pools, products, reductions
 from torch_qdq.export.litert.builder import Builder, Operand
 from torch_qdq.export.litert.call import Call
-from torch_qdq.export.litert.decompositions import decomposed, leaves_of
+from torch_qdq.export.litert.decompositions import decomposed, is_in_place, leaves_of
 from torch_qdq.export.litert.graph import Unsupported
 from torch_qdq.export.litert.steps import write_step
 from torch_qdq.graph.program import NAME, SUBPROGRAM, fetch
@@ -91,8 +90,7 @@ class Lowering:
         written, options = fx.map_arg((node.args, node.kwargs), lambda each: results[each].written)
         operands = _operands_in((written, options))
         _check_is_repeatable(node)
-        is_in_place = is_torch_op(node) and schema_of(node.target).is_mutable  # type: ignore[arg-type]
-        if is_in_place and (operands or self._state & _memory_of(args[:1])):
+        if is_in_place(node) and (operands or self._state & _memory_of(args[:1])):
             raise Unsupported("in place, on a tensor that is read elsewhere")
         function: Any = node.target
         function = fetch(self._model, function) if node.op == "call_module" else function
