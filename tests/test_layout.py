@@ -21,6 +21,8 @@ LAYERS = [
     ["_moved", "testing", "export.onnx", "export.litert"],
     ["export"],
     ["integer"],
+    ["workflow.sensitivity.choose"],
+    ["workflow.sensitivity.overrides"],  # It writes the specs that `prepare` takes.
     ["workflow.prepare", "workflow.calibration", "workflow.sensitivity"],
     ["workflow"],
     ["graph"],

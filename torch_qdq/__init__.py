@@ -27,6 +27,7 @@ from torch_qdq.workflow.prepare import (
     prepare,
     prepare_graph,
 )
+from torch_qdq.workflow.sensitivity.choose import choose_precision
 from torch_qdq.workflow.sensitivity.measure import report
 from torch_qdq.workflow.sensitivity.report import Report
 
@@ -40,6 +41,7 @@ __all__ = [
     "Report",
     "WeightSpec",
     "calibrate",
+    "choose_precision",
     "convert",
     "dequantize",
     "dequantize_affine",

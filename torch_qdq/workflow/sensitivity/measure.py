@@ -54,7 +54,7 @@ def report(
     model = model_tree.unwrapped(model)
     check_batches(batches)
     padding = Padding(model, mask)
-    run = partial(_run_repeatably, checked_forward(forward), model, padding)
+    run = partial(run_repeatably, checked_forward(forward), model, padding)
     metrics.check_metric(metric)
     is_shown, every_layer = shows_progress(progress), model_tree.quantized_layers(model)
     chosen = _choose(every_layer, layers)
@@ -110,7 +110,7 @@ def _choose(
     return {name: layer for name, layer in found.items() if name in names}
 
 
-def _run_repeatably(forward: Forward, model: nn.Module, padding: Padding, batch: Any) -> Any:
+def run_repeatably(forward: Forward, model: nn.Module, padding: Padding, batch: Any) -> Any:
     """A model that samples in eval mode draws the same numbers each time."""
     padding.start(batch)
     with modes.keeping_random_state(model):
