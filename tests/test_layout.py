@@ -20,7 +20,7 @@ LAYERS = [
     ["__init__"],
     ["_moved", "testing", "export.onnx", "export.litert"],
     ["export"],
-    ["integer"],
+    ["integer", "workflow.refinement"],
     ["workflow.sensitivity.choose"],
     ["workflow.sensitivity.overrides"],  # It writes the specs that `prepare` takes.
     ["workflow.prepare", "workflow.calibration", "workflow.sensitivity"],

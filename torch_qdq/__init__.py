@@ -27,6 +27,7 @@ from torch_qdq.workflow.prepare import (
     prepare,
     prepare_graph,
 )
+from torch_qdq.workflow.refinement.refine import refine
 from torch_qdq.workflow.sensitivity.choose import choose_precision
 from torch_qdq.workflow.sensitivity.measure import report
 from torch_qdq.workflow.sensitivity.report import Report
@@ -61,6 +62,7 @@ __all__ = [
     "quantize",
     "quantize_affine",
     "quantize_and_dequantize",
+    "refine",
     "register_layer",
     "register_pattern",
     "register_target",

@@ -185,6 +185,12 @@ def test_train_mode_that_cannot_be_traced_keeps_dropout(draw, capsys):
     assert "def forward" not in capsys.readouterr().err
 
 
+def test_train_mode_that_fixes_the_batch_size_is_not_used():
+    model = Forward(lambda m, x: m.layer(x) / (len(x) if m.training else 1), layer=nn.Linear(8, 8))
+    with pytest.warns(UserWarning, match="fixes a size that is free in eval mode"):
+        qdq.prepare_graph(model, torch.randn(4, 8))
+
+
 def test_training_learns_weights_and_ranges():
     x, model = torch.randn(64, 3, 8, 8), with_random_statistics(Residual())
     wanted = model(x).detach()

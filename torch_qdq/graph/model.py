@@ -9,6 +9,7 @@ from torch import nn
 from torch_qdq.graph.program import Program
 from torch_qdq.graph.signature import Signature
 from torch_qdq.graph.structure import filled
+from torch_qdq.nn.fake_quantize import load_refinements_anew
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class QuantizedGraph(nn.Module):
         trace = self.train_trace if self.training else self.eval_trace
         results = trace.program.run(self, *self.traced_signature.inputs(args, kwargs))
         return filled(trace.outputs, iter(results))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        load_refinements_anew(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from torch_qdq.graph import ElementwiseOp, QuantizedGraph, WeightedOp
 from torch_qdq.graph.program import Program, erase_unused, evaluate
+from torch_qdq.integer.factors import take_out_input_factors
 from torch_qdq.nn import FakeQuantize, QuantizedLayer, QuantizedTensor, Table
-from torch_qdq.nn.parameters import integers
+from torch_qdq.nn.parameters import integers, refined
 from torch_qdq.nn.transposed import by_channel, by_group
 from torch_qdq.ops.affine import dequantize_affine
 from torch_qdq.workflow.model_tree import copy_of, modules_of, quantizers_of
@@ -89,6 +90,10 @@ def freeze(model: M) -> M:
     for layer in filter(_has_ranges, modules_of(frozen, QuantizedLayer).values()):
         weight, bias = layer.integer_parameters()
         if weight is not None:
+            in_float = getattr(layer, "bias", None)
+            _, new_bias = refined(layer.weight, in_float, layer.weight_quantizer)
+            if new_bias is not None and new_bias is not in_float:
+                layer.bias = nn.Parameter(new_bias)
             mixed_in(layer, FrozenLayer).store(weight, bias)
     for graph in modules_of(frozen, QuantizedGraph).values():
         _freeze_graph(graph.eval())
@@ -114,6 +119,7 @@ def _freeze_graph(model: QuantizedGraph) -> None:
             codes, bias_codes = integers(weight, bias, op.weight_quantizer, op.input_quantizer)
             if codes is not None:
                 mixed_in(op, FrozenWeightedOp).store(codes, bias_codes)
+                _, bias = refined(weight, bias, op.weight_quantizer)
                 op.register_buffer("bias", bias if bias is None else bias.detach())
                 node.args = ()
         elif isinstance(op, ElementwiseOp):
@@ -121,6 +127,7 @@ def _freeze_graph(model: QuantizedGraph) -> None:
             mixed_in(op, FrozenElementwiseOp).constants = [each.detach() for each in constants]
             node.args = node.args[:1]
         erase_unused(operands)
+    take_out_input_factors(graph, model)
     model.eval_trace = model.train_trace = replace(model.eval_trace, program=Program(graph))
 
 

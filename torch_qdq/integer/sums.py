@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_qdq.integer.grid import Grid
 
 _EXACT_IN_FLOAT32 = 2**24
+_IS_ONEDNN_BUILT = torch.backends.mkldnn.is_available()
 
 
 def largest_sum(grid: Grid, rows: Tensor) -> int:
@@ -27,12 +28,7 @@ def exact_sums(
 ) -> Tensor:
     """`product` of the steps of `codes` and the integers of `other`. No sum passes `bound`."""
     # Elsewhere torch may pick Winograd or FFT, which round. Bytes are exact even in bfloat16.
-    is_direct = codes.is_cpu and _has_onednn()
+    is_direct = codes.is_cpu and _IS_ONEDNN_BUILT and torch.backends.mkldnn.enabled
     if is_direct and bound <= _EXACT_IN_FLOAT32 and codes.itemsize == 1:
         return product(grid.steps_of(codes, torch.float32), other.float()).int()
     return product(grid.steps_of(codes, torch.float64), other.double()).round_().long()
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_qdq._checks import check_choice, check_flags, check_integer
 from torch_qdq._groups import finite_range, spread
 from torch_qdq.nn.quantizer import Quantizer, code_range
+from torch_qdq.nn.refinement import FIELDS, Refinement, times
 from torch_qdq.ops.affine import fake_quantize_affine, fake_quantize_dynamic, quantize_affine
 from torch_qdq.ops.arguments import Integers, Reals, as_integers, check_tensor
 
@@ -32,6 +33,9 @@ class FakeQuantize(Quantizer):
         learn_range: Lets the optimizer widen or narrow the range.
         round_mode: As for `quantize_affine`.
         reciprocal: As for `quantize_affine`.
+
+    Attributes:
+        refinement: What `refine` has found, or None.
     """
 
     scale: Tensor
@@ -74,6 +78,7 @@ class FakeQuantize(Quantizer):
         self.per_token = per_token
         self.round_mode = round_mode
         self.reciprocal = reciprocal
+        self.refinement: Refinement | None = None
         if not self.per_call:
             self.register_buffer("scale", self._new_range())
             self.register_buffer("zero_point", self._new_range().int())
@@ -90,10 +95,17 @@ class FakeQuantize(Quantizer):
         """Whether one kernel finds the range and applies it. Not if a user has replaced a step."""
         return (
             self.per_call
+            and (self.refinement is None or self.refinement.offsets is None)
             and type(self).grid is FakeQuantize.grid
             and "grid" not in self.__dict__
             and self._has_our_fit()
         )
+
+    def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Before the hooks, which are to see the tensor that is quantized.
+        if self.refinement is not None:
+            input = times(input, self.refinement.input_factors)
+        return super().__call__(input, *args, **kwargs)
 
     def forward(self, input: Tensor, grid: Grid | None = None) -> Tensor:
         """`grid` replaces the result of `self.grid(input)`."""
@@ -102,7 +114,10 @@ class FakeQuantize(Quantizer):
         if grid is None and self.is_fused:
             return self.fitted(input)[0]
         try:
-            return fake_quantize_affine(input, *(grid or self.grid(input)), **self._options(input))
+            grid, options = grid or self.grid(input), self._options(input)
+            if self.refinement is None:
+                return fake_quantize_affine(input, *grid, **options)
+            return fake_quantize_affine(self._offset(input, grid), *grid, **options).to(input.dtype)
         except ValueError as error:
             raise self._located(error) from None
 
@@ -122,10 +137,9 @@ class FakeQuantize(Quantizer):
 
         For a prepared layer's weight, whose bias may widen the grid, use `integer_parameters`.
         """
-        scale, zero_point = grid or self.grid(input)
-        options = self._options(input)
+        grid, options = grid or self.grid(input), self._options(input)
         try:
-            return quantize_affine(input, scale, zero_point, self.code_dtype, **options)
+            return quantize_affine(self._offset(input, grid), *grid, self.code_dtype, **options)
         except ValueError as error:
             raise self._located(error) from None
 
@@ -174,6 +188,37 @@ class FakeQuantize(Quantizer):
     def step_sizes(self, input: Tensor, grid: Grid | None = None) -> Tensor:
         return spread((grid or self.grid(input))[0], input, **self.grouping(input))
 
+    def change_refinement(self, **tensors: Tensor | None) -> None:
+        kept = {} if self.refinement is None else dict(self.refinement.named_buffers())
+        self.set_refinement(Refinement(**kept | tensors))
+
+    def set_refinement(self, refinement: Refinement | None) -> None:
+        del self.refinement  # torch would go on listing it as a child.
+        self.refinement = refinement if refinement and [*refinement.buffers()] else None
+
+    def reset_parameters(self) -> None:
+        self.set_refinement(None)
+        super().reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "refinement"):  # As in format 0.1.
+            self.refinement = None
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        keys = {name: f"{prefix}refinement.{name}" for name in FIELDS}
+        stored = {name: state_dict[key] for name, key in keys.items() if key in state_dict}
+        if stored:
+            self.set_refinement(Refinement(**{name: each.clone() for name, each in stored.items()}))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _offset(self, input: Tensor, grid: Grid) -> Tensor:
+        if self.refinement is None or self.refinement.offsets is None:
+            return input
+        steps = spread(grid[0].detach(), input, **self.grouping(input))
+        wide = input.to(torch.promote_types(input.dtype, torch.float32))
+        return wide.addcmul(self.refinement.offsets, steps)
+
     def _has_our_fit(self) -> bool:
         return type(self).fit_grid is Quantizer.fit_grid and "fit_grid" not in self.__dict__
 
@@ -211,3 +256,15 @@ class FakeQuantize(Quantizer):
         self.scale.copy_(scale)
         if zero_point is not None:
             self.zero_point.copy_(zero_point)
+
+
+def load_refinements_anew(owner: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+    """Called before the quantizers within `owner` load. A refinement is for one set of weights."""
+    weights = (name for name, _ in owner.named_parameters() if not name.endswith("log_gain"))
+    if all(prefix + name in state_dict for name in weights):
+        for quantizer in [each for each in owner.modules() if isinstance(each, FakeQuantize)]:
+            quantizer.set_refinement(None)
+    # A quantizer with no state of its own could not tell which device to load to.
+    device = next((each.device for each in owner.parameters() if not each.is_meta), None)
+    for key in [each for each in state_dict if each.startswith(prefix) and ".refinement." in each]:
+        state_dict[key] = state_dict[key].to(device)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torch_qdq.nn.fake_quantize import FakeQuantize, Grid
+from torch_qdq.nn.fake_quantize import FakeQuantize, Grid, load_refinements_anew
 from torch_qdq.nn.layer_types import LayerType, layer_type_of
 from torch_qdq.nn.parameters import IntegerParameters, grids, integers, simulated
 
@@ -49,6 +49,10 @@ class QuantizedLayer(nn.Module):
         """The weight's grid, and the bias's scale unless it has to stay in float."""
         assert self.weight_quantizer is not None
         return grids(weight, bias, self.weight_quantizer, self.input_quantizer)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        load_refinements_anew(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.

@@ -17,10 +17,20 @@ from torch_qdq.ops.affine import fake_quantize_affine, quantize_affine
 IntegerParameters = tuple[QuantizedTensor | None, QuantizedTensor | None]
 
 
+def refined(
+    weight: Tensor, bias: Tensor | None, weights: FakeQuantize | None
+) -> tuple[Tensor, Tensor | None]:
+    """The floats that are quantized."""
+    if weights is None or weights.refinement is None:
+        return weight, bias
+    return weights.refinement.applied_to(weight, bias, is_quantized=weights.enabled)
+
+
 def simulated(
     weight: Tensor, bias: Tensor | None, weights: FakeQuantize | None, inputs: FakeQuantize | None
 ) -> tuple[Tensor, Tensor | None]:
     """`weights` and `inputs` are the quantizers of the weight and of the layer's input."""
+    weight, bias = refined(weight, bias, weights)
     if weights is None or not weights.enabled:
         return weight, bias
     refuse_plain_onnx_export()
@@ -47,6 +57,7 @@ def integers(
     """The codes and grids behind `simulated`. None for a tensor that stays in float."""
     if weights is None or not weights.enabled:
         return None, None
+    weight, bias = refined(weight, bias, weights)
     (scale, zero_point), bias_scale = grids(weight, bias, weights, inputs)
     codes = weights.quantize(weight, (scale, zero_point))
     integer_weight = QuantizedTensor(

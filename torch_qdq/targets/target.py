@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch_qdq._checks import check_choice, check_flags
+from torch_qdq._checks import check_choice, check_flags, check_type
 
 Pattern = tuple[str, ...]  # Ops such as "aten.add", each the only reader of the one before.
 Arguments = Mapping[str, Any]  # By name. A tensor has its shape and dtype, but no data.
@@ -24,6 +24,11 @@ class Weight:
     name: str = "weight"
     channel_axis: int = 0
     is_transposed_convolution: bool = False
+
+    def __post_init__(self) -> None:
+        check_type("name", self.name, str)
+        check_type("channel_axis", self.channel_axis, int)
+        check_flags(is_transposed_convolution=self.is_transposed_convolution)
 
 
 @dataclass(frozen=True)

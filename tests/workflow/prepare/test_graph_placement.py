@@ -304,6 +304,7 @@ def test_kernel_whose_channel_axis_the_weight_lacks(own_target):
             "kernel has the weight 'weight'",
         ),
         (lambda: qdq.register_target("tpu", {}), TypeError, "target must be a Target"),
+        (lambda: Weight(channel_axis="0"), TypeError, "channel_axis must be"),
         (lambda: Kernel("same"), ValueError, "grid must be"),
         (lambda: Kernel((1, 2)), ValueError, "grid must be"),
         (lambda: Kernel(fuses="aten.relu"), TypeError, "fuses must hold"),

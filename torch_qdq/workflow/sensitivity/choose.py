@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from torch_qdq._checks import check_choice, check_integer
+from torch_qdq.nn.refinement import Refinement
 from torch_qdq.workflow import model_tree, modes
 from torch_qdq.workflow.batches import Forward, check_batches, checked_forward, require_batches
 from torch_qdq.workflow.padding import MaskOf, Padding
@@ -68,6 +69,8 @@ def choose_precision(
     run, padding = checked_forward(forward), Padding(model, mask)
     is_shown = shows_progress(progress)
     model_tree.require_quantizers(model_tree.quantized_layers(model))
+    if model_tree.modules_of(model, Refinement):
+        raise ValueError("model is refined for its present widths; choose first, and then refine")
     # Every trial must see the same data, which a loader that shuffles would not give.
     kept = list(batches)
     require_batches(len(kept))

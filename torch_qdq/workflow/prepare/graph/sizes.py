@@ -1,5 +1,6 @@
 """Which sizes of a model's inputs may vary."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,3 +62,12 @@ def bounds_of(size: Any, ranges: Mapping[Any, Any]) -> Bounds:
     known = ranges.get(size.node.expr)
     least = int(known.lower) if known is not None and known.lower > _LEAST_TRACED else 0
     return least, int(known.upper) if known is not None and known.upper.is_Integer else None
+
+
+def covers(shapes: list[list[Bounds]], others: list[list[Bounds]]) -> bool:
+    """Whether the first bounds admit every size that the others do."""
+    pairs = zip(itertools.chain(*shapes), itertools.chain(*others), strict=True)
+    return all(
+        least <= low and (most is None or (high is not None and high <= most))
+        for (least, most), (low, high) in pairs
+    )

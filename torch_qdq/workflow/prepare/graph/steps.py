@@ -81,7 +81,7 @@ def prepare_graph(
     with torch.inference_mode(False):
         result: Any = model_tree.copy_of(model)
         signature, in_eval, trace_again = _trace_in_eval_mode(result, arguments, dynamic_shapes)
-        in_training = _trace_in_train_mode(result, trace_again)
+        in_training = _trace_in_train_mode(result, trace_again, in_eval)
         for traced in filter(None, [in_eval, in_training]):
             for name, constant in traced.constants.items():
                 result.register_buffer(name, constant, persistent=False)
@@ -142,10 +142,15 @@ def _admits(shape: list[Any], tensor: Tensor) -> bool:
     return all(least <= size for (least, _), size in zip(shape, tensor.shape, strict=True))
 
 
-def _trace_in_train_mode(model: nn.Module, trace_again: Callable[[], Traced]) -> Traced | None:
+def _trace_in_train_mode(
+    model: nn.Module, trace_again: Callable[[], Traced], in_eval: Traced
+) -> Traced | None:
     try:
         with training.in_mode(model, training=True):
-            return trace_again()
+            traced = trace_again()
+        if not sizes.covers(traced.shapes, in_eval.shapes):
+            raise ValueError("it fixes a size that is free in eval mode, as len(x) does")
+        return traced
     except Exception as error:
         warnings.warn(
             "model cannot be traced in train mode, so train() will switch on its dropout and "

@@ -1,0 +1,1 @@
+"""`refine`, which wins accuracy back without training. Each method has a file."""

@@ -1,0 +1,120 @@
+"""GPTQ (Frantar et al., 2022): rounds a row one weight at a time, and lets the rest make up for it.
+
+The grids stay those of the float weight, so the order of rounding leaves no trace in the layout.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_qdq._groups import spread
+from torch_qdq.workflow.progress import progress_bar
+from torch_qdq.workflow.refinement.products import Product
+from torch_qdq.workflow.refinement.runs import Runs
+
+_DAMPING = 0.01  # Of the mean diagonal.
+_BLOCK = 128  # Columns whose errors reach the later ones in one matmul.
+_MOST_STATISTICS = 1 << 26  # Values held at one time, unless one layer has more.
+_MOST_WEIGHTS = 1 << 23  # Rounded at one time.
+
+
+def gptq(runs: Runs) -> bool:
+    found = False
+    pending = list(runs.layers)
+    while pending:
+        products, hessians, pending = _gather(runs, pending)
+        for layer in progress_bar(products, "GPTQ", "layer", runs.is_shown):
+            product, found = products[layer], True
+            offsets = product.turned(_offsets(product, hessians.pop(layer))).contiguous()
+            product.quantizer.change_refinement(offsets=offsets, bias_shift=None)
+    return found
+
+
+def _gather(
+    runs: Runs, layers: list[Any]
+) -> tuple[dict[Any, Product], dict[Any, Tensor], list[Any]]:
+    """The second moments of the first layers' inputs. Also returns those that had no room."""
+    products: dict[Any, Product] = {}
+    hessians: dict[Any, Tensor] = {}
+    wanted, later = set(layers), []
+
+    def see(product: Product, samples: Tensor) -> None:
+        layer, (groups, _, inputs) = product.layer, samples.shape
+        if layer in wanted and layer not in hessians:
+            held = sum(
+                each.numel() + products[key].weight.numel() for key, each in hessians.items()
+            )
+            if hessians and held + groups * inputs**2 > _MOST_STATISTICS:
+                wanted.remove(layer)
+                later.append(layer)
+            else:
+                products[layer], hessians[layer] = (
+                    product,
+                    samples.new_zeros(groups, inputs, inputs),
+                )
+        if layer in hessians:
+            hessians[layer].baddbmm_(samples.mT, samples)
+
+    runs.sample("GPTQ, statistics", wanted, see)
+    return products, hessians, later
+
+
+def _offsets(product: Product, hessian: Tensor) -> Tensor:
+    quantizer, weight = product.quantizer, product.weight
+    own, (scale, zero_point) = product.turned(weight), product.grid()
+    zero_point = torch.zeros_like(scale) if zero_point is None else zero_point
+    steps, zeros = (
+        product.turned(spread(each, own, **quantizer.grouping(own)).expand_as(own))
+        for each in (scale, zero_point.to(torch.int16 if quantizer.num_bits < 16 else torch.int32))
+    )
+    # The inputs that matter most go first, while there are most others to make up for them.
+    order = hessian.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
+    factor = _inverse_factor(
+        hessian.take_along_dim(order[:, None], 2).take_along_dim(order[..., None], 1)
+    )
+    parts = []
+    for columns in _in_parts(order, *map(product.rows, (weight, steps, zeros))):
+        values, step, zero = columns
+        nearest = (values / step).round()
+        _round(values, step, quantizer.quant_min - zero, quantizer.quant_max - zero, factor)
+        offsets = (values - nearest).nan_to_num_(0).clamp_(-127, 127).to(torch.int8)
+        parts.append(offsets.take_along_dim(order.argsort(1)[..., None], 1).mT)
+    return torch.cat(parts, 1).reshape(weight.shape)
+
+
+def _in_parts(order: Tensor, *matrices: Tensor) -> Iterator[list[Tensor]]:
+    """Some rows at a time, each as a new tensor of `[groups, inputs in order, outputs]`."""
+    count = max(_MOST_WEIGHTS // order.numel(), 1)
+    for part in zip(*(each.split(count, 1) for each in matrices), strict=True):
+        yield [each.mT.take_along_dim(order[..., None], 1).float().contiguous() for each in part]
+
+
+def _inverse_factor(hessian: Tensor) -> Tensor:
+    """The upper Cholesky factor of the damped inverse. Row i says who makes up for input i."""
+    diagonal = hessian.nan_to_num_(0, 0, 0).diagonal(dim1=1, dim2=2)
+    mean = diagonal.mean(1, keepdim=True)
+    hessian /= torch.where(mean > 0, mean, 1)[..., None]
+    damping = _DAMPING
+    while True:
+        diagonal += damping
+        # With the inputs reversed, one factorization and one solve do it.
+        lower, failures = torch.linalg.cholesky_ex(hessian.flip(1, 2))
+        if not failures.any():
+            identity = torch.eye(hessian.size(1), dtype=hessian.dtype, device=hessian.device)
+            return torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
+        damping *= 10
+
+
+def _round(values: Tensor, step: Tensor, lowest: Tensor, highest: Tensor, factor: Tensor) -> None:
+    """Leaves in `values` the number of steps that each weight gets."""
+    for start in range(0, values.size(1), _BLOCK):
+        end = min(start + _BLOCK, values.size(1))
+        errors = torch.empty_like(values[:, start:end])
+        for i in range(start, end):
+            done = errors[:, : i - start]
+            value = values[:, i] - (factor[:, None, start:i, i] @ done)[:, 0]
+            values[:, i] = (value / step[:, i]).round_().clamp_(lowest[:, i], highest[:, i])
+            errors[:, i - start] = (value - values[:, i] * step[:, i]) / factor[:, i, i, None]
+        values[:, end:] -= factor[:, start:end, end:].mT @ errors

@@ -1,0 +1,129 @@
+"""SmoothQuant (Xiao et al., 2022): moves an input's outliers into the weights that read it.
+
+The factors are powers of two, so they change no result in float, wherever they are applied.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from torch_qdq.graph import QuantizedGraph
+from torch_qdq.nn import FakeQuantize
+from torch_qdq.workflow import model_tree
+from torch_qdq.workflow.prepare.graph.nodes import op_of
+from torch_qdq.workflow.refinement.products import Call, Product
+from torch_qdq.workflow.refinement.runs import Runs, scale_by
+
+_STRENGTHS = 0.5, 0.4, 0.6, 0.3, 0.7, 0.8  # The paper's alpha.
+_MOST_EXPONENT = 8  # Of a factor, so that float16 holds the results.
+_WORTHWHILE = 0.8  # Of the error that there was, as a multiplication may have to stay.
+
+
+@dataclass(eq=False)
+class _Input:
+    """One that some layers share, with the least, greatest and mean square of each channel."""
+
+    low: Tensor
+    high: Tensor
+    squares: Tensor
+    count: int
+    products: dict[Any, Product] = field(default_factory=dict)
+
+    def take_in(self, other: "_Input") -> None:
+        self.low, self.high = self.low.minimum(other.low), self.high.maximum(other.high)
+        self.squares, self.count = self.squares + other.squares, self.count + other.count
+        self.products |= other.products
+
+
+def smooth(runs: Runs) -> bool:
+    layers, changed = _eligible(runs), set()
+    for input in _gather(runs, layers) if layers else ():
+        quantizers = {layer.input_quantizer for layer in input.products}
+        readers = {layer for layer in layers if layer.input_quantizer in quantizers}
+        if readers == input.products.keys() and (factors := _best_factors(input)) is not None:
+            changed |= quantizers
+            for quantizer in quantizers:
+                scale_by(quantizer, input_factors=factors.reciprocal())
+            for product in input.products.values():
+                scale_by(product.quantizer, weight_factors=product.turned(factors[None]))
+    runs.recalibrate(changed)
+    return bool(layers)
+
+
+def _eligible(runs: Runs) -> set[Any]:
+    """The layers whose input is quantized from floats, for nothing but quantized linear layers."""
+    refused: set[Any] = {None}
+    for layer in model_tree.quantized_layers(runs.model).values():
+        quantizers = model_tree.quantizers_of(layer).items()
+        refused.update(
+            each for role, each in quantizers if role != "input" or layer not in runs.layers
+        )
+    for model in model_tree.modules_of(runs.model, QuantizedGraph).values():
+        for trace in model.eval_trace, model.train_trace:
+            for node in trace.program.graph().find_nodes(op="call_module"):
+                if any(op_of(user) not in ("aten.linear", "aten.sym_size") for user in node.users):
+                    refused.add(model.get_submodule(node.target))
+    return {
+        layer
+        for layer in runs.layers
+        if layer.input_quantizer not in refused and layer.input_quantizer.enabled
+    }
+
+
+def _gather(runs: Runs, layers: set[Any]) -> list[_Input]:
+    """Layers that read one tensor, or share a quantizer, get the same factors."""
+    inputs: dict[FakeQuantize, _Input] = {}
+    first_reader = WeakTensorKeyDictionary()
+
+    def merge(quantizer: FakeQuantize, other: _Input) -> None:
+        ours = inputs.setdefault(quantizer, other)
+        if ours is not other:
+            ours.take_in(other)
+            inputs.update({key: ours for key, each in inputs.items() if each is other})
+
+    def see(product: Product, samples: Tensor) -> None:
+        x = samples[0]
+        found = _Input(x.amin(0), x.amax(0), x.square().sum(0), len(x), {product.layer: product})
+        merge(product.layer.input_quantizer, found)
+
+    def on_call(call: Call) -> None:
+        if call.product is not None and call.product.is_linear and call.product.layer in layers:
+            runs.sample_call(layers, see, call)
+            quantizer = call.product.layer.input_quantizer
+            if quantizer in inputs:
+                merge(first_reader.setdefault(call.input, quantizer), inputs[quantizer])
+
+    runs.watch("SmoothQuant", on_call)
+    return list(dict.fromkeys(inputs.values()))
+
+
+def _best_factors(input: _Input) -> Tensor | None:
+    """Those of the strength with the least expected error. The weights are multiplied by them."""
+    reach = input.high.maximum(-input.low)
+    columns = torch.stack([each.weight.abs().amax(0) for each in input.products.values()])
+    columns = columns.amax(0).float()
+    best, least = None, _WORTHWHILE * _expected_error(input, torch.ones_like(reach))
+    for strength in _STRENGTHS:
+        exponents = strength * reach.log2() - (1 - strength) * columns.log2()
+        exponents = exponents.where(exponents.isfinite(), torch.nan)  # As for an unused channel.
+        exponents = (exponents - exponents.nanmedian()).nan_to_num(0)
+        factors = exponents.round().clamp(-_MOST_EXPONENT, _MOST_EXPONENT).exp2()
+        if (error := _expected_error(input, factors)) < least:
+            best, least = factors, error
+    return best
+
+
+def _expected_error(input: _Input, factors: Tensor) -> float:
+    """Of the outputs, if rounding is noise whose size is one step."""
+    width = (input.high / factors).max().clamp(min=0) - (input.low / factors).min().clamp(max=0)
+    power, error = (input.squares / factors**2).sum() / input.count, 0.0
+    for layer, product in input.products.items():
+        weight, inputs = product.weight.float() * factors, layer.input_quantizer
+        steps = weight.abs().amax(1) / product.quantizer.quant_max
+        steps = steps.max().expand_as(steps) if product.quantizer.axis is None else steps
+        step = width / (inputs.quant_max - inputs.quant_min)
+        error += float((step * weight.norm()) ** 2 + power * steps.square().sum())
+    return error
