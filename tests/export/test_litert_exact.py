@@ -158,6 +158,46 @@ def test_long_flat_rows_of_a_softmax(target, tflite):
     assert bool(qdq.convert(quantized).float_ops) == (target == "litert-reference")
 
 
+@pytest.mark.parametrize("dim", [1, (0, 1)])
+def test_mean_of_many_neighbours(dim, tflite):
+    """XNNPACK's sum of those overflows."""
+    x = torch.rand(4, 20000) / 10 + torch.tensor([[0.0], [1], [1], [1]])
+    quantized = quantized_graph(Forward(lambda m, x: x.mean(dim)), x, target="litert")
+    assert_exact(quantized, tflite, x)
+
+
+def test_transposed_convolution_with_gaps(tflite):
+    x = torch.randn(8, 4, 9, 9)
+    quantized = quantized_graph(nn.ConvTranspose2d(4, 4, (3, 1), (4, 2)), x, target="litert")
+    assert_exact(quantized, tflite, x)
+    assert undelegated(tflite) == []
+
+
+def test_no_dimensions(tflite):
+    model, x = Forward(lambda m, x: x.mean().mean().softmax(0)), torch.randn(3, 4)
+    assert_exact(quantized_graph(model, x, target="litert"), tflite, x)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("function", "shape", "bits", "message"),
+    [
+        (lambda m, x: x.mean(1), (2, 70000), 16, "can pass 32 bits"),
+        (lambda m, x: nn.functional.avg_pool2d(x, 300), (2, 1, 300, 600), 16, "can pass 32 bits"),
+        (lambda m, x: x @ x.mT, (2, 2, 40000), 8, "can pass 32 bits"),
+        (lambda m, x: nn.functional.linear(x, m.weight), (2, 70000), 8, "can pass 32 bits"),
+        (lambda m, x: x @ x.mT, [2] * 6, 8, "on 6 dimensions"),
+        (lambda m, x: x * x.flip(1), [2] * 7, 8, "on 7 dimensions"),
+        (lambda m, x: x.tanh().view([2] * 7).transpose(1, 3), [128], 8, "'output'.* 7 dimensions"),
+    ],
+)
+def test_sizes_that_no_kernel_takes(function, shape, bits, message, tflite):
+    model, x = Forward(function, weight=nn.Parameter(torch.ones(2, 70000))), torch.rand(*shape)
+    quantized = quantized_graph(model, x, target="litert", activations=bits)
+    with pytest.raises(NotImplementedError, match=message):
+        qdq.export_litert(quantized, x, tflite, verify=False)
+
+
 def test_a_converted_model_exports_the_same_file(tflite):
     x = torch.randn(4, 3, 8, 8)
     quantized = quantized_graph(with_random_statistics(Residual()), x, target="litert")

@@ -54,8 +54,12 @@ def test_batch_is_free(residual, tflite):
     assert_same_bits(run(tflite, "litert", x), [qdq.convert(quantized)(x)])
 
 
-def test_batch_is_fixed_if_a_constant_depends_on_it(tflite):
-    model, x = nn.Sequential(nn.Linear(4, 4), Forward(lambda m, x: x.flip(0))), torch.randn(5, 4)
+@pytest.mark.parametrize(
+    "function",
+    [lambda m, x: x.flip(0), lambda m, x: x[::100], lambda m, x: x.sin() + x.size(0) // 8],
+)
+def test_batch_is_fixed_if_a_constant_depends_on_it(function, tflite):
+    model, x = nn.Sequential(nn.Linear(4, 4), Forward(function)), torch.randn(5, 4)
     qdq.export_litert(quantized_graph(model, x, target="litert"), x, tflite)
     assert [*interpreter_for(tflite).get_input_details()[0]["shape_signature"]] == [5, 4]
 
@@ -103,6 +107,16 @@ def test_weights_are_aligned_and_stored_once(tflite):
     assert [len(each) for each in buffers].count(101**2) == 1
 
 
+def test_wide_weights_from_a_state_dict_are_not_packed(tflite):
+    model, x = nn.Linear(4, 4), torch.randn(4, 4)
+    narrow, wide = (
+        qdq.convert(quantized_graph(model, x, target="litert", weights=bits)) for bits in (4, 8)
+    )
+    narrow.load_state_dict(wide.state_dict())
+    qdq.export_litert(narrow, x, tflite, verify=False)
+    assert_same_bits(run(tflite, "litert", x), [wide(x)])
+
+
 def test_a_mismatch_names_the_first_tensor(residual, tflite, monkeypatch):
     add = Xnnpack.add
     monkeypatch.setattr(Xnnpack, "add", lambda *args: add(*args).clamp(max=100) + 3)
@@ -126,7 +140,10 @@ def test_the_callers_settings_play_no_part(residual, tflite):
 def test_bad_arguments(residual, tflite, monkeypatch):
     quantized, x = residual
     for_onnx = quantized_graph(nn.Linear(8, 2), x)
+    hooked = qdq.convert(quantized)
+    hooked.register_forward_hook(lambda module, args, output: -output)
     for error, message, arguments in [
+        (ValueError, "model has forward hooks", {"model": hooked}),
         (TypeError, "model must be an nn.Module", {"model": None}),
         (TypeError, "model must be the result of prepare_graph", {"model": Residual()}),
         (ValueError, "model must be prepared with target='litert'", {"model": for_onnx}),

@@ -96,6 +96,22 @@ def test_float_ops(family, tflite):
     torch.testing.assert_close(run(tflite, "litert", x), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
+def test_plain_integers(dtype, tflite):
+    """LiteRT would take the narrow ones for codes."""
+
+    def function(m, x):
+        a = (x * 50).int().to(dtype)
+        b, narrow = a.flip(1), a.to(torch.int8)
+        reduced = a.sum(1, dtype=dtype), a.amax(1), a.any(1), (a > 0).amin(1), narrow.argmax(1)
+        return a + b, a - b, a * b, a % 7, narrow // 3, a.abs(), a.sign(), a.relu(), *reduced
+
+    quantized, x = after_a_layer(function)
+    qdq.export_litert(quantized, x, tflite, verify=False)
+    expected = qdq.convert(quantized)(x)
+    torch.testing.assert_close(run(tflite, "litert", x), list(expected), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_recurrent_layers_are_unrolled(kind, tflite):
     model = nn.Sequential(nn.Linear(4, 4), kind(4, 5, batch_first=True, bidirectional=True)).eval()
@@ -119,6 +135,7 @@ def add_to_a_part(m, x):
         (lambda m, x: F.dropout(x, training=True), "aten.dropout with torch's random numbers"),
         (lambda m, x: F.conv2d(x, x[:2]), "with a weight that depends on the input"),
         (lambda m, x: x.float().tan().softmax(1), "aten.tan"),
+        (lambda m, x: x.long() // 2, "aten.floor_divide in torch.int64"),
         (add_to_a_part, "aten.add_ in place"),
     ],
 )

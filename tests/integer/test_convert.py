@@ -65,6 +65,15 @@ def test_weights_are_integers_and_the_model_is_untouched(target):
     assert_same_bits([integer.train()(x)], [expected])
 
 
+@each_target
+def test_converting_on_a_device(target, device):
+    quantized, x = residual(target)
+    expected = qdq.convert(quantized)(x)
+    integer = qdq.convert(quantized.to(device))
+    assert_same_bits([integer(x.to(device)).cpu()], [expected])
+    assert integer.to("meta")(x.to("meta")).shape == expected.shape
+
+
 def test_tensors_by_name():
     quantized, x = residual()
     integer = qdq.convert(quantized)
@@ -156,6 +165,8 @@ def test_bad_models(monkeypatch):
     switched_off = quantized_graph(perceptron(), x)
     switched_off[0].linear.input_quantizer.enabled = False
     dynamic = qdq.prepare_graph(perceptron(), x, activations=qdq.ActivationSpec(per_token=True))
+    hooked = quantized_graph(perceptron(), x)
+    hooked.register_forward_pre_hook(lambda module, args: args[0] / 255)
     monkeypatch.setitem(TARGETS, "npu", replace(TARGETS["litert"], arithmetic=None))
     for error, message, model in [
         (TypeError, "model must be an nn.Module", "model"),
@@ -163,6 +174,7 @@ def test_bad_models(monkeypatch):
         (ValueError, "layer '0' has no range yet", qdq.prepare_graph(perceptron(), x)),
         (ValueError, "layer '0' is switched off", switched_off),
         (ValueError, "layer '0' is dynamic", dynamic),
+        (ValueError, "model has forward hooks of its own", hooked),
         (TypeError, "model must be float32", quantized_graph(perceptron(), x).half()),
         (ValueError, "'npu', whose arithmetic", quantized_graph(perceptron(), x, target="npu")),
     ]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from torch_qdq._compat import has_hooks
 from torch_qdq.graph import QuantizedGraph
 from torch_qdq.graph.program import NAME, SUBPROGRAM, Program, fetch
 from torch_qdq.integer.arithmetic import ARITHMETIC
@@ -32,6 +33,7 @@ def convert(model: nn.Module) -> IntegerModel:
             f"model must be the result of prepare_graph, but got a {type(model).__name__}"
         )
     arithmetic = ARITHMETIC[arithmetic_name(model.target_name)]
+    check_has_no_hooks(model)
     _check_quantizers(model)
     with plain_settings():
         frozen = freeze(model_tree.float32_copy_on_cpu(model))
@@ -57,6 +59,15 @@ def arithmetic_name(target: str) -> str:
             f"{list(ARITHMETIC)}, but is {name!r}"
         )
     return name
+
+
+def check_has_no_hooks(model: nn.Module) -> None:
+    """The model's own hooks run around its graph, so the result would lack what they do."""
+    if has_hooks(model, "forward", "forward_pre"):
+        raise ValueError(
+            "model has forward hooks of its own, which are no part of its graph. Remove them, or "
+            "to have them traced, put the model in an nn.Sequential before prepare_graph"
+        )
 
 
 def _check_quantizers(model: QuantizedGraph) -> None:

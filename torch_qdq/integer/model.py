@@ -40,7 +40,8 @@ class IntegerModel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self.traced_signature.inputs(args, kwargs)
-        with torch.no_grad(), torch.autocast(self.anchor.device.type, enabled=False):
+        device = "cpu" if self.anchor.is_meta else self.anchor.device.type
+        with torch.no_grad(), torch.autocast(device, enabled=False):
             return filled(self.trace.outputs, iter(self.trace.program.run(self, *inputs)))
 
     def tensors(self, *args: Any, **kwargs: Any) -> dict[str, QuantizedTensor]:

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from torch_qdq.export.litert.graph import DTYPES, Graph, Operator, Unsupported, Value
+from torch_qdq.export.litert.limits import check_rank, working_dtype
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.steps import Parameters
 
 Axes = tuple[int, ...]
 
-_MOST_TRANSPOSED_AXES = 6
 _MOST_SLICED_AXES = 5
 
 
@@ -93,8 +93,20 @@ class Builder:
         if grid is None and dtype is None:
             dtype, grid = like.value.dtype, like.value.grid
         dtype = _checked(dtype if grid is None else grid.dtype)
+        values = [*map(self._value, inputs)]
         output = Value(like.stored_shape, dtype, self.name, grid=grid)
-        self.graph.operators.append(Operator(code, [*map(self._value, inputs)], output, options))
+        check_rank(code, [*values, output])
+        given = values[0].dtype
+        if (wider := working_dtype(code, values[0])) != given:
+            values = [
+                self.operand(in_order(each), wider).value if each.dtype == given else each
+                for each in values
+            ]
+            result = self.op(
+                code, values, like, dtype=wider if dtype == given else dtype, **options
+            )
+            return self.operand(result, dtype)
+        self.graph.operators.append(Operator(code, values, output, options))
         return replace(like, value=output)
 
     def unary(self, code: str, x: Operand, **options: Any) -> Operand:
@@ -110,8 +122,6 @@ class Builder:
         value, axes = self._reshaped(x.value, x.stored_shape), tuple(map(x.place_of, order))
         if value.data is not None:
             return replace(value, shape=wanted, data=value.data.permute(axes))
-        if x.rank > _MOST_TRANSPOSED_AXES:
-            raise Unsupported(f"on {x.rank} dimensions")
         return self._once("TRANSPOSE", value, axes, wanted)
 
     def as_in_torch(self, x: Operand) -> Value:

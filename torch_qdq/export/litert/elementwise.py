@@ -11,7 +11,7 @@ from torch_qdq.export.litert.call import Call, writers
 from torch_qdq.integer.grid import Grid
 from torch_qdq.targets.families import aten
 
-_SAME_NAMES = "abs ceil cos exp floor log logical_not neg relu round rsqrt sign sin sqrt tanh"
+_SAME_NAMES = "abs ceil cos exp floor log neg relu round rsqrt sign sin sqrt tanh"
 _UNARY = {f"aten.{name}": name.upper() for name in _SAME_NAMES.split()} | {
     "aten.sigmoid": "LOGISTIC",
     "aten.hardswish": "HARD_SWISH",
@@ -93,7 +93,21 @@ def _unary(add: Builder, call: Call) -> Any:
     builtin = builtin_for(call.op, call.options)
     if builtin is None:
         return NotImplemented
-    return add.unary(builtin[0], add.operand(call.args[0], call.result.dtype), **builtin[1])
+    (code, options), x = builtin, add.operand(call.args[0], call.result.dtype)
+    if call.result.is_floating_point() or code == "NEG":
+        return add.unary(code, x, **options)
+    return _on_integers(add, code, x)
+
+
+def _on_integers(add: Builder, code: str, x: Operand) -> Operand:
+    """For the builtins that take only floats."""
+    typed = functools.partial(add.operand, dtype=x.value.dtype)
+    is_signed = x.value.dtype.is_signed
+    if code == "ABS" and is_signed:
+        return broadcast(add, "MAXIMUM", x, add.unary("NEG", x))
+    if code in ("RELU", "SIGN") and is_signed:
+        x = broadcast(add, "MAXIMUM", x, typed(-1 if code == "SIGN" else 0))
+    return broadcast(add, "MINIMUM", x, typed(1)) if code == "SIGN" else x
 
 
 def _binary(add: Builder, call: Call) -> Any:

@@ -1,5 +1,6 @@
 """Writes convolutions and matrix products, on codes or on floats."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch_qdq.export.litert.builder import Builder, Operand, in_order
 from torch_qdq.export.litert.call import Call, writers
 from torch_qdq.export.litert.graph import Unsupported, Value
+from torch_qdq.export.litert.limits import check_sums, most_steps
 from torch_qdq.export.litert.moves import padded
 from torch_qdq.export.litert.windows import (
     CHANNELS_LAST,
@@ -39,6 +41,8 @@ class Weights:
     def of(add: Builder, call: Call) -> "Weights | None":
         """None if they depend on the model's inputs."""
         if isinstance(kernel := call.kernel, Linear):
+            if kernel.inputs[0].dtype == torch.int8:
+                check_sums(kernel.bound + int(kernel.bias.long().abs().max()))
             return Weights(kernel.weight, kernel.bias, kernel.scale, kernel.num_bits, kernel.output)
         weight, bias = call.options["weight"], call.options["bias"]
         if isinstance(weight, Operand) or isinstance(bias, Operand):
@@ -57,7 +61,8 @@ class Weights:
         if self.scales is None:
             return weight, add.constant(bias).value
         weight.scales, weight.scale_axis = self.scales.expand(channels), axis
-        weight.is_int4 = may_pack and self.num_bits <= 4
+        # A state dict may have brought wider codes.
+        weight.is_int4 = may_pack and self.num_bits <= 4 and self.data.equal(self.data.clamp(-8, 7))
         if (grid := x.value.grid) is None:
             floats = add.unary("DEQUANTIZE", in_order(weight), dtype=torch.float32)
             return floats.value, add.constant(bias).value
@@ -89,6 +94,8 @@ def _matmul(add: Builder, call: Call) -> Operand:
     a, b = map(add.operand, call.args)
     a = a if a.rank > 1 else add.reshape(a, (1, *a.shape))
     b = b if b.rank > 1 else add.reshape(b, (*b.shape, 1))
+    if call.kernel is not None and a.value.dtype == torch.int8:
+        check_sums(a.shape[-1] * math.prod(map(most_steps, call.kernel.inputs)))
     shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     inputs = [add.as_in_torch(each) for each in (a, b)]
     like = in_order(replace(a.value, shape=shape))
@@ -154,9 +161,8 @@ def _transposed_2d(
 ) -> Operand:
     """LiteRT has no groups, dilation or output padding. Zeros in the weight stand for them."""
     down, across = windows
-    reach = [
-        max(each.span, each.size + each.before - (each.count - 1) * each.stride) for each in windows
-    ]
+    # The delegate takes no kernel that is shorter than its stride.
+    reach = [max(w.span, w.stride, w.size + w.before - (w.count - 1) * w.stride) for w in windows]
     inputs, outputs = len(weights.data) // groups, weights.data.size(1)
     data = weights.data.new_zeros(groups, outputs, *reach, groups, inputs)
     taps = data[:, :, : down.span : down.dilation, : across.span : across.dilation]

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_qdq.export.litert.builder import Builder, Operand, in_order
-from torch_qdq.export.litert.graph import DTYPES, Graph, Value
+from torch_qdq.export.litert.graph import DTYPES, Graph, Unsupported, Value
 from torch_qdq.export.litert.lowering import Lowering, Result
 from torch_qdq.graph import structure
 from torch_qdq.integer.grid import Grid
@@ -56,7 +56,13 @@ def graph_of(
 
     for name, result in _named(model, lowering.run(given)).items():
         add.name = name
-        _add_output(add, name, _output(add, lowering, name, result, integer_io))
+        try:
+            _add_output(add, name, _output(add, lowering, name, result, integer_io))
+        except Unsupported as error:
+            raise NotImplementedError(
+                f"model has an output that cannot be written for LiteRT, {name!r}: it needs an op "
+                f"{error}"
+            ) from None
     for name, codes in lowering.tensors.items() if has_taps else ():
         _add_output(add, TAP + name, add.as_in_torch(codes))
     add.graph.remove_unused()

@@ -14,7 +14,7 @@ from torch_qdq.export.litert.batch import with_free_batch
 from torch_qdq.export.litert.check import Agreement, Check
 from torch_qdq.export.litert.flatbuffer import serialized
 from torch_qdq.export.litert.signature import check_inputs, graph_of
-from torch_qdq.integer.convert import arithmetic_name, convert
+from torch_qdq.integer.convert import arithmetic_name, check_has_no_hooks, convert
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.workflow import model_tree
 from torch_qdq.workflow.batches import example_arguments
@@ -51,6 +51,7 @@ def export_litert(
     if importlib.util.find_spec("ai_edge_litert") is None:
         raise ImportError("export_litert needs the litert extra: pip install ai-edge-litert")
     with plain_settings():
+        check_has_no_hooks(model)
         is_converted = isinstance(model, IntegerModel)
         integer: Any = (model_tree.copy_of(model) if is_converted else convert(model)).cpu()
         if arithmetic_name(integer.target_name) not in ("xnnpack", "litert-reference"):
@@ -63,7 +64,7 @@ def export_litert(
         inputs = integer.traced_signature.inputs(*arguments)
         check_inputs(integer, inputs)
         build = functools.partial(graph_of, integer, integer_io=integer_io)
-        graph = with_free_batch(build, integer.traced_signature, inputs) or build(inputs)
+        graph = with_free_batch(build, integer, inputs) or build(inputs)
         file = serialized(graph)
         agreement = Check(integer, arguments).verify(graph, file) if verify else None
     with replacing(destination) as temporary:

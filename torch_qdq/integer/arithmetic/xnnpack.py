@@ -67,7 +67,8 @@ class Xnnpack(Reference):
         """Not delegated, and LiteRT's optimized kernel works in float32."""
         exponents = torch.arange(256, dtype=torch.float32, device=codes.device) * -grid.scale
         powers = exponents.double().exp().float()[codes.amax(dim, keepdim=True).int() - codes]
-        total = functools.reduce(torch.add, powers.split(1, dim))  # In the kernel's order.
+        terms = powers.split(1, dim) if codes.dim() else [powers]
+        total = functools.reduce(torch.add, terms)  # In the kernel's order.
         steps = powers * (total / 256).reciprocal()
         return quantize_affine(steps, 1.0, -128, torch.int8, round_mode="HALF_AWAY_FROM_ZERO")
 
