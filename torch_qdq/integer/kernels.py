@@ -13,7 +13,7 @@ from torch_qdq.integer.arithmetic import Arithmetic
 from torch_qdq.integer.arithmetic.base import ratio_of
 from torch_qdq.integer.freeze import StoredParameters
 from torch_qdq.integer.grid import Grid
-from torch_qdq.integer.steps import Step
+from torch_qdq.integer.steps import Step, zero_point_of
 from torch_qdq.integer.sums import exact_sums, largest_sum
 from torch_qdq.nn.transposed import by_channel, by_group
 from torch_qdq.targets import families
@@ -52,25 +52,31 @@ class Kernel(Step):
 
 
 class Linear(Kernel):
-    """`weight` has torch's shape, and `scale` and `bias` a value for each output channel."""
+    """`weight` has torch's shape, and the other buffers a value for each output channel.
+
+    A symmetric weight has no `zero_point`.
+    """
 
     kind = "linear"
     weight: Tensor
     scale: Tensor
+    zero_point: Tensor | None
     bias: Tensor
 
     def store(self, stored: StoredParameters, groups: int) -> None:
         self.groups, self.num_bits = groups, stored.num_bits
         self.register_buffer("weight", by_group(stored.weight_codes, stored.weight_groups))
-        channels = len(self._rows())
+        channels, zero_point = len(self._rows(self.weight)), zero_point_of(stored)
         self.register_buffer("scale", stored.weight_scale.expand(channels).contiguous())
+        zero_point = None if zero_point is None else zero_point.expand(channels).contiguous()
+        self.register_buffer("zero_point", zero_point)
         zeros = torch.zeros(channels, dtype=torch.int32)
         self.register_buffer("bias", zeros if stored.bias_codes is None else stored.bias_codes)
-        self.bound = largest_sum(self.inputs[0], self._rows())
+        self.bound = largest_sum(self.inputs[0], self._rows(self._steps()))
 
     def compute(self, codes: Tensor, **options: Any) -> Tensor:
         product = partial(self._float_op, **options)
-        sums = exact_sums(product, self.inputs[0], codes, self.weight, self.bound)
+        sums = exact_sums(product, self.inputs[0], codes, self._steps(), self.bound)
         trailing = self.weight.dim() - 2
         sums += self.bias.view(-1, *[1] * trailing)
         if self.output is None:
@@ -78,15 +84,24 @@ class Linear(Kernel):
         grids = self.inputs[0], self.scale, self.output
         return self.arithmetic.scale(self.kind, sums, *grids, axis=-1 - trailing)
 
-    def _rows(self) -> Tensor:
-        return self.weight.flatten(1)
+    def _steps(self) -> Tensor:
+        """The weight's codes less their zero points."""
+        if self.zero_point is None:
+            return self.weight
+        return self._less(self.weight.short(), self.zero_point)
+
+    def _less(self, weight: Tensor, of_channels: Tensor) -> Tensor:
+        return weight - of_channels.view(-1, *[1] * (weight.dim() - 1))
+
+    def _rows(self, weight: Tensor) -> Tensor:
+        return weight.flatten(1)
 
     def _sum_scales(self) -> list[float]:
         return [self.inputs[0].scale * each for each in self.scale.tolist()]
 
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
-        self.bound = largest_sum(self.inputs[0], self._rows())
+        self.bound = largest_sum(self.inputs[0], self._rows(self._steps()))
 
 
 class Convolution(Linear):
@@ -96,8 +111,12 @@ class Convolution(Linear):
 class TransposedConvolution(Linear):
     kind = "transposed_convolution"
 
-    def _rows(self) -> Tensor:
-        return by_channel(self.weight, self.groups).transpose(0, 1).flatten(1)
+    def _less(self, weight: Tensor, of_channels: Tensor) -> Tensor:
+        channels_first = by_channel(weight, self.groups).transpose(0, 1)
+        return by_group(super()._less(channels_first, of_channels).transpose(0, 1), self.groups)
+
+    def _rows(self, weight: Tensor) -> Tensor:
+        return by_channel(weight, self.groups).transpose(0, 1).flatten(1)
 
 
 class Mul(Kernel):

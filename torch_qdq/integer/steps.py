@@ -131,23 +131,33 @@ class Lookup(Step):
         return self.entries.take(codes.long())
 
 
+def zero_point_of(stored: StoredParameters) -> Tensor | None:
+    """None for a symmetric weight, whose step then has no such entry in its state."""
+    assert stored.weight_quantizer is not None
+    return None if stored.weight_quantizer.symmetric else stored.weight_zero_point
+
+
 class Parameters(Step):
     """The floats of a quantized weight and its bias, for an op that runs in float."""
 
     weight: Tensor
     scale: Tensor
+    zero_point: Tensor | None
     bias: Tensor | None
 
     def __init__(self, stored: StoredParameters) -> None:
         super().__init__([], None)
         self.register_buffer("weight", by_group(stored.weight_codes, stored.weight_groups))
         self.register_buffer("scale", stored.weight_scale)
+        self.register_buffer("zero_point", zero_point_of(stored))
         self.register_buffer("bias", stored.simulated_parameters()[1])
         self.grouping = {**stored.weight_grouping, "groups": stored.weight_groups}
         self.num_bits = stored.num_bits
 
     def compute(self) -> tuple[Tensor, Tensor | None]:
-        zero_point = torch.zeros_like(self.scale, dtype=self.weight.dtype)
+        zero_point = self.zero_point
+        if zero_point is None:
+            zero_point = torch.zeros_like(self.scale, dtype=self.weight.dtype)
         weight = QuantizedTensor(self.weight, self.scale, zero_point, **self.grouping)
         return weight.dequantize(), self.bias
 
@@ -157,12 +167,18 @@ class Embedding(Step):
 
     weight: Tensor
     scale: Tensor
+    zero_point: Tensor | None
 
     def __init__(self, stored: StoredParameters) -> None:
         super().__init__([], None)
         self.register_buffer("weight", stored.weight_codes)
-        self.register_buffer("scale", stored.weight_scale.expand(len(self.weight))[:, None].clone())
+        for name, each in ("scale", stored.weight_scale), ("zero_point", zero_point_of(stored)):
+            column = None if each is None else each.expand(len(self.weight))[:, None].clone()
+            self.register_buffer(name, column)
         self.num_bits = stored.num_bits
 
     def compute(self, indices: Tensor) -> Tensor:
-        return F.embedding(indices, self.weight) * F.embedding(indices, self.scale)
+        steps = F.embedding(indices, self.weight)
+        if self.zero_point is not None:
+            steps = steps.int() - F.embedding(indices, self.zero_point)
+        return steps * F.embedding(indices, self.scale)

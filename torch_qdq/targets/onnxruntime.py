@@ -32,4 +32,5 @@ ONNXRUNTIME = Target(
     kernels=_KERNELS,
     table=Kernel(),
     arithmetic="onnxruntime",
+    asymmetric_weights=True,
 )

@@ -79,6 +79,7 @@ class Target:
         table: The kernel for any other function of one element, if the runtime has one.
         arithmetic: How its kernels round, for `convert`: as those of "onnxruntime", "xnnpack" or
             "litert-reference". None if that is not known.
+        asymmetric_weights: Whether a weight may have zero points other than 0.
     """
 
     round_mode: str
@@ -88,3 +89,4 @@ class Target:
     kernels: Mapping[Pattern, Kernel] = field(default_factory=dict)
     table: Kernel | None = None
     arithmetic: str | None = None
+    asymmetric_weights: bool = False

@@ -115,6 +115,7 @@ def assert_prepared_alike(prepared, model, x, **options):
     [
         {"weights": WeightSpec(4, block_size=4), "activations": None},
         {"weights": WeightSpec(4, per_channel=False), "learn_ranges": True},
+        {"weights": WeightSpec(4, symmetric=False)},
         {"activations": ActivationSpec(per_token=True), "overrides": {"branch": None}},
         {"overrides": {"*": {"activations": ActivationSpec(6, dynamic=True)}}},
         {"overrides": {"head": {"weights": None}, "stem": {"learn_ranges": True}}},

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch_qdq._checks import check_type
 from torch_qdq.workflow.patterns import NameIndex
-from torch_qdq.workflow.prepare.settings import Settings, checked_options
+from torch_qdq.workflow.prepare.settings import Settings, check_target_runs, checked_options
 
 L = TypeVar("L")
 Overrides = Mapping[str, Mapping[str, Any] | int | None]
@@ -59,6 +59,7 @@ def overridden(defaults: Settings, changes: Iterable[Change]) -> Settings:
         if isinstance(change, int):
             specs = {name: getattr(last_quantized, name) for name in ("weights", "activations")}
             change = {name: spec and replace(spec, num_bits=change) for name, spec in specs.items()}
+        check_target_runs(settings.target, change.get("weights"), " in overrides")
         settings = replace(settings, **change)
         if settings.weights or settings.activations:
             last_quantized = settings

@@ -10,27 +10,30 @@ from torch_qdq._checks import check_flags, check_integer
 from torch_qdq._groups import group_shape
 from torch_qdq.nn import FakeQuantize, Table
 from torch_qdq.nn.transposed import TransposedWeightQuantizer
-from torch_qdq.targets import Target
+from torch_qdq.targets import TARGETS, Target
 
 
 @dataclass(frozen=True)
 class WeightSpec:
-    """Symmetric weights, with a scale for each output channel.
+    """Weights, with a scale for each output channel.
 
     Args:
         num_bits: 2 to 16.
         block_size: Gives each channel of a matrix a scale for each block of this many inputs.
             Convolutions stay per channel.
         per_channel: False gives the whole weight one scale.
+        symmetric: False gives each scale a zero point, if the target can run that. Convolutions
+            with static activations and a scale for each channel stay symmetric.
     """
 
     num_bits: int = 8
     block_size: int | None = None
     per_channel: bool = True
+    symmetric: bool = True
 
     def __post_init__(self) -> None:
         check_integer("num_bits", self.num_bits, 2, 16)
-        check_flags(per_channel=self.per_channel)
+        check_flags(per_channel=self.per_channel, symmetric=self.symmetric)
         if self.block_size is not None:
             check_integer("block_size", self.block_size, 1)
             if not self.per_channel:
@@ -72,14 +75,20 @@ class Settings:
     tables: bool
     learn_ranges: bool
 
+    def __post_init__(self) -> None:
+        check_target_runs(self.target, self.weights)
+
     def weight_quantizer(self, weight: Tensor, axis: int, groups: int) -> FakeQuantize | None:
         """`axis` has the output channels. `groups` is a transposed convolution's, or else 1."""
         spec = self.weights
         if spec is None:
             return None
+        is_static = self.activations is not None and self.activations.is_static
+        # In older releases of ONNX Runtime, QLinearConv takes one zero point for all channels.
+        symmetric = spec.symmetric or (spec.per_channel and weight.dim() > 2 and is_static)
         options: dict[str, Any] = {
-            "symmetric": True,
-            "narrow_range": True,
+            "symmetric": symmetric,
+            "narrow_range": symmetric,
             "per_call": True,
             "learn_range": self.learn_ranges,
             "round_mode": self.target.round_mode,
@@ -120,6 +129,15 @@ class Settings:
             torch.int16 if is_wide else torch.int8,
             learn_range=self.learn_ranges,
             **self.target.per_tensor_rounding,
+        )
+
+
+def check_target_runs(target: Target, weights: WeightSpec | None, where: str = "") -> None:
+    if weights is not None and not (weights.symmetric or target.asymmetric_weights):
+        names = " or ".join(repr(name) for name, each in TARGETS.items() if each is target)
+        raise ValueError(
+            f"weights{where} has symmetric=False, but the target {names} runs only symmetric "
+            "weights"
         )
 
 

@@ -64,8 +64,7 @@ def _layer_options(layer: QuantizedLayer | QuantizedOp, width: int | None) -> Op
 
 
 def _weight_spec(quantizer: FakeQuantize, width: int) -> WeightSpec:
-    asymmetry: Options = {} if quantizer.symmetric else {"symmetric": False}
-    return WeightSpec(width, quantizer.block_size, quantizer.axis is not None, **asymmetry)
+    return WeightSpec(width, quantizer.block_size, quantizer.axis is not None, quantizer.symmetric)
 
 
 def _activation_spec(quantizer: FakeQuantize) -> ActivationSpec:
