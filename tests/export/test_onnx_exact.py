@@ -29,6 +29,22 @@ def test_kernels(name, path):
     assert_same_bits(run(path, *inputs), [integer(*inputs)])
 
 
+@pytest.mark.parametrize(
+    ("name", "bits", "per_channel"),
+    [("linear", 8, True), ("linear", 3, True), ("conv2d", 8, False), ("embedding", 4, True)],
+)
+def test_asymmetric_weights(name, bits, per_channel, path):
+    build, (shape,) = KERNEL_CASES[name]
+    model, x = build(), torch.randn(shape) if isinstance(shape, tuple) else shape
+    model.weight.data += model.weight.std()
+    weights = qdq.WeightSpec(bits, per_channel=per_channel, symmetric=False)
+    quantized = calibrate(qdq.prepare_graph(model, x, weights=weights), x[:5])
+    integer = qdq.convert(quantized)
+    qdq.export_onnx(quantized, x, path, verify=False)
+    assert integer.float_ops == []
+    assert_same_bits(run(path, x), [integer(x)])
+
+
 def test_softmax_is_within_one_code(path):
     quantized, inputs = kernel_case("softmax")
     qdq.export_onnx(quantized, tuple(inputs), path, verify=False)

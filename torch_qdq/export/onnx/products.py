@@ -10,7 +10,7 @@ from torch_qdq.export.onnx.activations import Activations, Codes
 from torch_qdq.export.onnx.builder import RUNTIME_DOMAIN, Builder, only_reader, rank_of
 from torch_qdq.export.onnx.dynamic import RowCodes, TensorCodes
 from torch_qdq.export.onnx.placeholders import Bias, Weight
-from torch_qdq.export.onnx.weights import Weights, as_rows
+from torch_qdq.export.onnx.weights import Weights, as_rows, shared_zero_point
 
 
 class Products:
@@ -24,6 +24,8 @@ class Products:
         weight = self._add.item_of(node.inputs[1])
         if not isinstance(weight, Weight) or weight.block_size is not None:
             return
+        if shared_zero_point(weight.zero_point) is None:
+            return  # Older runtimes would fuse it into a QLinearConv, which then refuses to run.
         source = node.inputs[0].producer()
         if node.inputs[0] in self.dynamic or source is None or source.op_type != "DequantizeLinear":
             return  # It runs in float, and a DequantizeLinear would be repeated on each call.
@@ -68,7 +70,7 @@ class Products:
         # In the layout that a tied Linear has, so that the file holds the weight once.
         blocks = weights.blocks(rows) or (rows.num_bits <= 4 and weights.packed(rows, 2, 4))
         if blocks:
-            codes, offset = add.op("Gather", blocks.data, indices), 1 << blocks.bits - 1
+            codes, zero_point = add.op("Gather", blocks.data, indices), blocks.zero_point
             if blocks.bits == 4:
                 pairs, shifts = add.op("Unsqueeze", codes, [-1]), torch.tensor([0, 4]).byte()
                 codes = add.op("BitShift", pairs, shifts, direction="RIGHT")
@@ -79,12 +81,19 @@ class Products:
             codes = add.op("Slice", codes, [0], [width], [-1]) if width % blocks.size else codes
         else:
             table, zero_point = weights.codes(rows)
-            codes, offset = add.op("Gather", table, indices), int(zero_point.max())
+            codes = add.op("Gather", table, indices)
+
+        def looked_up(matrix: ir.Value) -> ir.Value:
+            found = add.op("Gather", matrix, indices)
+            return weights.at_inputs(found, rows, 1) if rows.block_size else found
+
         steps = add.cast(codes, torch.float32)
-        steps = add.op("Sub", steps, torch.tensor(offset).float()) if offset else steps
-        scales = add.op("Gather", weights.scale_matrix(rows), indices)
-        scales = weights.scales_at(scales, rows, 1) if rows.block_size else scales
-        add.replace(node.outputs[0], add.op("Mul", steps, scales))
+        if (shared := shared_zero_point(zero_point)) is None:
+            zero_points = looked_up(weights.zero_point_matrix(rows, zero_point))
+            steps = add.op("Sub", steps, add.cast(zero_points, torch.float32))
+        elif shared:
+            steps = add.op("Sub", steps, shared.float())
+        add.replace(node.outputs[0], add.op("Mul", steps, looked_up(weights.scale_matrix(rows))))
 
     def _rows(self, value: Any, output_axis: int) -> Weight | None:
         while value.producer() is not None and value.producer().op_type == "Transpose":
@@ -108,9 +117,12 @@ class Products:
         sizes = add.op("Concat", add.op("Shape", input, end=-1), [len(rows.codes)], axis=0)
         return add.op("Reshape", product, sizes, allowzero=1)
 
-    def _columns(self, rows: Weight) -> tuple[ir.Value, torch.Tensor]:
-        codes, zero_point = self._weights.codes(rows)
-        return self._add.op("Transpose", codes, perm=[1, 0]), zero_point.max()
+    def _columns(self, rows: Weight) -> tuple[ir.Value, ir.Value]:
+        """The codes, with a column for each output, and their zero points."""
+        add, (codes, zero_point) = self._add, self._weights.codes(rows)
+        shared = shared_zero_point(zero_point)
+        stored = add.stored(f"{rows.name}_zero_point", zero_point if shared is None else shared)
+        return add.op("Transpose", codes, perm=[1, 0]), stored
 
     def _per_tensor(self, input: TensorCodes, rows: Weight) -> ir.Value:
         """The runtime fuses these standard ops into DynamicQuantizeMatMul."""
@@ -129,7 +141,8 @@ class Products:
             *(torch.tensor(common).byte(), zero_point),
         )
         if not isinstance(tokens.zero_points, int):
-            sums = add.stored(f"{rows.name}_sums", (rows.codes.sum(1) * rows.scale)[None])
+            totals = rows.codes.sum(1) - rows.codes.size(1) * rows.zero_point.long()
+            sums = add.stored(f"{rows.name}_sums", (totals * rows.scale)[None])
             steps = add.op("Sub", torch.tensor(common).float(), tokens.zero_points)
             product = add.op("Gemm", add.op("Mul", steps, tokens.scales), sums, product)
         return self._unflattened(product, tokens.source, rows)
@@ -139,7 +152,9 @@ class Products:
         if blocks is None:
             return add.op("MatMul", input, add.op("Transpose", weights.widened(rows), perm=[1, 0]))
         # Written out, as the runtime's own fusion would also round the input to 8 bits.
-        scales = weights.scales_at(weights.scale_matrix(rows), rows, blocks.size)
+        grid = [weights.at_inputs(weights.scale_matrix(rows), rows, blocks.size)]
+        if rows.zero_point.any():
+            grid.append(weights.packed_zero_points(rows, blocks))
         options = {"N": rows.codes.size(0), "K": rows.codes.size(1), "bits": blocks.bits}
         op_type = f"{RUNTIME_DOMAIN}::MatMulNBits"
-        return add.op(op_type, input, blocks.data, scales, block_size=blocks.size, **options)
+        return add.op(op_type, input, blocks.data, *grid, block_size=blocks.size, **options)

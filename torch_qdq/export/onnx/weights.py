@@ -24,20 +24,28 @@ class Blocks:
     """A weight as MatMulNBits takes it: `[outputs, blocks, bytes]`, about the middle code."""
 
     data: ir.Value
+    zero_point: Tensor  # Unsigned, as the data is, and in the shape of the weight's scale.
     bits: int
     size: int
 
 
 def as_rows(weight: Weight, output_axis: int) -> Weight | None:
-    """A symmetric matrix of at most 8 bits, with a row for each output. None for any other."""
-    if weight.codes.dim() != 2 or weight.codes.dtype != torch.int8 or weight.zero_point.any():
+    """A signed matrix of at most 8 bits, with a row for each output. None for any other."""
+    if weight.codes.dim() != 2 or weight.codes.dtype != torch.int8:
         return None
     along = output_axis if weight.block_size is None else 1 - output_axis
     if weight.axis is not None and weight.axis % 2 != along:
         return None
-    codes, scale = (each.t() if output_axis else each for each in (weight.codes, weight.scale))
+    tensors = weight.codes, weight.scale, weight.zero_point
+    codes, scale, zero_point = (each.t() if output_axis else each for each in tensors)
     axis = None if weight.axis is None else int(weight.block_size is not None)
-    return replace(weight, codes=codes, scale=scale, zero_point=torch.zeros_like(scale), axis=axis)
+    return replace(weight, codes=codes, scale=scale, zero_point=zero_point, axis=axis)
+
+
+def shared_zero_point(zero_point: Tensor) -> Tensor | None:
+    """The one that all groups have, or None if they differ."""
+    distinct = zero_point.unique()
+    return distinct[0] if len(distinct) == 1 else None
 
 
 class Weights:
@@ -49,22 +57,26 @@ class Weights:
 
     def codes(self, weight: Weight, *, is_summed_in_pairs: bool = True) -> tuple[ir.Value, Tensor]:
         """Returns them, and the zero points that go with the type that they were given."""
-        codes, name, is_packed = weight.codes, f"{weight.name}_codes", weight.num_bits <= 4
-        zero_point = weight.zero_point.to(codes.dtype)
+        codes, zero_point = weight.codes, weight.zero_point.to(weight.codes.dtype)
         if codes.dtype == torch.int8:
+            # The kernels multiply the codes as they are, and take the zero points off the sums.
             is_safe = not is_summed_in_pairs or _largest(codes) <= _MOST_SAFE_CODE
             if self._dtype == torch.uint8 or (self._dtype is None and not is_safe):
-                offset = 8 if is_packed else 128
+                offset = 8 if weight.num_bits <= 4 else 128
                 codes, zero_point = (
                     each.view(torch.uint8) + offset for each in (codes, zero_point)
                 )
             else:
                 self.may_saturate |= not is_safe
-        if not is_packed:
-            return self._add.stored(name, codes), zero_point
+        return self._compact(weight, "codes", codes), zero_point
+
+    def _compact(self, weight: Weight, part: str, codes: Tensor) -> ir.Value:
+        name = f"{weight.name}_{part}"
+        if weight.num_bits > 4:
+            return self._add.stored(name, codes)
         # The integer kernels take bytes. The runtime widens these once, as it loads them.
         nibbles = ir.DataType.INT4 if codes.dtype == torch.int8 else ir.DataType.UINT4
-        return self._add.cast(self._add.stored(name, codes, nibbles), codes.dtype), zero_point
+        return self._add.cast(self._add.stored(name, codes, nibbles), codes.dtype)
 
     def scale(self, weight: Weight) -> ir.Value:
         scale = weight.scale.reshape(()) if weight.axis is None else weight.scale
@@ -85,19 +97,16 @@ class Weights:
         add, (codes, zero_point) = self._add, self.codes(weight, is_summed_in_pairs=False)
         steps = Value(add, codes, zero_point.dtype, weight.codes.shape).cast(torch.float32)
 
-        def spread_over(name: str, parameter: Tensor) -> Value:
-            stored = add.stored(f"{weight.name}_{name}", parameter)
-            value = Value(add, stored, torch.float32, parameter.shape)
+        def spread_over(parameter: ir.Value) -> Value:
+            value = Value(add, parameter, torch.float32, weight.scale.shape)
             return spread(value, steps, weight.axis, weight.block_size)
 
-        offsets = zero_point.float().unique()
-        if offsets.any():
-            steps -= (
-                spread_over("zero_point", zero_point.float())
-                if len(offsets) > 1
-                else float(offsets)
-            )
-        return (steps * spread_over("scale", weight.scale)).handle
+        if (shared := shared_zero_point(zero_point)) is None:
+            stored = self._compact(weight, "zero_point", zero_point)
+            steps -= spread_over(add.cast(stored, torch.float32))
+        elif shared:
+            steps -= float(shared)
+        return (steps * spread_over(add.stored(f"{weight.name}_scale", weight.scale))).handle
 
     def bias(self, bias: Bias) -> ir.Value:
         if bias.scale is None:
@@ -118,23 +127,45 @@ class Weights:
 
     def packed(self, rows: Weight, size: int, bits: int) -> Blocks:
         codes = functional.pad(rows.codes, (0, -rows.codes.size(1) % size))
-        data = (codes.view(torch.uint8) + (1 << bits - 1)).unflatten(1, (-1, size))
+        data, zero_point = (
+            each.view(torch.uint8) + (1 << bits - 1) for each in (codes, rows.zero_point)
+        )
+        data = data.unflatten(1, (-1, size))
         data = data[..., 0::2] | data[..., 1::2] << 4 if bits == 4 else data
-        return Blocks(self._add.stored(f"{rows.name}_codes", data), bits, size)
+        return Blocks(self._add.stored(f"{rows.name}_codes", data), zero_point, bits, size)
 
-    def scales_at(self, scales: ir.Value, rows: Weight, step: int) -> ir.Value:
-        """From `scale_matrix`, or some of its rows, the scale of every `step`th input."""
-        if step == rows.block_size:
-            return scales
+    def packed_zero_points(self, rows: Weight, blocks: Blocks) -> ir.Value:
+        """As MatMulNBits takes them. The runtime works them out once, as it loads the file."""
+        add, matrix = self._add, self.zero_point_matrix(rows, blocks.zero_point)
+        if blocks.bits == 8:
+            return self.at_inputs(matrix, rows, blocks.size)
+        low, high = (self._at(matrix, rows, start, 2 * blocks.size) for start in (0, blocks.size))
+        high = add.op("BitShift", high, torch.tensor(4).byte(), direction="LEFT")
+        return add.op("BitwiseOr", low, high)
+
+    def at_inputs(self, matrix: ir.Value, rows: Weight, step: int) -> ir.Value:
+        """From rows with a value for each block, the value of every `step`th input."""
+        return matrix if step == rows.block_size else self._at(matrix, rows, 0, step)
+
+    def _at(self, matrix: ir.Value, rows: Weight, start: int, step: int) -> ir.Value:
+        """As many values as from a `start` of 0. Those past the row's end are its last."""
         add, inputs = self._add, rows.codes.size(1)
-        starts = add.op("Range", *torch.tensor([0, inputs, step]))
-        blocks = add.op("Div", starts, torch.tensor(rows.block_size or inputs))
-        return add.op("Gather", scales, blocks, axis=-1)
+        places = add.op("Range", *torch.tensor([start, start + inputs, step]))
+        places = add.op("Min", places, torch.tensor(inputs - 1)) if start else places
+        blocks = add.op("Div", places, torch.tensor(rows.block_size or inputs))
+        return add.op("Gather", matrix, blocks, axis=-1)
 
     def scale_matrix(self, rows: Weight) -> ir.Value:
-        """`[outputs, blocks]`, also if a row is one block."""
-        scale = rows.scale if rows.block_size else rows.scale.reshape(-1, 1)
-        return self._add.stored(f"{rows.name}_scale", scale.expand(len(rows.codes), -1))
+        return self._add.stored(f"{rows.name}_scale", _by_block(rows.scale, rows))
+
+    def zero_point_matrix(self, rows: Weight, zero_point: Tensor) -> ir.Value:
+        return self._compact(rows, "zero_point", _by_block(zero_point, rows))
+
+
+def _by_block(parameter: Tensor, rows: Weight) -> Tensor:
+    """`[outputs, blocks]`, also if a row is one block."""
+    matrix = parameter if rows.block_size else parameter.reshape(-1, 1)
+    return matrix.expand(len(rows.codes), -1)
 
 
 def _largest(codes: Tensor) -> int:
