@@ -6,6 +6,7 @@ import torch
 from onnx_ir.passes import common as passes
 from onnxscript import ir
 
+from torch_qdq.export.onnx.factors import fold_factors
 from torch_qdq.export.onnx.lowering import lower
 from torch_qdq.export.onnx.placeholders import Item
 from torch_qdq.export.onnx.runtime_guards import guard
@@ -16,6 +17,7 @@ def finish(
     model: ir.Model, items: list[Item], weight_dtype: torch.dtype | None, output_names: list[str]
 ) -> bool:
     """Returns whether some CPUs saturate with the weights."""
+    fold_factors(model)
     may_saturate = lower(model, items, weight_dtype)
     guard(model)
     _name_outputs(model.graph, output_names)
