@@ -54,6 +54,7 @@ FAMILIES = {
         (x.abs() + 1) ** 1.5,
         x.clamp(x.mean(), None),
         x % 0.37,
+        x.relu().rsqrt().clamp(max=9),
         with_a_mask_made_in_place(x),
         x.masked_fill((x > 0.1) & ~(x >= 0.5), -3),
         (x > 0).float() * x.size(1),
@@ -136,6 +137,7 @@ def add_to_a_part(m, x):
         (lambda m, x: F.conv2d(x, x[:2]), "with a weight that depends on the input"),
         (lambda m, x: x.float().tan().softmax(1), "aten.tan"),
         (lambda m, x: x.long() // 2, "aten.floor_divide in torch.int64"),
+        (lambda m, x: x * x.max().item(), "at '1.item': aten.item"),
         (add_to_a_part, "aten.add_ in place"),
     ],
 )

@@ -149,6 +149,14 @@ def test_compile():
     assert_same_bits([compiled(x)], [integer(x)])
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("fresh_compiler")
+def test_fixed_point_softmax_in_inductor():
+    x = torch.randn(32, 9)
+    integer = qdq.convert(quantized_graph(nn.Softmax(1), x, target="litert-reference"))
+    assert_same_bits([torch.compile(integer, fullgraph=True, dynamic=True)(x)], [integer(x)])
+
+
 def test_sums_past_what_float32_holds():
     model = nn.Linear(4096, 2, bias=False)
     nn.init.uniform_(model.weight, 0.9, 1)

@@ -94,6 +94,8 @@ def _unary(add: Builder, call: Call) -> Any:
     if builtin is None:
         return NotImplemented
     (code, options), x = builtin, add.operand(call.args[0], call.result.dtype)
+    if code == "RSQRT":  # XNNPACK's gives NaN for 0.
+        return broadcast(add, "DIV", add.operand(1.0, x.value.dtype), add.unary("SQRT", x))
     if call.result.is_floating_point() or code == "NEG":
         return add.unary(code, x, **options)
     return _on_integers(add, code, x)

@@ -146,7 +146,10 @@ class Lowering:
     def _decomposed(
         self, node: Node, results: dict[Node, Result], args: Any, kwargs: Any, outer: Node | None
     ) -> Any:
-        module = decomposed(op_of(node), node.target, args, kwargs)
+        try:
+            module = decomposed(op_of(node), node.target, args, kwargs)
+        except RuntimeError as error:  # As when it reads a tensor's values.
+            raise Unsupported from error
         if any(each.target == node.target for each in module.graph.nodes):
             raise Unsupported
         inputs = (results[each] for each in operands_of(node))

@@ -103,10 +103,11 @@ def _separable(add: Builder, call: Call) -> Operand:
     """A float op that is a matrix along each axis. Its answer to impulses gives the matrices."""
     x, rank = call.args[0], int(call.op.removesuffix("_aa")[-2])
     sizes = x.shape[-rank:]
-    gain = call.applied_to(torch.ones(1, 1, *sizes)).flatten()[0]
+    gain = call.applied_to(call.result.new_ones(1, 1, *sizes)).flatten()[0]
     for axis, size in enumerate(sizes):
         line = [size if each == axis else 1 for each in range(rank)]
-        answers = call.applied_to(torch.eye(size).view(size, 1, *line).expand(size, 1, *sizes))
+        impulses = torch.eye(size, dtype=gain.dtype).view(size, 1, *line)
+        answers = call.applied_to(impulses.expand(size, 1, *sizes))
         matrix = answers.movedim(2 + axis, 0).flatten(2)[..., 0]
         # Each matrix has the other axes' gains in it as well.
         x = fully_connected(add, x, Weights(matrix / gain if axis else matrix), axis - rank)

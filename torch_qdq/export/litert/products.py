@@ -57,7 +57,11 @@ class Weights:
     ) -> tuple[Value, Value]:
         """The weight and the bias in the file. The output channels lie along `axis`."""
         weight, channels = add.constant(self.data).value, self.data.size(axis)
-        bias = torch.zeros(channels) if self.bias is None else self.bias.expand(channels)
+        bias = (
+            torch.zeros(channels, dtype=torch.float32)
+            if self.bias is None
+            else self.bias.expand(channels)
+        )
         if self.scales is None:
             return weight, add.constant(bias).value
         weight.scales, weight.scale_axis = self.scales.expand(channels), axis

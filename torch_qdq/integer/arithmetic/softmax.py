@@ -1,5 +1,6 @@
 """LiteRT's int8 softmax: an exponential and a reciprocal in 32-bit fixed point."""
 
+import functools
 import math
 
 import torch
@@ -17,20 +18,30 @@ LEAST_SCALE = 2.0**-_INPUT_BITS
 def softmax(codes: Tensor, scale: float, dim: int) -> Tensor:
     """The result's scale is 1/256, and its zero point -128."""
     distances = codes.amax(dim, keepdim=True).int() - codes
-    powers = _exponentials(scale, codes.device)[distances]
+    entries = _exponentials(*split(min(scale * 2**_INPUT_BITS, _ONE)))
+    powers = torch.tensor(entries, device=codes.device)[distances]
     total = shifted(powers, _SUM_BITS).sum(dim, keepdim=True)
-    length = torch.frexp(total.double()).exponent.long()
+    length = (total.double().view(torch.int64) >> 52) - 1022  # Inductor fails on `frexp`.
     inverse = _inverse((total << 32 >> length) - 2**31)
     steps = shifted(times(inverse, powers), length + _SUM_BITS - 9)
     return (steps - 128).clamp_(max=127).to(torch.int8)
 
 
-def _exponentials(scale: float, device: torch.device) -> Tensor:
-    """`exp(-distance * scale)` for each distance from the largest code."""
-    multiplier, exponent = split(min(scale * 2**_INPUT_BITS, _ONE))
-    distances = torch.arange(256, device=device)
-    farthest = 31 << _INPUT_BITS >> exponent
-    x = times(-distances.clamp(max=farthest) << exponent, multiplier)
+# Inductor would take minutes over this arithmetic on an `arange`.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _exponentials(multiplier: int, exponent: int) -> tuple[int, ...]:
+    """For each distance from the largest code."""
+    return tuple(_exponential(distance, multiplier, exponent) for distance in range(256))
+
+
+@functools.lru_cache(2**16)
+def _exponential(distance: int, multiplier: int, exponent: int) -> int:
+    """`exp(-distance * scale)`, with 31 fraction bits, for a scale that has been split."""
+    if distance > 31 << _INPUT_BITS >> exponent:
+        return 0
+    x = times(-distance << exponent, multiplier)
+    if x == 0:
+        return _ONE
 
     # A polynomial around -1/8 serves the last quarter, and each higher bit is a known factor.
     quarter = 1 << _INPUT_BITS - 2
@@ -39,11 +50,11 @@ def _exponentials(scale: float, device: torch.device) -> Tensor:
     square = times(y, y)
     higher = times(shifted_away(times(square, square), 2) + times(square, y), fixed(1 / 3))
     centre = fixed(math.exp(-1 / 8))
-    powers = centre + times(centre, y + shifted_away(higher + square, 1))
+    power = centre + times(centre, y + shifted_away(higher + square, 1))
     for bit in range(-2, 5):
-        is_set = (rest - x) >> _INPUT_BITS + bit & 1 == 1
-        powers = torch.where(is_set, times(powers, fixed(math.exp(-(2.0**bit)))), powers)
-    return torch.where(x == 0, _ONE, powers) * (distances <= farthest)
+        if (rest - x) >> _INPUT_BITS + bit & 1:
+            power = times(power, fixed(math.exp(-(2.0**bit))))
+    return power
 
 
 def _inverse(fraction: Tensor) -> Tensor:
