@@ -10,7 +10,8 @@ _MOST_AXES = {"BATCH_MATMUL": 5, **dict.fromkeys(_ANY_RANK.split(), torch.inf)}
 
 _ANY_TYPE = (
     f"{_ANY_RANK} TRANSPOSE STRIDED_SLICE CONCATENATION PAD PADV2 SELECT_V2 "
-    "RESIZE_NEAREST_NEIGHBOR LOGICAL_AND LOGICAL_OR LOGICAL_NOT REDUCE_ANY REDUCE_ALL"
+    "RESIZE_NEAREST_NEIGHBOR LOGICAL_AND LOGICAL_OR LOGICAL_NOT REDUCE_ANY REDUCE_ALL "
+    "TRANSPOSE_CONV"  # Whose first input is a shape.
 )
 _ON_INT64 = (
     "ADD SUB MUL FLOOR_MOD NEG MAXIMUM MINIMUM SUM CUMSUM REDUCE_PROD REDUCE_MAX REDUCE_MIN "
@@ -28,8 +29,6 @@ def check_rank(code: str, values: list[Value]) -> None:
 def working_dtype(code: str, x: Value) -> torch.dtype:
     """The type in which a builtin has to get `x`. Most would take narrow integers for codes."""
     if x.dtype.is_floating_point or x.grid is not None or code in _ANY_TYPE.split():
-        return x.dtype
-    if code == "TRANSPOSE_CONV":  # Its first input is a shape.
         return x.dtype
     is_wide = x.dtype == torch.int64
     if code not in (_ON_INT64 if is_wide else _ON_INT32).split():
