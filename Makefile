@@ -46,6 +46,7 @@ bench-models: build $(VENV)/peers
 	$(VENV)/bin/python bench/training.py
 	$(VENV)/bin/python bench/deployment.py
 	$(VENV)/bin/python bench/integer_models.py
+	$(VENV)/bin/python bench/accuracy.py
 
 bench: build $(if $(findstring --torch-only,$(ARGS)),,$(VENV)/peers)
 	$(VENV)/bin/python bench/cpu.py $(ARGS)

@@ -1,4 +1,4 @@
-"""Quantizes a causal language model or an image classifier, and says which layers hurt."""
+"""Quantizes a language model or an image classifier, says which layers hurt, and refines it."""
 
 import argparse
 import json
@@ -37,8 +37,11 @@ def quality(model: Any, float_model: Any, batches: list[Tensor]) -> str:
     if model.main_input_name == "input_ids":
         losses = [model(tokens, labels=tokens).loss for tokens in batches]
         return f"perplexity {torch.stack(losses).mean().exp():.2f}"
-    same = [model(x).logits.argmax(-1) == float_model(x).logits.argmax(-1) for x in batches]
-    return f"{torch.cat(same).float().mean():.0%} of predictions as in float"
+    ours, exact = (
+        torch.cat([each(x).logits for x in batches]).log_softmax(1) for each in (model, float_model)
+    )
+    divergence = nn.functional.kl_div(ours, exact, reduction="batchmean", log_target=True)
+    return f"KL divergence {divergence:.3f}"
 
 
 def main() -> None:
@@ -60,20 +63,16 @@ def main() -> None:
     model, batches = load(arguments.model, arguments.data, 2 * arguments.batches)
     calibration, test = batches[::2], batches[1::2]
 
-    def quantize(**options: Any) -> nn.Module:
-        prepared = qdq.prepare(model, weights=arguments.bits, activations=arguments.bits, **options)
-        return qdq.calibrate(prepared, calibration, method=arguments.method)
-
-    quantized = quantize()
+    quantized = qdq.prepare(model, weights=arguments.bits, activations=arguments.bits)
+    qdq.calibrate(quantized, calibration, method=arguments.method)
     report = qdq.report(quantized, test[:2])
     print(report, end="\n\n")
     if arguments.plot:
         report.plot().savefig(arguments.plot)
 
-    worst = report.layers[0].name
     print(f"Float: {quality(model, model, test)}")
     print(f"All {len(report.layers)} layers quantized: {quality(quantized, model, test)}")
-    print(f"With {worst} in float: {quality(quantize(overrides={worst: None}), model, test)}")
+    print(f"Refined: {quality(qdq.refine(quantized, calibration), model, test)}")
 
 
 if __name__ == "__main__":

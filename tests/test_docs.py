@@ -18,5 +18,7 @@ PAGES = {
 def test_examples(page, tmp_path, monkeypatch):
     if "onnx" in "".join(PAGES[page]):
         pytest.importorskip("onnxruntime", reason="needs the onnx extra")
+    if "ai_edge_litert" in "".join(PAGES[page]):
+        pytest.importorskip("ai_edge_litert", reason="needs the litert extra")
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(PAGES[page]), page, "exec"), {})

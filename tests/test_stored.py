@@ -65,6 +65,13 @@ def whole_models():
     }
 
 
+def graph():
+    layers = nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.SiLU(), nn.MaxPool1d(2), nn.LayerNorm(3)
+    model = nn.Sequential(*layers, nn.Linear(3, 3), nn.Dropout(), nn.Softmax(-1)).eval()
+    model[4].weight.data[0] = 30
+    return qdq.prepare_graph(model, torch.ones(2, 2, 8), target="litert", weights=4)
+
+
 SPECS = [qdq.WeightSpec(4, block_size=32), qdq.ActivationSpec(6, symmetric=True)]
 
 
@@ -85,6 +92,22 @@ def test_whole_models_export(folder, tmp_path):
     stored = torch.load(folder / "pickles.pt", weights_only=False)
     model = stored["models"]["transposed"]
     assert qdq.export_onnx(model, stored["input"], tmp_path / "model.onnx").max_difference < 1e-5
+
+
+@pytest.mark.parametrize(
+    "file", sorted(ROOT.glob("tests/stored/*/graphs.pt")), ids=lambda path: path.parent.name
+)
+def test_graphs_and_integer_models(file):
+    stored, fresh = torch.load(file, weights_only=False), graph()
+    x, models, states = stored["input"], stored["models"], stored["state_dicts"]
+    fresh.load_state_dict(states["refined"])
+    integer = qdq.convert(fresh)
+    integer.load_state_dict(states["integer"])
+    for model in models["refined"], fresh:
+        torch.testing.assert_close(model(x), stored["outputs"]["refined"])
+    for model in models["integer"], qdq.convert(models["refined"]), integer:
+        assert_same_bits([model(x)], [stored["outputs"]["integer"]])
+    models["refined"].train()(x).sum().backward()
 
 
 @each_version
@@ -160,6 +183,21 @@ def store(folder):
     torch.export.save(program, folder / "program.pt2")
     torch.save({"input": x, "modules": model(x), "ops": EveryOp()(x)}, folder / "expected.pt")
     store_pickles(folder)
+    store_graphs(folder)
+
+
+@torch.no_grad()
+def store_graphs(folder):
+    torch.manual_seed(0)
+    x = torch.randn(32, 2, 8)
+    refined = qdq.refine(qdq.calibrate(graph(), [x]), [x])
+    models = {"refined": refined, "integer": qdq.convert(refined)}
+    stored = {
+        "models": models,
+        "state_dicts": {name: model.state_dict() for name, model in models.items()},
+        "outputs": {name: model(x) for name, model in models.items()},
+    }
+    torch.save({"input": x, **stored}, folder / "graphs.pt")
 
 
 @torch.no_grad()

@@ -10,7 +10,12 @@ from torch_qdq._checks import check_choice, check_flags, check_integer
 from torch_qdq._groups import finite_range, spread
 from torch_qdq.nn.quantizer import Quantizer, code_range
 from torch_qdq.nn.refinement import FIELDS, Refinement, times
-from torch_qdq.ops.affine import fake_quantize_affine, fake_quantize_dynamic, quantize_affine
+from torch_qdq.ops.affine import (
+    dequantize_affine,
+    fake_quantize_affine,
+    fake_quantize_dynamic,
+    quantize_affine,
+)
 from torch_qdq.ops.arguments import Integers, Reals, as_integers, check_tensor
 
 Grid = tuple[Tensor, Tensor | None]  # Scale and zero point.
@@ -101,11 +106,12 @@ class FakeQuantize(Quantizer):
             and self._has_our_fit()
         )
 
-    def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Before the hooks, which are to see the tensor that is quantized.
-        if self.refinement is not None:
-            input = times(input, self.refinement.input_factors)
-        return super().__call__(input, *args, **kwargs)
+        if self.refinement is not None and self.refinement.input_factors is not None:
+            input, *others = args or [kwargs.pop("input")]
+            args = times(input, self.refinement.input_factors), *others
+        return super().__call__(*args, **kwargs)
 
     def forward(self, input: Tensor, grid: Grid | None = None) -> Tensor:
         """`grid` replaces the result of `self.grid(input)`."""
@@ -215,9 +221,9 @@ class FakeQuantize(Quantizer):
     def _offset(self, input: Tensor, grid: Grid) -> Tensor:
         if self.refinement is None or self.refinement.offsets is None:
             return input
-        steps = spread(grid[0].detach(), input, **self.grouping(input))
-        wide = input.to(torch.promote_types(input.dtype, torch.float32))
-        return wide.addcmul(self.refinement.offsets, steps)
+        offsets, dtype = self.refinement.offsets, torch.promote_types(input.dtype, torch.float32)
+        shifts = dequantize_affine(offsets, grid[0].detach(), dtype=dtype, **self.grouping(input))
+        return shifts.add_(input)
 
     def _has_our_fit(self) -> bool:
         return type(self).fit_grid is Quantizer.fit_grid and "fit_grid" not in self.__dict__

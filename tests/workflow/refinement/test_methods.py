@@ -32,8 +32,9 @@ def gain_of(method, model, batch, other=None):
 def plain_gptq(weight, steps, x, most):
     """Optimal brain quantization, with the inverse worked out anew for each column."""
     weight, hessian = weight.double().clone(), x.double().T @ x.double()
+    hessian += torch.diag(0.08 * len(x) * x.double().var(0, correction=0))
+    hessian += torch.diag(0.001 * hessian.diag())
     order = hessian.diag().argsort(descending=True).tolist()
-    hessian += 0.01 * hessian.diag().mean() * torch.eye(len(hessian))
     codes = torch.empty_like(weight)
     for index, column in enumerate(order):
         rest = order[index:]

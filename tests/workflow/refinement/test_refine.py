@@ -139,7 +139,7 @@ def test_statistics_of_one_layer_at_a_time_give_the_same_result(monkeypatch):
 
     def counting(*args):
         found = gather(*args)
-        held.append(len(found[1]))
+        held.append(len(found[0]))
         return found
 
     monkeypatch.setattr(gptq, "_MOST_STATISTICS", 100)

@@ -14,51 +14,66 @@ from torch_qdq.workflow.progress import progress_bar
 from torch_qdq.workflow.refinement.products import Product
 from torch_qdq.workflow.refinement.runs import Runs
 
-_DAMPING = 0.01  # Of the mean diagonal.
+# Shares of each input's own variance and mean square. The paper's share of the mean diagonal would
+# drown all other inputs in a few outliers, such as GPT-2 has.
+_DAMPING = 0.08
+_LEAST_DAMPING = 1e-3
 _BLOCK = 128  # Columns whose errors reach the later ones in one matmul.
 _MOST_STATISTICS = 1 << 26  # Values held at one time, unless one layer has more.
 _MOST_WEIGHTS = 1 << 23  # Rounded at one time.
 
 
+class _Moments:
+    """Of the inputs of one layer, by group."""
+
+    def __init__(self, product: Product, samples: Tensor) -> None:
+        groups, _, inputs = samples.shape
+        self.product, self.count = product, 0
+        self.sums = samples.new_zeros(groups, inputs)
+        self.products = samples.new_zeros(groups, inputs, inputs)
+
+    def add(self, samples: Tensor) -> None:
+        self.count += samples.size(1)
+        self.sums += samples.sum(1)
+        self.products.baddbmm_(samples.mT, samples)
+
+    def into_hessian(self) -> Tensor:
+        diagonal = self.products.nan_to_num_(0, 0, 0).diagonal(dim1=1, dim2=2)
+        variances = (diagonal - self.sums.square() / self.count).nan_to_num_(0).clamp_(min=0)
+        diagonal += _DAMPING * variances
+        return self.products
+
+
 def gptq(runs: Runs) -> bool:
-    found = False
-    pending = list(runs.layers)
+    found, pending = False, list(runs.layers)
     while pending:
-        products, hessians, pending = _gather(runs, pending)
-        for layer in progress_bar(products, "GPTQ", "layer", runs.is_shown):
-            product, found = products[layer], True
-            offsets = product.turned(_offsets(product, hessians.pop(layer))).contiguous()
-            product.quantizer.change_refinement(offsets=offsets, bias_shift=None)
+        gathered, pending = _gather(runs, pending)
+        for layer in progress_bar([*gathered], "GPTQ", "layer", runs.is_shown):
+            product, found = gathered[layer].product, True
+            offsets = product.turned(_offsets(product, gathered.pop(layer).into_hessian()))
+            product.quantizer.change_refinement(offsets=offsets.contiguous(), bias_shift=None)
     return found
 
 
-def _gather(
-    runs: Runs, layers: list[Any]
-) -> tuple[dict[Any, Product], dict[Any, Tensor], list[Any]]:
-    """The second moments of the first layers' inputs. Also returns those that had no room."""
-    products: dict[Any, Product] = {}
-    hessians: dict[Any, Tensor] = {}
+def _gather(runs: Runs, layers: list[Any]) -> tuple[dict[Any, _Moments], list[Any]]:
+    """For the first layers that the model calls. Also returns those that had no room."""
+    gathered: dict[Any, _Moments] = {}
     wanted, later = set(layers), []
 
     def see(product: Product, samples: Tensor) -> None:
         layer, (groups, _, inputs) = product.layer, samples.shape
-        if layer in wanted and layer not in hessians:
-            held = sum(
-                each.numel() + products[key].weight.numel() for key, each in hessians.items()
-            )
-            if hessians and held + groups * inputs**2 > _MOST_STATISTICS:
+        if layer in wanted and layer not in gathered:
+            held = sum(each.products.numel() for each in gathered.values())
+            if gathered and held + groups * inputs**2 > _MOST_STATISTICS:
                 wanted.remove(layer)
                 later.append(layer)
             else:
-                products[layer], hessians[layer] = (
-                    product,
-                    samples.new_zeros(groups, inputs, inputs),
-                )
-        if layer in hessians:
-            hessians[layer].baddbmm_(samples.mT, samples)
+                gathered[layer] = _Moments(product, samples)
+        if layer in gathered:
+            gathered[layer].add(samples)
 
     runs.sample("GPTQ, statistics", wanted, see)
-    return products, hessians, later
+    return gathered, later
 
 
 def _offsets(product: Product, hessian: Tensor) -> Tensor:
@@ -93,17 +108,18 @@ def _in_parts(order: Tensor, *matrices: Tensor) -> Iterator[list[Tensor]]:
 
 def _inverse_factor(hessian: Tensor) -> Tensor:
     """The upper Cholesky factor of the damped inverse. Row i says who makes up for input i."""
-    diagonal = hessian.nan_to_num_(0, 0, 0).diagonal(dim1=1, dim2=2)
-    mean = diagonal.mean(1, keepdim=True)
-    hessian /= torch.where(mean > 0, mean, 1)[..., None]
-    damping = _DAMPING
+    diagonal = hessian.diagonal(dim1=1, dim2=2)
+    sizes = diagonal.sqrt().where(diagonal > 0, 1)
+    hessian.div_(sizes[:, None]).div_(sizes[..., None])  # Or float32 could not factor it.
+    damping = _LEAST_DAMPING
     while True:
         diagonal += damping
         # With the inputs reversed, one factorization and one solve do it.
         lower, failures = torch.linalg.cholesky_ex(hessian.flip(1, 2))
         if not failures.any():
             identity = torch.eye(hessian.size(1), dtype=hessian.dtype, device=hessian.device)
-            return torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
+            factor = torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
+            return factor.div_(sizes[:, None])
         damping *= 10
 
 

@@ -119,7 +119,11 @@ def watching_calls(
             del options["input"]
             layer, _ = owners.pop(id(options["weight"]), (inside[-1] if inside else None, None))
             product = None if layer is None else Product(layer, **options)
-            if inside and product and product.turned(product.weight).shape != layer.weight.shape:
+            if (
+                inside
+                and product
+                and product.turned(product.weight).shape != inside[-1].weight.shape
+            ):
                 product = None
         on_call(Call(name, args, kwargs, result, product))
 

@@ -1,6 +1,6 @@
 """How far a quantized model's output is from the float model's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch_qdq.workflow.outputs import named_fields, named_outputs
 from torch_qdq.workflow.padding import Padding
 
 Metric = Callable[[Any, Any], Tensor | float]
+
+_PIECE = 1 << 18
 
 
 def _logits(output: Any) -> Tensor | None:
@@ -67,7 +69,8 @@ def measure(
             return float(value), 1
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"metric must return one number, but returned {value!r}") from None
-    terms = []
+    total: Any = 0
+    count = 0
     pairs = list(zip(_compared(expected), _compared(actual), strict=True))
     for a, b in pairs[:1] if metric == "kl" else pairs:
         real = padding.real_positions(a)
@@ -75,9 +78,17 @@ def measure(
             real = padding.real_positions(a.unsqueeze(-1))
         if real is not None:
             a, b = a[real], b[real]
-        # The damage of one layer can be under float32's rounding of the logits.
-        terms.append(_BUILT_IN[metric](a.double(), b.double()))
-    return sum(float(each.sum()) for each in terms), sum(each.numel() for each in terms)
+        for rows in zip(_in_pieces(a), _in_pieces(b), strict=True):
+            # The damage of one layer can be under float32's rounding of the logits.
+            terms = _BUILT_IN[metric](*(each.double() for each in rows))
+            total, count = total + terms.sum(), count + terms.numel()
+    return float(total), count
+
+
+def _in_pieces(tensor: Tensor) -> Sequence[Tensor]:
+    """Whole rows that fit the cache, as the logits of a language model are large."""
+    rows = torch.atleast_2d(tensor).flatten(0, -2)
+    return rows.split(max(_PIECE // max(rows.size(1), 1), 1))
 
 
 def _erase_errors_at_padding(expected: Any, actual: Any, padding: Padding) -> None:
