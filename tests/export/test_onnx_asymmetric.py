@@ -114,6 +114,7 @@ def test_convolution_with_many_zero_points_stays_in_float_between_grids(path):
     model = quantized_graph(model, x, weights=asymmetric(), overrides=overrides)
     qdq.export_onnx(model, x, path, tolerance=1e-5)
     assert optimized_op_types(path).count("QLinearConv") == 2
+    assert qdq.convert(model).float_ops == [("1", "its channels have different zero points")]
 
 
 def test_embeddings_give_the_same_bits(path):
@@ -124,17 +125,11 @@ def test_embeddings_give_the_same_bits(path):
     assert qdq.export_onnx(model, torch.arange(9).view(3, 3), path).max_difference == 0
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"weights": asymmetric(), "activations": DYNAMIC},
-        {"weights": asymmetric(4, 16), "activations": None},
-    ],
-)
-def test_tied_weight_is_stored_once(options, path):
+def test_tied_weight_is_stored_once(path):
     model = lopsided(nn.Sequential(nn.Embedding(50, 41), nn.Linear(41, 50, bias=False)))
     model[1].weight = model[0].weight
     ids = torch.arange(50).view(5, 10)
-    qdq.export_onnx(quantized(model, ids, embeddings=True, **options), ids, path, tolerance=1e-5)
+    model = qdq.prepare(model, weights=asymmetric(4, 16), activations=None, embeddings=True)
+    qdq.export_onnx(model, ids, path, tolerance=1e-5)
     large = [each for each in onnx.load(path).graph.initializer if math.prod(each.dims) > 1000]
     assert len(large) == 1

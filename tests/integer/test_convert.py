@@ -188,3 +188,12 @@ def test_bad_models(monkeypatch):
     ]:
         with pytest.raises(error, match=message):
             qdq.convert(model)
+
+
+def test_float_bias_between_two_grids_is_kept():
+    model, x = nn.Sequential(*(nn.Conv1d(4, 4, 2) for _ in range(3))), torch.randn(8, 4, 9)
+    nn.init.ones_(model[1].bias)
+    quantized = quantized_graph(model, x, overrides={"1": {"activations": None}})
+    integer = qdq.convert(quantized)
+    assert integer.float_ops == [("1", "its bias is in float")]
+    torch.testing.assert_close(integer(x), quantized(x), atol=0.02, rtol=0)

@@ -72,7 +72,11 @@ class Linear(Kernel):
         self.register_buffer("zero_point", zero_point)
         zeros = torch.zeros(channels, dtype=torch.int32)
         self.register_buffer("bias", zeros if stored.bias_codes is None else stored.bias_codes)
+        self.has_float_bias = stored.bias_codes is None and stored.bias is not None
         self.bound = largest_sum(self.inputs[0], self._rows(self._steps()))
+
+    def refusal(self) -> str | None:
+        return "its bias is in float" if self.has_float_bias else super().refusal()
 
     def compute(self, codes: Tensor, **options: Any) -> Tensor:
         product = partial(self._float_op, **options)
@@ -106,6 +110,11 @@ class Linear(Kernel):
 
 class Convolution(Linear):
     kind = "convolution"
+
+    def refusal(self) -> str | None:
+        if self.zero_point is not None and len(self.zero_point.unique()) > 1:
+            return "its channels have different zero points"
+        return super().refusal()
 
 
 class TransposedConvolution(Linear):
