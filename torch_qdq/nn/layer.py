@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch_qdq.nn.fake_quantize import FakeQuantize, Grid, load_refinements_anew
 from torch_qdq.nn.layer_types import LayerType, layer_type_of
 from torch_qdq.nn.parameters import IntegerParameters, grids, integers, simulated
+from torch_qdq.nn.refinement import times
 
 
 class QuantizedLayer(nn.Module):
@@ -32,6 +33,8 @@ class QuantizedLayer(nn.Module):
         inputs, outputs = self.input_quantizer, self.output_quantizer
         if inputs is not None:
             input = inputs(input)
+        elif (weights := self.weight_quantizer) is not None and weights.refinement is not None:
+            input = times(input, weights.refinement.float_input_factors)
         output = self.layer_type.compute(self, input, *self.simulated_parameters(), *args, **kwargs)
         return output if outputs is None else outputs(output)
 

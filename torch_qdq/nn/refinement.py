@@ -2,7 +2,14 @@
 
 from torch import Tensor, nn
 
-FIELDS = "input_factors", "weight_factors", "bias_factors", "offsets", "bias_shift"
+FIELDS = (
+    "input_factors",
+    "float_input_factors",
+    "weight_factors",
+    "bias_factors",
+    "offsets",
+    "bias_shift",
+)
 
 
 class Refinement(nn.Module):
@@ -12,6 +19,7 @@ class Refinement(nn.Module):
 
     Attributes:
         input_factors: Multiply an activation's channels, before it is quantized.
+        float_input_factors: The same for a layer that has only this, its weight's, quantizer.
         weight_factors: Multiply the weight, to which they broadcast.
         bias_factors: Multiply the bias.
         offsets: For each weight, how many codes to go from the nearest one.
@@ -19,6 +27,7 @@ class Refinement(nn.Module):
     """
 
     input_factors: Tensor | None
+    float_input_factors: Tensor | None
     weight_factors: Tensor | None
     bias_factors: Tensor | None
     offsets: Tensor | None

@@ -126,6 +126,17 @@ def test_smoothing_gives_readers_of_one_tensor_the_same_factors(activations, kin
     assert not factors["head"].log2().frac().any()
 
 
+@pytest.mark.long
+def test_smoothing_of_float_inputs_protects_narrow_weights(tmp_path):
+    pytest.importorskip("onnxruntime", reason="needs the onnx extra")
+    original, batch = LanguageModel().eval(), tokens(32)
+    model = prepared("prepare", original, batch, weights=4, activations=None)
+    assert gain_of("smoothquant", model, batch, tokens(32)) > 1.5
+    assert refinements(model) == {"float_input_factors", "weight_factors"}
+    assert qdq.export_onnx(model, batch, tmp_path / "model.onnx").max_difference < 1e-4
+    assert switched_off(model)(batch).equal(original(batch))
+
+
 def test_smoothing_leaves_a_tensor_that_other_kernels_read():
     def forward(m, x):
         return m.first(x) + x, m.second(m.third(x))

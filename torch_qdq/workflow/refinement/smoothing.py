@@ -11,13 +11,16 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from torch_qdq.graph import QuantizedGraph
-from torch_qdq.nn import FakeQuantize
+from torch_qdq.nn import FakeQuantize, QuantizedLayer
 from torch_qdq.workflow import model_tree
 from torch_qdq.workflow.prepare.graph.nodes import op_of
 from torch_qdq.workflow.refinement.products import Call, Product
 from torch_qdq.workflow.refinement.runs import Runs, scale_by
 
 _STRENGTHS = 0.5, 0.4, 0.6, 0.3, 0.7, 0.8  # The paper's alpha.
+# With float inputs, outliers only magnify the weights' errors, most of which GPTQ then removes.
+_STRENGTH_FOR_WEIGHTS = 0.25
+_MOST_BITS_FOR_WEIGHTS = 4
 _MOST_EXPONENT = 8  # Of a factor, so that float16 holds the results.
 _WORTHWHILE = 0.8  # Of the error that there was, as a multiplication may have to stay.
 
@@ -41,16 +44,22 @@ class _Input:
 def smooth(runs: Runs) -> bool:
     layers, changed = _eligible(runs), set()
     for input in _gather(runs, layers) if layers else ():
-        quantizers = {layer.input_quantizer for layer in input.products}
-        readers = {layer for layer in layers if layer.input_quantizer in quantizers}
+        holders = set(map(_holder, input.products))
+        readers = {layer for layer in layers if _holder(layer) in holders}
         if readers == input.products.keys() and (factors := _best_factors(input)) is not None:
-            changed |= quantizers
-            for quantizer in quantizers:
-                scale_by(quantizer, input_factors=factors.reciprocal())
+            for holder, layer in {_holder(each): each for each in readers}.items():
+                name = "input_factors" if layer.input_quantizer else "float_input_factors"
+                scale_by(holder, **{name: factors.reciprocal()})
             for product in input.products.values():
                 scale_by(product.quantizer, weight_factors=product.turned(factors[None]))
+            changed |= holders
     runs.recalibrate(changed)
     return bool(layers)
+
+
+def _holder(layer: Any) -> FakeQuantize:
+    """The quantizer that keeps the factors of the layer's input."""
+    return layer.input_quantizer or layer.weight_quantizer
 
 
 def _eligible(runs: Runs) -> set[Any]:
@@ -69,7 +78,12 @@ def _eligible(runs: Runs) -> set[Any]:
     return {
         layer
         for layer in runs.layers
-        if layer.input_quantizer not in refused and layer.input_quantizer.enabled
+        if (layer.input_quantizer not in refused and layer.input_quantizer.enabled)
+        or (
+            isinstance(layer, QuantizedLayer)
+            and layer.input_quantizer is None
+            and _holder(layer).num_bits <= _MOST_BITS_FOR_WEIGHTS
+        )
     }
 
 
@@ -87,12 +101,12 @@ def _gather(runs: Runs, layers: set[Any]) -> list[_Input]:
     def see(product: Product, samples: Tensor) -> None:
         x = samples[0]
         found = _Input(x.amin(0), x.amax(0), x.square().sum(0), len(x), {product.layer: product})
-        merge(product.layer.input_quantizer, found)
+        merge(_holder(product.layer), found)
 
     def on_call(call: Call) -> None:
         if call.product is not None and call.product.is_linear and call.product.layer in layers:
             runs.sample_call(layers, see, call)
-            quantizer = call.product.layer.input_quantizer
+            quantizer = _holder(call.product.layer)
             if quantizer in inputs:
                 merge(first_reader.setdefault(call.input, quantizer), inputs[quantizer])
 
@@ -102,18 +116,25 @@ def _gather(runs: Runs, layers: set[Any]) -> list[_Input]:
 
 def _best_factors(input: _Input) -> Tensor | None:
     """Those of the strength with the least expected error. The weights are multiplied by them."""
+    if all(layer.input_quantizer is None for layer in input.products):
+        factors = _powers_of_two(_STRENGTH_FOR_WEIGHTS * input.squares.sqrt().log2())
+        return factors if factors.max() > 1 else None
     reach = input.high.maximum(-input.low)
     columns = torch.stack([each.weight.abs().amax(0) for each in input.products.values()])
     columns = columns.amax(0).float()
     best, least = None, _WORTHWHILE * _expected_error(input, torch.ones_like(reach))
     for strength in _STRENGTHS:
-        exponents = strength * reach.log2() - (1 - strength) * columns.log2()
-        exponents = exponents.where(exponents.isfinite(), torch.nan)  # As for an unused channel.
-        exponents = (exponents - exponents.nanmedian()).nan_to_num(0)
-        factors = exponents.round().clamp(-_MOST_EXPONENT, _MOST_EXPONENT).exp2()
+        factors = _powers_of_two(strength * reach.log2() - (1 - strength) * columns.log2())
         if (error := _expected_error(input, factors)) < least:
             best, least = factors, error
     return best
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    """With a median of 1, which an unused channel gets too."""
+    exponents = exponents.where(exponents.isfinite(), torch.nan)
+    exponents = (exponents - exponents.nanmedian()).nan_to_num(0)
+    return exponents.round().clamp(-_MOST_EXPONENT, _MOST_EXPONENT).exp2()
 
 
 def _expected_error(input: _Input, factors: Tensor) -> float:
@@ -124,6 +145,6 @@ def _expected_error(input: _Input, factors: Tensor) -> float:
         weight, inputs = product.weight.float() * factors, layer.input_quantizer
         steps = weight.abs().amax(1) / product.quantizer.quant_max
         steps = steps.max().expand_as(steps) if product.quantizer.axis is None else steps
-        step = width / (inputs.quant_max - inputs.quant_min)
+        step = 0 if inputs is None else width / (inputs.quant_max - inputs.quant_min)
         error += float((step * weight.norm()) ** 2 + power * steps.square().sum())
     return error
