@@ -1,6 +1,7 @@
 """What a .tflite file looks like from outside, and how its export fails."""
 
 import importlib.util
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from litert_support import each_target, interpreter_for, op_names, run, schema
 from models import Forward, Output, Residual, quantized_graph, with_random_statistics
 from support import assert_same_bits
 from torch_qdq.integer.arithmetic.xnnpack import Xnnpack
+from torch_qdq.targets import TARGETS
 
 
 class TwoWays(nn.Module):
@@ -142,7 +144,11 @@ def test_bad_arguments(residual, tflite, monkeypatch):
     for_onnx = quantized_graph(nn.Linear(8, 2), x)
     hooked = qdq.convert(quantized)
     hooked.register_forward_hook(lambda module, args, output: -output)
+    monkeypatch.setitem(TARGETS, "npu", replace(TARGETS["litert"], asymmetric_weights=True))
+    spec = qdq.WeightSpec(symmetric=False)
+    asymmetric = quantized_graph(nn.Linear(8, 2), x, target="npu", weights=spec)
     for error, message, arguments in [
+        (ValueError, "model has asymmetric weights", {"model": asymmetric}),
         (ValueError, "model has forward hooks", {"model": hooked}),
         (TypeError, "model must be an nn.Module", {"model": None}),
         (TypeError, "model must be the result of prepare_graph", {"model": Residual()}),

@@ -59,6 +59,8 @@ def export_litert(
                 "model must be prepared with target='litert' or target='litert-reference', "
                 f"but its target is {integer.target_name!r}"
             )
+        if any(getattr(step, "zero_point", None) is not None for step in integer.modules()):
+            raise ValueError("model has asymmetric weights, which LiteRT cannot run")
         arguments = example_arguments(model, example_args)
         arguments = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), arguments)
         inputs = integer.traced_signature.inputs(*arguments)
