@@ -10,6 +10,7 @@ from torch import nn
 import torch_qdq as qdq
 from models import Forward, report, switched_off, with_random_statistics
 from refinable import KINDS, LanguageModel, prepared, refinements, tokens
+from torch_qdq.workflow.refinement import gptq
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -46,7 +47,8 @@ def plain_gptq(weight, steps, x, most):
 
 
 @pytest.mark.parametrize("spec", [qdq.WeightSpec(3), qdq.WeightSpec(3, block_size=32)])
-def test_gptq_gives_the_codes_of_its_definition(spec):
+def test_gptq_gives_the_codes_of_its_definition(spec, monkeypatch):
+    monkeypatch.setattr(gptq, "_STRIP", 64)
     layer, x = nn.Linear(150, 6), correlated(400, 150) * torch.rand(150)
     model = qdq.prepare(layer, weights=spec, activations=None)
     before, steps = model.integer_parameters()[0], model.weight_quantizer.step_sizes(layer.weight)

@@ -19,6 +19,7 @@ from torch_qdq.workflow.refinement.runs import Runs
 _DAMPING = 0.08
 _LEAST_DAMPING = 1e-3
 _BLOCK = 128  # Columns whose errors reach the later ones in one matmul.
+_STRIP = 256
 _MOST_STATISTICS = 1 << 26  # Values held at one time, unless one layer has more.
 _MOST_WEIGHTS = 1 << 23  # Rounded at one time.
 
@@ -35,10 +36,14 @@ class _Moments:
     def add(self, samples: Tensor) -> None:
         self.count += samples.size(1)
         self.sums += samples.sum(1)
-        self.products.baddbmm_(samples.mT, samples)
+        # The matrix is symmetric, so this leaves out most of what lies under its diagonal.
+        for start in range(0, samples.size(2), _STRIP):
+            rest = samples[..., start:]
+            self.products[:, start : start + _STRIP, start:] += rest[..., :_STRIP].mT @ rest
 
     def into_hessian(self) -> Tensor:
-        diagonal = self.products.nan_to_num_(0, 0, 0).diagonal(dim1=1, dim2=2)
+        self.products.nan_to_num_(0, 0, 0).triu_().add_(self.products.triu(1).mT)
+        diagonal = self.products.diagonal(dim1=1, dim2=2)
         variances = (diagonal - self.sums.square() / self.count).nan_to_num_(0).clamp_(min=0)
         diagonal += _DAMPING * variances
         return self.products
