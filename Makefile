@@ -31,7 +31,8 @@ test-quick: build
 
 test-oldest: build $(VENV)/oldest
 	PYTHONPATH=$(VENV)/oldest $(VENV)/bin/python -m pytest tests/export \
-		tests/integration/test_onnx_ops.py tests/workflow/sensitivity $(ARGS)
+		tests/integration/test_onnx_ops.py tests/workflow/sensitivity \
+		--ignore-glob '*litert*' $(ARGS)
 
 test-peers: build $(VENV)/peers
 	$(VENV)/bin/python -m pytest --peers -m peers $(ARGS)

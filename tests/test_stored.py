@@ -189,15 +189,15 @@ def store(folder):
 @torch.no_grad()
 def store_graphs(folder):
     torch.manual_seed(0)
-    x = torch.randn(32, 2, 8)
-    refined = qdq.refine(qdq.calibrate(graph(), [x]), [x])
+    x = torch.randn(256, 2, 8) / 4 + torch.randn(256, 1, 8) + torch.randn(256, 1, 1)
+    refined = qdq.refine(qdq.calibrate(graph(), [x]), [x], metric="mse")
     models = {"refined": refined, "integer": qdq.convert(refined)}
     stored = {
         "models": models,
         "state_dicts": {name: model.state_dict() for name, model in models.items()},
-        "outputs": {name: model(x) for name, model in models.items()},
+        "outputs": {name: model(x[:4]) for name, model in models.items()},
     }
-    torch.save({"input": x, **stored}, folder / "graphs.pt")
+    torch.save({"input": x[:4].clone(), **stored}, folder / "graphs.pt")
 
 
 @torch.no_grad()
