@@ -1,7 +1,10 @@
+from unittest import mock
+
 import pytest
 import torch
 
 from support import DEVICES
+from torch_qdq.targets import TARGETS
 
 
 @pytest.fixture(params=DEVICES)
@@ -15,6 +18,12 @@ def _seeded_and_threads_restored():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def _targets_restored():
+    with mock.patch.dict(TARGETS):
+        yield
 
 
 @pytest.fixture

@@ -104,6 +104,15 @@ def is_exporting() -> bool:
     )
 
 
+def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.assume_constant_result`, without its import of the compiler.
+
+    If a later torch ignores the mark, it traces the function, which only takes longer.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def is_traced() -> bool:
     """Whether a tracer, a mode or a transform of this thread may stand between us and the data."""
     return bool(

@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor
 
+from torch_qdq._compat import constant_when_compiled
 from torch_qdq.integer.arithmetic.fixed_point import fixed, shifted, shifted_away, split, times
 
 _ONE = 2**31 - 1
@@ -28,7 +29,7 @@ def softmax(codes: Tensor, scale: float, dim: int) -> Tensor:
 
 
 # Inductor would take minutes over this arithmetic on an `arange`.
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@constant_when_compiled
 def _exponentials(multiplier: int, exponent: int) -> tuple[int, ...]:
     """For each distance from the largest code."""
     return tuple(_exponential(distance, multiplier, exponent) for distance in range(256))
