@@ -150,6 +150,12 @@ def test_smoothing_leaves_a_tensor_that_other_kernels_read():
         qdq.refine(model, [x], methods="smoothquant")
 
 
+def test_smoothing_leaves_convolutions():
+    x = torch.randn(4, 3, 5, 5)
+    with pytest.warns(UserWarning, match="suit no layer: smoothquant"):
+        qdq.refine(prepared("prepare", nn.Conv2d(3, 4, 1), x), [x], methods="smoothquant")
+
+
 def lopsided(middle):
     """The channels between its layers have very different sizes."""
     layers = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 4, 1)

@@ -43,7 +43,8 @@ class _Input:
 
 def smooth(runs: Runs) -> bool:
     layers, changed = _eligible(runs), set()
-    for input in _gather(runs, layers) if layers else ():
+    inputs = _gather(runs, layers) if layers else []
+    for input in inputs:
         holders = set(map(_holder, input.products))
         readers = {layer for layer in layers if _holder(layer) in holders}
         if readers == input.products.keys() and (factors := _best_factors(input)) is not None:
@@ -54,7 +55,7 @@ def smooth(runs: Runs) -> bool:
                 scale_by(product.quantizer, weight_factors=product.turned(factors[None]))
             changed |= holders
     runs.recalibrate(changed)
-    return bool(layers)
+    return bool(inputs)
 
 
 def _holder(layer: Any) -> FakeQuantize:
