@@ -54,5 +54,6 @@ def _translator(definition: OpDefinition, graph: _ScriptGraph) -> Callable[..., 
 
 
 def translators(opset_version: int) -> dict[Callable[..., Any], Callable[..., Any]]:
+    """That of an op with no ONNX form says so."""
     graph = _ScriptGraph(opset_version)
-    return {op: _translator(each, graph) for op, each in DEFINITIONS.items() if each.onnx}
+    return {op: _translator(each, graph) for op, each in DEFINITIONS.items()}
