@@ -108,7 +108,7 @@ class OpDefinition:
         derivative: None if no output is differentiable.
         inductor: Takes a `Fusion` and all the op's arguments. Returns the result as an
             elementwise expression, or None to keep the kernel.
-        onnx: None if the op never stands in an exported model.
+        onnx: None if the op has no ONNX form. An export of it then says so.
         has_side_effect: Keeps a call in a compiled graph even if its result is unused.
     """
 

@@ -29,6 +29,6 @@ def _run(definition: OpDefinition, /, *args: Any, **options: Any) -> Any:
                 f"{name} is on the meta device, but input is on {given['input'].device}"
             )
     # After a refusal the exporter tries other ways to trace, which would hide the reason.
-    if definition.onnx and torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+    if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
         check_exportable(definition, given)
     return definition.fake(*args, **options)
