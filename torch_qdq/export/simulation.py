@@ -12,7 +12,6 @@ from torch_qdq.nn import NumericVerify, QuantizedLayer
 from torch_qdq.workflow import model_tree
 from torch_qdq.workflow.batches import cloned, example_arguments
 from torch_qdq.workflow.modes import noting_calls
-from torch_qdq.workflow.modes import plain_settings as plain_settings
 from torch_qdq.workflow.outputs import named_outputs
 
 

@@ -22,7 +22,6 @@ from torch_qdq.workflow.model_tree import joined
 from torch_qdq.workflow.prepare.graph import nodes
 from torch_qdq.workflow.prepare.graph.nodes import arguments_of, is_volatile, op_of
 
-_COMMUTING = families.REARRANGEMENTS + families.MAX_POOLS  # With a clamp.
 _UNARY = families.ELEMENTWISE + families.aten("sigmoid tanh")
 
 
@@ -110,7 +109,9 @@ class Lowering:
             has_fixed_limits = self._fixed.issuperset(reader.all_input_nodes[1:])
             if op_of(reader) in families.CLAMPS and has_fixed_limits:
                 limits = self._as_function(reader)(limits).flatten()
-            elif op_of(reader) in _COMMUTING and reader.meta.get(ROLE) == "move":
+            elif (
+                op_of(reader) in families.COMMUTING_WITH_CLAMPS and reader.meta.get(ROLE) == "move"
+            ):
                 moves.append(reader)
             else:
                 break

@@ -12,6 +12,7 @@ from torch_qdq.graph.signature import Signature
 from torch_qdq.graph.structure import filled
 from torch_qdq.integer.steps import Step
 from torch_qdq.nn import QuantizedTensor
+from torch_qdq.nn.quantizer import keeping_dtype
 from torch_qdq.workflow.model_tree import joined
 from torch_qdq.workflow.outputs import unused_name
 
@@ -102,8 +103,4 @@ class IntegerModel(nn.Module):
         return holder
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def keeping_dtype(tensor: Tensor) -> Tensor:
-            applied = fn(tensor)
-            return applied if applied.dtype == tensor.dtype else tensor.to(applied.device)
-
-        return super()._apply(keeping_dtype, recurse)
+        return super()._apply(keeping_dtype(fn), recurse)

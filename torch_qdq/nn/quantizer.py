@@ -211,12 +211,8 @@ class Quantizer(nn.Module):
         return value if self.log_gain is None else value * self._gain()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def keeping_dtype(tensor: Tensor) -> Tensor:
-            applied = fn(tensor)
-            return applied if applied.dtype == tensor.dtype else tensor.to(applied.device)
-
         was_meta = any(each.is_meta for each in (*self.parameters(), *self.buffers()))
-        super()._apply(keeping_dtype, recurse)
+        super()._apply(keeping_dtype(fn), recurse)
         if was_meta:  # to_empty leaves garbage, which a float checkpoint would not replace.
             self.reset_parameters()
         return self
@@ -276,6 +272,16 @@ class Quantizer(nn.Module):
                 *(["learned"] if self.log_gain is not None else []),
             ]
         )
+
+
+def keeping_dtype(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """For `Module._apply`: follows a change of device, and not one of dtype."""
+
+    def apply(tensor: Tensor) -> Tensor:
+        applied = fn(tensor)
+        return applied if applied.dtype == tensor.dtype else tensor.to(applied.device)
+
+    return apply
 
 
 def code_range(num_bits: int, signed: bool, narrow_range: bool) -> tuple[int, int]:

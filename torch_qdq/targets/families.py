@@ -32,6 +32,7 @@ REARRANGEMENTS = DROPOUTS + aten(
     "pixel_shuffle pixel_unshuffle channel_shuffle"
 )
 MAX_POOLS = aten("", "max_pool")
+COMMUTING_WITH_CLAMPS = REARRANGEMENTS + MAX_POOLS
 SELECTIONS = MAX_POOLS + aten(
     "slice select narrow split split_with_sizes chunk unbind index index_select gather expand "
     "expand_as repeat tile amax amin relu",

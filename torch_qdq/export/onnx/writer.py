@@ -14,11 +14,12 @@ from torch_qdq.export.files import checked_path, replacing
 from torch_qdq.export.onnx import placeholders
 from torch_qdq.export.onnx.check import DivergenceError, Verification, verify_files
 from torch_qdq.export.onnx.example import arguments_to_trace, naming_bad_shapes
-from torch_qdq.export.simulation import Simulation, plain_settings
+from torch_qdq.export.simulation import Simulation
 from torch_qdq.export.taps import tapping
 from torch_qdq.integer.freeze import freeze
 from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan, require_onnx
 from torch_qdq.workflow.batches import cloned
+from torch_qdq.workflow.modes import plain_settings
 from torch_qdq.workflow.outputs import named_outputs
 
 OPSET_VERSION = 21  # The first with blocks, and with 4-bit and 16-bit codes.

@@ -33,9 +33,7 @@ class Runs:
 
     def __post_init__(self) -> None:
         self._padding = Padding(self.model, self.mask)
-        self._enabled = [
-            q for q in model_tree.modules_of(self.model, Quantizer).values() if q.enabled
-        ]
+        self._enabled = [each for each in self.quantizers() if each.enabled]
         self.layers: list[Any] = [
             layer
             for layer in self.model.modules()

@@ -12,9 +12,6 @@ from torch_qdq.targets import Kernel, Target, families
 from torch_qdq.workflow.prepare.graph import nodes
 from torch_qdq.workflow.prepare.graph.nodes import arguments_of, example, is_volatile, op_of
 
-# A clamp gives the same before these as after them.
-_COMMUTING = families.REARRANGEMENTS + families.MAX_POOLS
-
 
 @dataclass(eq=False)
 class Group:
@@ -216,7 +213,11 @@ class Matching:
                 self._free.discard(reader)
                 self.moves.discard(reader)
                 del table[:1]
-            elif reader in self.moves and op in _COMMUTING and reader.args[0] is node:
+            elif (
+                reader in self.moves
+                and op in families.COMMUTING_WITH_CLAMPS
+                and reader.args[0] is node
+            ):
                 has_moved = True
             else:
                 break
