@@ -17,6 +17,7 @@ from torch_qdq.ops.numeric_verify import numeric_verify
 from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan
 from torch_qdq.ops.quantize_and_dequantize import quantize_and_dequantize
 from torch_qdq.ops.requantize import requantize
+from torch_qdq.ops.small_floats import fake_quantize_float, fake_quantize_microscaled
 from torch_qdq.ops.table import make_table, table
 from torch_qdq.targets import register_pattern, register_target
 from torch_qdq.workflow.calibration.calibrate import calibrate
@@ -50,6 +51,8 @@ __all__ = [
     "export_onnx",
     "fake_quantize_affine",
     "fake_quantize_dynamic",
+    "fake_quantize_float",
+    "fake_quantize_microscaled",
     "fold_batch_norm",
     "make_table",
     "nn",

@@ -70,7 +70,7 @@ def test_cpu_kernels_give_the_same_bits(tmp_path, monkeypatch):
     rest = (sorted(CSRC.glob("cpu/*.cpp")), TORCH_INCLUDES)
     build_package(tmp_path, CSRC / "device.cpp", [rest, *loops])
 
-    files = files_named("golden", "edge_values", "requantize", "kernels")
+    files = files_named("golden", "edge_values", "requantize", "small_floats", "kernels")
     command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
     best = torch.backends.cpu.get_cpu_capability()
     for capability in ["default", "", *["avx2"] * (best == "AVX512")]:

@@ -34,7 +34,8 @@ def test_with_parameters_on_the_host(run_in_shim):
 
 
 def test_with_parameters_on_the_device(run_in_shim):
-    run_in_shim(*files_named("golden", "autograd", "requantize"), SHIM_DEVICE_PARAMETERS="1")
+    files = files_named("golden", "autograd", "requantize", "small_floats")
+    run_in_shim(*files, SHIM_DEVICE_PARAMETERS="1")
 
 
 @pytest.mark.exhaustive

@@ -43,7 +43,9 @@ def test_neon(tmp_path):
     command = ["sh", "-c", "exec qemu-aarch64 worker <requests >results"]
     with subprocess.Popen(command, cwd=tmp_path) as worker:
         try:
-            files = files_named("golden", "published", "edge_values", "requantize", "kernels")
+            files = files_named(
+                "golden", "published", "edge_values", "requantize", "small_floats", "kernels"
+            )
             result = run_python(*PYTEST, *files, cwd=tmp_path, CUDA_VISIBLE_DEVICES="", **fifos)
         finally:
             worker.kill()

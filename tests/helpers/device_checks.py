@@ -20,5 +20,6 @@ BAD_DEVICE_PARAMETERS = {
     "scale must be positive": _call(qdq.fake_quantize_affine, [1.0, 1.0, 0.0], axis=0),
     "finite and not negative": _call(qdq.requantize, [0.0, -1.0], axis=1, input_dtype=torch.int32),
     "gain must be positive": _call(qdq.fake_quantize_dynamic, [1.0, 0.0], axis=1),
+    "tensor_scale must be": _call(qdq.fake_quantize_microscaled, 0.0, format="nvfp4"),
     "zero_point must be within": _call(qdq.quantize_affine, 1.0, 128),
 }

@@ -13,6 +13,7 @@ codes = x.to(torch.int8)
 sums = x.int()
 entries = torch.zeros(256, dtype=torch.int8)
 round_trip, fake, verify = qdq.quantize_and_dequantize, qdq.fake_quantize_affine, qdq.numeric_verify
+to_float, microscaled = qdq.fake_quantize_float, qdq.fake_quantize_microscaled
 ops = torch.ops.torch_qdq
 one = torch.tensor(1.0)
 
@@ -85,6 +86,19 @@ BAD_VALUES = [
     ("quant_min", lambda: qdq.quantize_affine(x, 1, dtype=torch.uint8, quant_min=-1)),
     ("quant_max", lambda: fake(x, 1, quant_max=2**31)),
     ("quant_min", lambda: fake(x, 1, quant_min=5, quant_max=4)),
+    ("format must be 'e4m3', 'e5m2'", lambda: to_float(x, format="mxfp4")),
+    ("format must be 'mxfp8_e4m3'", lambda: microscaled(x, format="e4m3")),
+    ("scale must be positive", lambda: to_float(x, [1, 0], axis=0)),
+    ("scale must be positive and finite in float32", lambda: to_float(x.double(), 1e-50)),
+    ("scale", lambda: to_float(x, [1, 1], axis=1)),
+    ("block_size", lambda: to_float(x, block_size=2)),
+    ("axis", lambda: microscaled(x, axis=2)),
+    ("axis must be 0 or -1", lambda: microscaled(one, axis=1)),
+    ("scale_rounding must be 'FLOOR' or 'RCEIL'", lambda: microscaled(x, scale_rounding="CEIL")),
+    ("scale_rounding", lambda: microscaled(x, format="nvfp4", scale_rounding="RCEIL")),
+    ("tensor_scale must be None for format 'mxfp4'", lambda: microscaled(x, 1.0)),
+    ("tensor_scale must be positive", lambda: microscaled(x, 0.0, format="nvfp4")),
+    ("tensor_scale must be a single value", lambda: microscaled(x, [[1], [1]], format="nvfp4")),
     ("scale must be finite in float64 and not negative", lambda: qdq.requantize(sums, -1e-300)),
     ("scale must be finite", lambda: qdq.requantize(sums, [1, NAN], axis=0)),
     ("scale must be finite", lambda: qdq.requantize(sums, INF, rounding="FLOAT64")),
@@ -134,6 +148,9 @@ BAD_TYPES = [
     ("scale", lambda: fake(x, torch.tensor(True))),
     ("zero_point", lambda: fake(x, 1, 0.5)),
     ("zero_point", lambda: fake(x, 1, one)),
+    ("input", lambda: to_float(x.to(torch.float8_e4m3fn))),
+    ("input", lambda: microscaled(codes)),
+    ("tensor_scale", lambda: microscaled(x, "1", format="nvfp4")),
     ("input must be int32 or int64", lambda: qdq.requantize(codes, 1)),
     ("dtype", lambda: qdq.requantize(sums, 1, 0, torch.int64)),
     ("reference", lambda: verify(codes, codes)),

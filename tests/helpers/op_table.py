@@ -190,6 +190,20 @@ def _fake_quantize_dynamic(input, shape):
         yield Sample((input, *parameters), options | {"symmetric": symmetric})
 
 
+def _fake_quantize_float(input, shape):
+    yield Sample((input,))
+    yield Sample((input.nan_to_num(NAN, 1, -1),), {"format": "e2m3"})
+    yield Sample((input, _scales(shape) * 8), {"format": "e2m1"})
+    yield Sample((input, _scales(shape).double() / 1024), {"format": "e5m2"})
+
+
+def _fake_quantize_microscaled(input, shape):
+    yield Sample((input,))
+    options = {"format": "mxfp8_e5m2", "scale_rounding": "RCEIL"}
+    yield Sample((input.nan_to_num(NAN, 1, -1),), options)
+    yield Sample((input, _scales(()) / 16), {"format": "nvfp4"})
+
+
 def _requantize(input, shape):
     bits = torch.iinfo(input.dtype).bits
     sums = input >> (bits - 12)  # Small enough for ties, and for few codes to saturate.
@@ -228,6 +242,8 @@ OPS = [
     Op("dequantize_affine", (*CODES, torch.float16), _dequantize_affine, differentiable=(0, 1)),
     Op("fake_quantize_affine", FLOATS, _fake_quantize_affine, differentiable=(0, 1)),
     Op("fake_quantize_dynamic", FLOATS, _fake_quantize_dynamic),
+    Op("fake_quantize_float", FLOATS, _fake_quantize_float, differentiable=(0, 1)),
+    Op("fake_quantize_microscaled", FLOATS, _fake_quantize_microscaled, ("axis",), (0, 1)),
     Op("requantize", (torch.int32, torch.int64), _requantize, grouping=("axis",)),
     Op("table", (torch.uint8, torch.int8, torch.int16), _table, grouping=()),
     Op("numeric_verify", (*CODES, torch.float16), _numeric_verify, ("axis",), (0, 1, 2)),

@@ -374,3 +374,74 @@ def dequantize_affine_gradients(
 def numeric_verify_gradients(grad, input, reference, *parameters, **options):
     grad_input, grad_scale = dequantize_affine_gradients(grad, input, *parameters, **options)
     return grad_input, (-grad).to(reference.dtype), grad_scale
+
+
+# Mantissa bits, the exponent of the smallest normal value, and the largest value.
+SMALL_FLOATS = {
+    "e4m3": (3, -6, 448.0),
+    "e5m2": (2, -14, 57344.0),
+    "e2m3": (3, 0, 7.5),
+    "e3m2": (2, -2, 28.0),
+    "e2m1": (1, 0, 6.0),
+}
+TINY = torch.finfo(torch.float32).tiny
+
+
+def exponent(v):
+    return (v.view(torch.int32) >> 23 & 255) - 127
+
+
+def power_of_two(exponents):
+    return (exponents + 127 << 23).view(torch.float32)
+
+
+def snap(v, format):
+    """By whole steps, and not by the kernels' sum, so that each checks the other."""
+    mantissa_bits, min_exponent, top = SMALL_FLOATS[format]
+    v = clamp(v, -top, top)
+    step = power_of_two(exponent(v).clamp(min=min_exponent) - mantissa_bits)
+    return (v / step).round() * step
+
+
+def reach(x, groups):
+    return groups.reduce(where(x.isfinite(), x.abs(), 0), "amax")
+
+
+def fake_quantize_float(input, scale=None, *, format="e4m3", axis=None, block_size=None):
+    x, groups = input.detach().float(), Groups(input, axis, block_size)
+    if scale is None:
+        scale = (reach(x, groups) / SMALL_FLOATS[format][2]).clamp(min=TINY)
+    s = groups.spread(scale, x.dtype)
+    return (snap(x / s, format) * s).to(input.dtype)
+
+
+def fake_quantize_float_gradients(grad, input, scale=None, *, format="e4m3", **grouping):
+    if scale is None:
+        return (grad,)
+    ratio = input.detach().float() / Groups(input, **grouping).spread(scale, torch.float32)
+    return grad * (ratio.abs() <= SMALL_FLOATS[format][2]), torch.zeros_like(scale)
+
+
+def fake_quantize_microscaled(
+    input, tensor_scale=None, *, format="mxfp4", axis=-1, scale_rounding="FLOOR"
+):
+    x = input.detach().float()
+    groups = Groups(x, axis, 16 if format == "nvfp4" else 32) if x.dim() else Groups(x)
+    elements = "e2m1" if format.endswith("fp4") else format[-4:]
+    largest, top = groups.spread(reach(x, groups), x.dtype), torch.tensor(SMALL_FLOATS[elements][2])
+    if format == "nvfp4":
+        t = Groups(x).values(1 if tensor_scale is None else tensor_scale, x.dtype)
+        b = snap((largest / top / t).clamp(min=2**-6), "e4m3")
+        inverse = (1 / t / b).clamp(max=torch.finfo().max)
+        return (snap(x * inverse, elements) * (t * b)).to(input.dtype)
+    if scale_rounding == "FLOOR":
+        p = exponent(largest) - exponent(top)
+    else:
+        r = largest / top
+        p = exponent(r) + (r.view(torch.int32) & 0x7FFFFF != 0)
+    s = power_of_two(p.clamp(min=-126))
+    return (snap(x / s, elements) * s).to(input.dtype)
+
+
+def fake_quantize_microscaled_gradients(grad, input, tensor_scale=None, **options):
+    return grad, None if tensor_scale is None else torch.zeros_like(tensor_scale)

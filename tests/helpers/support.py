@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -53,6 +54,17 @@ def assert_same_bits(actual, expected, context=""):
 
 def assert_values(actual, values, dtype=None):
     assert_same_bits(actual, torch.tensor(values, dtype=dtype or actual.dtype))
+
+
+def rounded_by_ml_dtypes(x, format):
+    """A float32 tensor in a small float format, saturated first. Some formats have no NaN."""
+    ml_dtypes = pytest.importorskip("ml_dtypes", reason="needs ml_dtypes")
+    names = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e2m1": "float4_e2m1fn"}
+    dtype = getattr(ml_dtypes, names.get(format, f"float6_{format}fn"))
+    top = float(ml_dtypes.finfo(dtype).max)
+    saturated = x.cpu().nan_to_num().clamp_(-top, top).numpy()
+    rounded = torch.from_numpy(saturated.astype(dtype).astype("float32")).to(x.device)
+    return x.where(x.isnan(), rounded)
 
 
 def gradients(output, args, grad):

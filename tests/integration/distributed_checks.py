@@ -77,7 +77,7 @@ def ops_match_one_process(rank, mesh, folder):
             assert_same_bits(gathered(actual), expected, sample)
 
             observes = op.name == "fake_quantize_dynamic" or (
-                op.name == "quantize_and_dequantize"
+                op.name in ("quantize_and_dequantize", "fake_quantize_float")
                 and (len(sample.args) == 1 or "range_given" in sample.kwargs)
             )
             spans_shards = "block_size" not in grouping and grouping.get("axis", 9) not in (
@@ -85,6 +85,8 @@ def ops_match_one_process(rank, mesh, folder):
                 dim - 2,
             )
             cuts_block = dim == 1 and grouping.get("block_size") == 3
+            if op.name == "fake_quantize_microscaled":
+                cuts_block = dim == grouping.get("axis", -1) % 2
             assert communication.get_total_counts() == (
                 (observes and spans_shards) or cuts_block
             ), sample
@@ -99,6 +101,16 @@ def ops_match_one_process(rank, mesh, folder):
                         equal_nan=True,
                         **{"rtol": 1e-4, "atol": 1e-4} | precision,
                     )
+
+
+def whole_microscaled_blocks_stay_on_their_rank(rank, mesh, folder):
+    x = torch.randn(3, 32)
+    for format, gathers in ("nvfp4", 0), ("mxfp4", 1):
+        distributed = sharded(x, mesh, Shard(1))
+        with CommDebugMode() as communication:
+            actual = qdq.fake_quantize_microscaled(distributed, format=format)
+        assert communication.get_total_counts() == gathers
+        assert_same_bits(whole(actual), qdq.fake_quantize_microscaled(x, format=format))
 
 
 def partial_sums_and_empty_shards(rank, mesh, folder):
@@ -185,6 +197,7 @@ def main(rank, folder):
     mesh = init_device_mesh("cpu", (2,))
     for check in [
         ops_match_one_process,
+        whole_microscaled_blocks_stay_on_their_rank,
         partial_sums_and_empty_shards,
         calibration_combines_ranks,
         training_matches_one_process,

@@ -33,6 +33,7 @@ def ranks(tmp_path_factory):
     "check",
     [
         "ops_match_one_process",
+        "whole_microscaled_blocks_stay_on_their_rank",
         "partial_sums_and_empty_shards",
         "calibration_combines_ranks",
         "training_matches_one_process",

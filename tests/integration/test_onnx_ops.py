@@ -17,14 +17,18 @@ from torch_qdq._integration.onnx.values import ONNX_DTYPES, Value
 
 each_route = pytest.mark.parametrize("raw", [False, True], ids=["functions", "raw_ops"])
 
-EXPORTED = [op for op in OPS if op.name != "requantize"]
+EXPORTED = [op for op in OPS if op.name not in ("requantize", "fake_quantize_microscaled")]
 OPS_BY_NAME = {op.name: op for op in EXPORTED}
-ACCEPTED = [
-    case
-    for case in CASES
-    if case["op"] in OPS_BY_NAME
-    and (case["op"] != "numeric_verify" or case["kwargs"].get("debug_mode"))
-]
+OPSETS = {"affine": (18, 21), "dynamic": (18, 21), "float": (19, 21)}  # By how a name ends.
+
+
+def is_refused(name, options):
+    if name == "numeric_verify":
+        return not options.get("debug_mode")
+    return name not in OPS_BY_NAME or options.get("format", "e4m3") not in ("e4m3", "e5m2")
+
+
+ACCEPTED = [case for case in CASES if not is_refused(case["op"], case["kwargs"])]
 
 
 class PlainGraph:
@@ -78,7 +82,7 @@ def translated(op, sample, opset_version):
 
 
 def check(op, sample, expected):
-    for opset_version in (18, 21) if op.name.endswith(("affine", "dynamic")) else (18,):
+    for opset_version in OPSETS.get(op.name.rpartition("_")[2], (18,)):
         model, inputs = translated(op, sample, opset_version)
         for optimized in False, True:
             actual = run(model, *inputs, optimized=optimized)
@@ -96,7 +100,7 @@ def exportable(op, samples):
     """NumPy, and so ONNX Runtime's Python API, has no bfloat16."""
     for sample in samples:
         dtypes = [getattr(each, "dtype", each) for each in (*sample.args, *sample.kwargs.values())]
-        refused = op.name == "numeric_verify" and not sample.kwargs.get("debug_mode")
+        refused = is_refused(op.name, sample.kwargs)
         if not refused and not any(each is torch.bfloat16 for each in dtypes):
             yield sample
 
@@ -145,7 +149,7 @@ def test_exporter_takes_every_op(raw):
         calls.append((op.overload(sample) if raw else op.function, sample))
     calls.append((qdq.quantize_and_dequantize, Sample((torch.randn(9).double(), -0.1, 0.7))))
     expected = [output for f, sample in calls for output in as_tuple(sample(f))]
-    check_through_the_exporter(calls, expected, raw=raw)
+    check_through_the_exporter(calls, expected, raw=raw, opset_version=19)
 
 
 @pytest.mark.exhaustive
@@ -217,6 +221,8 @@ def test_refusals(raw):
         (lambda x: ops.numeric_verify(x.char(), x), "debug_mode=False cannot be exported"),
         (lambda x: ops.quantize_affine(x, one, round_mode="up"), "round_mode must be"),
         (lambda x: ops.requantize(x.int(), one), "requantize.default has no ONNX form"),
+        (lambda x: ops.fake_quantize_float(x, format="e2m1"), "'e2m1' cannot be exported"),
+        (lambda x: ops.fake_quantize_microscaled(x), "'mxfp4' cannot be exported"),
     ]:
         with pytest.raises(torch.onnx.OnnxExporterError, match=message):
             export(function, x, raw=raw)

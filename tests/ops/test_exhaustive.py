@@ -1,11 +1,11 @@
-"""Every float32 through each rounding mode: the vector loops against the plain formula."""
+"""Every float32 through each rounding: the vector loops against the plain formula, or a peer."""
 
 import pytest
 import torch
 
 import reference
 import torch_qdq as qdq
-from support import assert_same_bits
+from support import assert_same_bits, rounded_by_ml_dtypes
 
 pytestmark = pytest.mark.exhaustive
 CHUNK = 2**20
@@ -28,3 +28,12 @@ def test_rounding(round_mode, device):
             assert_same_bits(actual, rounded)  # Which lets the payloads of NaN differ.
         codes = qdq.quantize_affine(x, 1.0, round_mode=round_mode)
         assert codes.equal(rounded.nan_to_num_(0).clamp_(-128, 127).char())
+
+
+@pytest.mark.parametrize("format", reference.SMALL_FLOATS)
+def test_small_float(format, device):
+    for x in every_float32(device):
+        actual = qdq.fake_quantize_float(x, 1.0, format=format)
+        rounded = rounded_by_ml_dtypes(x, format)
+        if not actual.view(torch.int32).equal(rounded.view(torch.int32)):
+            assert_same_bits(actual, rounded)

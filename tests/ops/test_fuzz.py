@@ -153,6 +153,7 @@ def valid_arguments():
             False,
             True,
         ),
+        ops._fake_quantize_float_backward: (x, x, four, "e4m3", 1, None),
         ops._range_grid: (-one, four, 4, True, 8, False),
         ops._affine_grid: (four, None, 4, -8, 7),
     }.items():

@@ -1,4 +1,4 @@
-"""Our answers against those of TensorFlow, LiteRT, ONNX Runtime, TOSA and torch."""
+"""Our answers against those of TensorFlow, LiteRT, ONNX Runtime, TOSA, torch and torchao."""
 
 import pytest
 import torch
@@ -28,7 +28,7 @@ def check(case, args, context):
 
 
 def test_all_cases_are_present():
-    assert len({case["id"] for case in CASES}) == 941
+    assert len({case["id"] for case in CASES}) == 977
 
 
 @cases(lambda case: case["op"] != "make_table")

@@ -43,7 +43,7 @@ def _run_batched(sample: OpCall, batched: dict[str, Tensor], size: int) -> list[
         and not batched.keys() & sample.parameters
         and sample.outputs == (Per.ELEMENT,)
     )
-    has_no_rows = not shares_groups and "axis" not in definition.defaults
+    has_no_rows = sample.is_lone_block or (not shares_groups and "axis" not in definition.defaults)
     if has_no_rows or batched.keys() - {*definition.data, *definition.parameters}:
         calls = (sample.changed(**{n: t[i] for n, t in batched.items()}) for i in range(size))
         return [torch.stack(each) for each in zip(*(call.run() for call in calls), strict=True)]

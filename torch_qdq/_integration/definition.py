@@ -101,6 +101,8 @@ class OpDefinition:
             reach the op without it.
         data: The arguments with a value for each element.
         parameters: The arguments with a value for each group.
+        implied_block_size: For an op that always works in blocks along `axis`, and has no
+            option `block_size`, finds it from all the arguments.
         outputs: What each output has a value for, or a function of the arguments that says so.
         observes_range: Whether a call takes each group's range from its elements.
         range_parameters: The parameters that it then ignores.
@@ -116,6 +118,7 @@ class OpDefinition:
     converters: dict[str, Callable[[str, Any], Any]] = field(default_factory=dict)
     data: tuple[str, ...] = ("input",)
     parameters: tuple[str, ...] = ()
+    implied_block_size: Callable[[Arguments], int] | None = None
     outputs: Outputs | Callable[[Arguments], Outputs] = (Per.ELEMENT,)
     observes_range: Callable[[Arguments], bool] = lambda arguments: False
     range_parameters: tuple[str, ...] = ()

@@ -19,12 +19,21 @@ class OpCall:
         return self.arguments["input"]
 
     @property
+    def is_lone_block(self) -> bool:
+        """An op that always works in blocks takes a 0-d input as one, though it has no axis."""
+        return self.definition.implied_block_size is not None and self.input.dim() == 0
+
+    @property
     def axis(self) -> int | None:
-        return self.arguments.get("axis")
+        default = self.definition.defaults.get("axis")
+        return None if self.is_lone_block else self.arguments.get("axis", default)
 
     @property
     def block_size(self) -> int | None:
-        return self.arguments.get("block_size")
+        implied = self.definition.implied_block_size
+        if implied is None or self.is_lone_block:
+            return self.arguments.get("block_size")
+        return implied(self.definition.defaults | self.arguments)
 
     @property
     def tensors(self) -> dict[str, Tensor]:

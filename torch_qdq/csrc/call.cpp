@@ -147,19 +147,35 @@ void Call::set_zero_point(
   operands_.zero_points = codes;
 }
 
+void Call::set_gain(NamedTensor gain) {
+  const Given gains = parameter(gain, kFloats, kIntegers);
+  if (!gains.is_checked_by_kernel()) {
+    check_scale(gains, DType::Float32);
+  }
+  operands_.gain = for_kernel(gains, Rule::None);
+}
+
 void Call::set_fit(
     const OptionalTensor& gain, const OptionalTensor& min_scale) {
   if (is_given(gain)) {
-    const Given gains = parameter({"gain", *gain}, kFloats, kIntegers);
-    if (!gains.is_checked_by_kernel()) {
-      check_scale(gains, DType::Float32);
-    }
-    operands_.gain = for_kernel(gains, Rule::None);
+    set_gain({"gain", *gain});
   }
   if (is_given(min_scale)) {
     operands_.min_scale = for_kernel(
         parameter({"min_scale", *min_scale}, kFloats, kIntegers), Rule::None);
   }
+}
+
+void Call::set_tensor_scale(const OptionalTensor& tensor_scale) {
+  if (!is_given(tensor_scale)) {
+    return;
+  }
+  const at::Tensor& value = *tensor_scale;
+  check_tensor("tensor_scale", value);
+  TORCH_CHECK_VALUE(
+      value.dim() <= 1 && value.numel() == 1,
+      "tensor_scale must be a single value, but got shape ", value.sizes());
+  set_gain({"tensor_scale", value.dim() == 0 ? value : value.squeeze()});
 }
 
 void Call::set_device_num_bits(const at::Tensor& num_bits) {

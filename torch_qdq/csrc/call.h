@@ -63,6 +63,8 @@ class Call {
       const OptionalTensor& zero_point, CodeRange codes, const char* set_by);
 
   void set_fit(const OptionalTensor& gain, const OptionalTensor& min_scale);
+  // A gain that all groups share.
+  void set_tensor_scale(const OptionalTensor& tensor_scale);
 
   void set_device_num_bits(const at::Tensor& num_bits);
 
@@ -120,6 +122,7 @@ class Call {
 
   Given parameter(NamedTensor given, DTypeList allowed, DTypeList also_allowed);
   Parameter for_kernel(const Given& given, Rule rule);
+  void set_gain(NamedTensor gain);
 
   at::Tensor new_per_group(c10::ScalarType dtype) const;
 

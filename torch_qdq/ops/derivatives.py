@@ -25,17 +25,17 @@ def zeros_where_needed(ctx: Any, tensors: Gradients, first_position: int) -> Gra
 
 
 def derivative_of_backward(
-    backward_op: OpOverload, transposed: Callable[..., Tensor]
+    backward_op: OpOverload, transposed: Callable[..., Tensor], parameters: int = 2
 ) -> Derivative:
-    """For `backward_op(grad, input, first parameter, second parameter, *other arguments)`.
+    """For `backward_op(grad, input, *that many parameters, *other arguments)`.
 
     A straight-through gradient is linear in `grad` and flat in all else, so its own gradient is
     the forward op's tangent, which `transposed(ctx, saved, *gradients of the outputs)` gives.
     """
 
     def save(ctx: Any, output: Any, grad: Tensor, *args: Any) -> Gradients:
-        ctx.other_arguments, ctx.grad_dtype = args[3:], grad.dtype
-        return args[:3]
+        ctx.other_arguments, ctx.grad_dtype = args[1 + parameters :], grad.dtype
+        return args[: 1 + parameters]
 
     def backward(ctx: Any, *grads: Tangent) -> Gradients:
         saved = ctx.saved_tensors  # Activation checkpointing lets them be read only once.

@@ -26,7 +26,7 @@ def translate(definition: OpDefinition, given: Arguments) -> Any:
 def check_exportable(definition: OpDefinition, arguments: Arguments) -> None:
     """Also raises what the op would for its options, by running it on one element."""
     form = _form_of(definition)
-    if refusal := form.refusal(arguments):
+    if refusal := form.refusal(definition.defaults | arguments):
         raise NotImplementedError(refusal)
     fills = form.valid_parameters(arguments)
 

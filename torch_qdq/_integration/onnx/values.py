@@ -39,6 +39,8 @@ ONNX_DTYPES = {
     torch.float64: 11,
     torch.uint64: 13,
     torch.bfloat16: 16,
+    torch.float8_e4m3fn: 17,
+    torch.float8_e5m2: 19,
 }
 
 

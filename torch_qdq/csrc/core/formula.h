@@ -18,12 +18,16 @@
 
 namespace qdq {
 
+enum class Range { Given, Observed };
+
 struct Formula {
   // The two parameters are not given: they are the group's finite extremes.
   static constexpr bool kObservesRange = false;
   // fit(lo, hi, gain, min_scale) turns those extremes into the two parameters,
-  // which are outputs too.
+  // which a call may take as outputs too.
   static constexpr bool kFitsGrid = false;
+  // To the user, and so in an error, that gain is the tensor scale.
+  static constexpr bool kGainIsTensorScale = false;
   // apply returns a Summed, and the terms are added up per group.
   static constexpr bool kSums = false;
   // The first two fields of each Group are outputs too.
@@ -48,8 +52,8 @@ struct Summed {
 
 template <class V>
 struct Fitted {
-  V scale;
-  V zero_point;
+  V first;
+  V second;
 };
 
 // Arithmetic rounds to Working. Values travel as Carrier, which is wider only

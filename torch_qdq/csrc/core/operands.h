@@ -38,7 +38,8 @@ struct Operands {
   double* sums = nullptr; // One per group, for Formula::kSums.
   float* lows = nullptr; // One per group, for Formula::kReportsRange.
   float* highs = nullptr;
-  // For Formula::kFitsGrid: what the fit takes, and a value per group from it.
+  // For Formula::kFitsGrid: what the fit takes, and a value per group from it
+  // unless these are null.
   Parameter gain{.constant = 1};
   Parameter min_scale;
   float* fitted_scales = nullptr;

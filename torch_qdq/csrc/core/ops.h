@@ -9,6 +9,7 @@
 #include "core/formulas/numeric_verify.h"
 #include "core/formulas/quantize_and_dequantize.h"
 #include "core/formulas/requantize.h"
+#include "core/formulas/small_floats.h"
 
 namespace qdq {
 
@@ -25,6 +26,10 @@ using Op = std::variant<
     FakeQuantizeAffineBackward<Gradients::Input>,
     FakeQuantizeAffineBackward<Gradients::InputAndScale>,
     FakeQuantizeDynamic,
+    FakeQuantizeFloat<Range::Given>,
+    FakeQuantizeFloat<Range::Observed>,
+    FakeQuantizeFloatBackward,
+    FakeQuantizeMicroscaled,
     NumericVerify,
     RequantizeInIntegers,
     RequantizeInFloats>;

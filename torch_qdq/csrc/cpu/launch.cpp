@@ -57,7 +57,7 @@ void fit_grids(
   read_parameter(operands.gain, groups.begin, count, slots.fields[0]);
   read_parameter(operands.min_scale, groups.begin, count, slots.fields[1]);
   loops.fit(op, count, slots);
-  if (reports) {
+  if (reports && operands.fitted_scales) {
     std::copy_n(slots.first, count, operands.fitted_scales + groups.begin);
     std::copy_n(
         slots.second, count, operands.fitted_zero_points + groups.begin);
@@ -233,7 +233,7 @@ void launch(const Op& op, const Operands& operands) {
       Launch(op, operands, loops).run();
     } else if (operands.sums) {
       std::fill_n(operands.sums, operands.layout.groups(), 0);
-    } else if (loops.fit) {
+    } else if (operands.fitted_scales) {
       fit_empty_groups(op, operands, loops);
     }
   };

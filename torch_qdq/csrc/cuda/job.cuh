@@ -54,8 +54,9 @@ QDQ_OUTLINED void refuse(Rule rule, bool first_is_valid) {
   QDQ_ASSERT(false && "zero_point must be within the codes");
 }
 
-template <int = 0>
+template <bool kIsTensorScale>
 QDQ_OUTLINED void refuse_gain() {
+  QDQ_ASSERT(!kIsTensorScale && "tensor_scale must be positive and finite");
   QDQ_ASSERT(false && "gain must be positive and finite");
 }
 
@@ -106,15 +107,15 @@ class Job {
     if constexpr (F::kFitsGrid) {
       const V gain = read_parameter<V>(operands_.gain, index);
       if (!is_valid_scale(float(gain))) {
-        refuse_gain();
+        refuse_gain<F::kGainIsTensorScale>();
       }
-      const auto [scale, zero_point] = formula_.fit(
+      const auto [first, second] = formula_.fit(
           lo, hi, gain, read_parameter<V>(operands_.min_scale, index));
-      if (reports) {
-        operands_.fitted_scales[index] = float(scale);
-        operands_.fitted_zero_points[index] = int32_t(zero_point);
+      if (reports && operands_.fitted_scales) {
+        operands_.fitted_scales[index] = float(first);
+        operands_.fitted_zero_points[index] = int32_t(second);
       }
-      return derive(scale, zero_point);
+      return derive(first, second);
     } else {
       return derive(lo, hi);
     }

@@ -6,8 +6,6 @@
 
 namespace qdq {
 
-enum class Range { Given, Observed };
-
 struct BitWidth {
   int64_t num_bits;
   bool is_signed;

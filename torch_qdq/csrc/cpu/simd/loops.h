@@ -94,8 +94,8 @@ void fit(const Op& op, int64_t count, Slots<Scalar<V>>& slots) {
     const Fitted<V> fitted = formula.fit(
         load<V>(slots.first + slot), load<V>(slots.second + slot),
         load<V>(slots.fields[0] + slot), load<V>(slots.fields[1] + slot));
-    store(slots.first + slot, fitted.scale);
-    store(slots.second + slot, fitted.zero_point);
+    store(slots.first + slot, fitted.first);
+    store(slots.second + slot, fitted.second);
   }
 }
 

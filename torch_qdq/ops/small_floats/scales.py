@@ -1,0 +1,64 @@
+"""The scales that the kernels derive, with the same bits, for code that has to know them.
+
+A group's *reach* is its greatest finite magnitude.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torch_qdq._checks import check_choice
+from torch_qdq.ops.small_floats.formats import FLOAT_FORMATS, MICROSCALED_FORMATS, FloatFormat
+
+LEAST_SCALE = torch.finfo(torch.float32).tiny
+_EXPONENT_MASK = 0x7F800000
+_MANTISSA_MASK = 0x007FFFFF
+
+
+def observed_scale(reach: Tensor, format: str) -> Tensor:
+    """The float32 scale that `fake_quantize_float` gives a group when none is passed."""
+    check_choice("format", format, FLOAT_FORMATS)
+    return _divided(reach.float(), FLOAT_FORMATS[format].top).clamp(min=LEAST_SCALE)
+
+
+def block_scale(
+    reach: Tensor, format: str, tensor_scale: Tensor | None = None, scale_rounding: str = "FLOOR"
+) -> Tensor:
+    """The float32 scale that `fake_quantize_microscaled` gives a block, the tensor's included."""
+    check_choice("format", format, MICROSCALED_FORMATS)
+    check_choice("scale_rounding", scale_rounding, ("FLOOR", "RCEIL"))
+    blocks, reach = MICROSCALED_FORMATS[format], reach.float()
+    top = FLOAT_FORMATS[blocks.elements].top
+    if blocks.scales is not None:
+        scales = FLOAT_FORMATS[blocks.scales]
+        if tensor_scale is None:
+            return _nearest_normal(_divided(reach, top), scales)
+        factor = tensor_scale.to(reach).reshape(())
+        return factor * _nearest_normal(_divided(reach, top) / factor, scales)
+    if tensor_scale is not None:
+        raise ValueError(f"tensor_scale must be None for format {format!r}")
+    if scale_rounding == "FLOOR":
+        power = _power_of_two_below(reach) * 2.0 ** -math.floor(math.log2(top))
+    else:
+        power = _power_of_two_above(_divided(reach, top))
+    return power.clamp(min=LEAST_SCALE)
+
+
+def _divided(values: Tensor, divisor: float) -> Tensor:
+    # On CUDA, torch would multiply by the inverse of a plain number.
+    return values / torch.full_like(values, divisor)
+
+
+def _power_of_two_below(values: Tensor) -> Tensor:
+    return (values.view(torch.int32) & _EXPONENT_MASK).view(torch.float32)
+
+
+def _power_of_two_above(values: Tensor) -> Tensor:
+    return ((values.view(torch.int32) + _MANTISSA_MASK) & _EXPONENT_MASK).view(torch.float32)
+
+
+def _nearest_normal(values: Tensor, format: FloatFormat) -> Tensor:
+    values = values.clamp(2.0**format.min_exponent, format.top)
+    step = _power_of_two_below(values) * 2.0**-format.mantissa_bits
+    return (values / step).round() * step
