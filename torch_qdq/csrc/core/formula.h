@@ -23,6 +23,9 @@ enum class Range { Given, Observed };
 struct Formula {
   // The two parameters are not given: they are the group's finite extremes.
   static constexpr bool kObservesRange = false;
+  // Only the greater of their magnitudes matters, so a loop may pass 0 and
+  // that.
+  static constexpr bool kNeedsOnlyReach = false;
   // fit(lo, hi, gain, min_scale) turns those extremes into the two parameters,
   // which a call may take as outputs too.
   static constexpr bool kFitsGrid = false;

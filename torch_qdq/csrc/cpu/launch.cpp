@@ -3,7 +3,6 @@
 
 #include <vector>
 
-#include "core/rules.h"
 #include "cpu/kernels.h"
 #include "cpu/parameters.h"
 #include "cpu/runtime.h"
@@ -157,7 +156,8 @@ class Launch {
     observe_with(loops_.observe_all);
     int any_infinite = 0;
     for (int64_t slot = 0; slot < task.slot_count; ++slot) {
-      any_infinite |= !is_valid_range(slots.first[slot], slots.second[slot]);
+      // Their signs differ, so the sum cannot overflow.
+      any_infinite |= !is_finite(slots.first[slot] + slots.second[slot]);
     }
     if (any_infinite) {
       observe_with(loops_.observe);

@@ -25,6 +25,7 @@ QDQ_INLINE V reach_of(V lo, V hi) {
 template <Range kRange>
 struct FakeQuantizeFloat : InFloat32 {
   static constexpr bool kObservesRange = kRange == Range::Observed;
+  static constexpr bool kNeedsOnlyReach = true;
 
   SmallFloat format;
 
@@ -81,6 +82,7 @@ enum class BlockScale { PowerBelow, PowerAbove, SmallFloat };
 
 struct FakeQuantizeMicroscaled : InFloat32 {
   static constexpr bool kObservesRange = true;
+  static constexpr bool kNeedsOnlyReach = true;
   static constexpr bool kFitsGrid = true;
   static constexpr bool kGainIsTensorScale = true;
 

@@ -35,10 +35,14 @@ QDQ_INLINE Scalar<V> merge_lanes(V v, Merge merge) {
   }
 }
 
-template <int kFirst>
+// Every other piece of kPiece lanes. Each kSpan lanes of the result come from
+// the same span of the two vectors.
+template <int kFirst, int kPiece, int kSpan>
 struct EveryOther {
-  static constexpr int source(int lane, int) {
-    return 2 * lane + kFirst;
+  static constexpr int source(int lane, int lanes) {
+    const int piece = 2 * (lane % kSpan / kPiece) + kFirst;
+    const int in_both = piece * kPiece + lane % kPiece;
+    return in_both / kSpan * lanes + lane / kSpan * kSpan + in_both % kSpan;
   }
 };
 
@@ -51,7 +55,13 @@ QDQ_INLINE V merge_each(const V* vectors, Merge merge) {
   } else {
     const V a = merge_each<kHalf>(vectors, merge);
     const V b = merge_each<kHalf>(vectors + kHalf, merge);
-    return merge(shuffle<EveryOther<0>>(a, b), shuffle<EveryOther<1>>(a, b));
+    // Shuffles are quick if they stay within 16 bytes, or move 16 as a whole.
+    constexpr int kQuick = 16 / sizeof(Scalar<V>);
+    constexpr int kPiece = kHalf < kQuick ? 1 : kQuick;
+    constexpr int kSpan = kHalf < kQuick ? kQuick : kLanes<V>;
+    return merge(
+        shuffle<EveryOther<0, kPiece, kSpan>>(a, b),
+        shuffle<EveryOther<1, kPiece, kSpan>>(a, b));
   }
 }
 
@@ -99,20 +109,31 @@ void fit(const Op& op, int64_t count, Slots<Scalar<V>>& slots) {
   }
 }
 
-template <class V, class Input, bool kSkipsInfinity>
+template <class V, class Input, bool kSkipsInfinity, bool kOnlyReach = false>
 void observe_tile(
     const Operands& operands,
     const Tile& shared_tile,
     Slots<Scalar<V>>& slots) {
   const Tile tile = shared_tile;
   const auto* input = static_cast<const Input*>(operands.input);
+  const auto take_in = [&](auto step, V& lo, V& hi) QDQ_INLINE_LAMBDA {
+    step.prefetch(input, kPrefetchBytes / sizeof(Input));
+    const V x = step.zero_unused(step.read(input));
+    if constexpr (kOnlyReach) {
+      static_assert(!kSkipsInfinity);
+      hi = at_least(hi, magnitude(x));
+    } else {
+      observe<kSkipsInfinity>(x, lo, hi);
+    }
+  };
   if (tile.stride > 1) {
     walk_columns<V>(tile, [&](int64_t slot, auto step) QDQ_INLINE_LAMBDA {
       V lo = load<V>(slots.first + slot);
       V hi = load<V>(slots.second + slot);
-      step.prefetch(input, kPrefetchBytes / sizeof(Input));
-      observe<kSkipsInfinity>(step.zero_unused(step.read(input)), lo, hi);
-      store(slots.first + slot, lo);
+      take_in(step, lo, hi);
+      if constexpr (!kOnlyReach) {
+        store(slots.first + slot, lo);
+      }
       store(slots.second + slot, hi);
     });
     return;
@@ -121,10 +142,7 @@ void observe_tile(
   V lows[kLanes<V>], highs[kLanes<V>];
   const auto observe_run = [&](int64_t slot, auto walk) QDQ_INLINE_LAMBDA {
     V lo{}, hi{};
-    walk([&](auto step) QDQ_INLINE_LAMBDA {
-      step.prefetch(input, kPrefetchBytes / sizeof(Input));
-      observe<kSkipsInfinity>(step.zero_unused(step.read(input)), lo, hi);
-    });
+    walk([&](auto step) QDQ_INLINE_LAMBDA { take_in(step, lo, hi); });
     Scalar<V>* const first = slots.first + slot;
     Scalar<V>* const second = slots.second + slot;
     if (slot >= (tile.bands & -kLanes<V>)) {
@@ -136,15 +154,17 @@ void observe_tile(
     lows[lane] = lo;
     highs[lane] = hi;
     if (lane == kLanes<V> - 1) {
-      store(
-          first - lane,
-          at_most(load<V>(first - lane), merge_each(lows, Lower{})));
+      if constexpr (!kOnlyReach) {
+        store(
+            first - lane,
+            at_most(load<V>(first - lane), merge_each(lows, Lower{})));
+      }
       store(
           second - lane,
           at_least(load<V>(second - lane), merge_each(highs, Higher{})));
     }
   };
-  walk_runs<V, !kSkipsInfinity>(tile, observe_run);
+  walk_runs<V, !kSkipsInfinity, !kSkipsInfinity>(tile, observe_run);
 }
 
 // A formula with its operands, copied so that no store can alias them.
@@ -281,7 +301,7 @@ QDQ_INLINE void walk_tile(
             merge_lanes(load<Vec<double, kMostLanes>>(sums), Plus{});
       }
     };
-    walk_runs<V, kIsCommon>(tile, apply_run);
+    walk_runs<V, kIsCommon, kIsCommon && F::kObservesRange>(tile, apply_run);
   }
 }
 
@@ -320,7 +340,8 @@ AnyLoops loops_of() {
       apply_tile<Isa, V, F, S>};
   if constexpr (F::kObservesRange) {
     loops.observe = observe_tile<V, typename S::Input, true>;
-    loops.observe_all = observe_tile<V, typename S::Input, false>;
+    loops.observe_all =
+        observe_tile<V, typename S::Input, false, F::kNeedsOnlyReach>;
   }
   if constexpr (F::kFitsGrid) {
     loops.fit = fit<V, F>;

@@ -118,10 +118,13 @@ QDQ_INLINE void walk_bands(const Tile& tile, Visitor visit) {
   }
 }
 
+// A Short run is less than a vector, and a Whole one a multiple of kMostLanes.
+enum class Run { Any, Short, Whole };
+
 // Calling it visits each vector of a run.
-template <class V, bool kShort>
+template <class V, Run kRun>
 struct RunWalk {
-  static constexpr bool kIsShort = kShort; // One vector covers the run.
+  static constexpr bool kIsShort = kRun == Run::Short;
 
   int64_t start;
   int64_t count;
@@ -136,30 +139,43 @@ struct RunWalk {
   QDQ_INLINE void operator()(Visitor visit) const {
     if constexpr (kIsShort) {
       visit(Step<V, true>{start, 0, count, start + kLanes<V> > limit});
+    } else if constexpr (kRun == Run::Whole) {
+      for (int64_t done = 0; done < count; done += kMostLanes) {
+#pragma GCC unroll 8
+        for (int lane = 0; lane < kMostLanes; lane += kLanes<V>) {
+          const int64_t offset = done + lane;
+          visit(Step<V, false>{start + offset, offset, kLanes<V>, false});
+        }
+      }
     } else {
       walk_vectors<V>(start, count, limit, visit);
     }
   }
 };
 
-// Calls visit(slot, RunWalk) for each run of a tile. Runs shorter than a vector
-// may have a loop of their own, as the general one costs more than their work.
-template <class V, bool kHasShortLoop, class Visitor>
+// Calls visit(slot, RunWalk) for each run of a tile. The general loop costs
+// more than the work of a short run or block, so those may have simpler ones.
+template <class V, bool kHasShortLoop, bool kHasWholeLoop, class Visitor>
 QDQ_INLINE void walk_runs(const Tile& tile, Visitor visit) {
+  const auto walk_equal_runs = [&]<Run kRun>() QDQ_INLINE_LAMBDA {
+    for (int64_t slot = 0; slot < tile.bands; ++slot) {
+      const int64_t start = tile.start + slot * tile.band;
+      visit(slot, RunWalk<V, kRun>{start, tile.band, tile.end});
+    }
+  };
   if constexpr (kHasShortLoop) {
     if (tile.band < kLanes<V> && tile.depth == tile.band) {
-      for (int64_t slot = 0; slot < tile.bands; ++slot) {
-        visit(
-            slot,
-            RunWalk<V, true>{
-                tile.start + slot * tile.band, tile.band, tile.end});
-      }
-      return;
+      return walk_equal_runs.template operator()<Run::Short>();
+    }
+  }
+  if constexpr (kHasWholeLoop) {
+    if (tile.band % kMostLanes == 0 && tile.depth % tile.band == 0) {
+      return walk_equal_runs.template operator()<Run::Whole>();
     }
   }
   walk_bands(
       tile, [&](int64_t slot, int64_t start, int64_t count) QDQ_INLINE_LAMBDA {
-        visit(slot, RunWalk<V, false>{start, count, tile.end});
+        visit(slot, RunWalk<V, Run::Any>{start, count, tile.end});
       });
 }
 
