@@ -186,6 +186,22 @@ def test_affine_ops_are_the_standard_operators(raw):
     assert_same_bits(run(model, x), function(x))
 
 
+@pytest.mark.long
+def test_fp8_is_the_standard_operators_at_the_default_opset():
+    def function(x):
+        return [
+            qdq.fake_quantize_float(x, 0.01),
+            qdq.fake_quantize_float(x, [0.1, 1e-5], format="e5m2", axis=0),
+        ]
+
+    x = torch.tensor([[0.3, -0.0, -1e-9, 99], [torch.nan, torch.inf, -torch.inf, 0.3]])
+    model = export(function, x)
+    assert sorted(op_types(model)) == [*["DequantizeLinear"] * 2, *["QuantizeLinear"] * 2]
+    assert_same_bits(run(model, x), function(x))
+    with pytest.raises(torch.onnx.OnnxExporterError, match="'e4m3' needs an opset_version of 19"):
+        export(function, x, opset_version=18)
+
+
 @each_route
 @pytest.mark.long
 def test_dynamic_sizes_and_bfloat16(raw):

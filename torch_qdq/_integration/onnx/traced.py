@@ -12,12 +12,13 @@ from torch_qdq._integration.onnx.translate import translate
 from torch_qdq._integration.onnx.values import Shape, Value
 
 _OLDEST_OPSET = 18  # That the exporter writes.
+_DEFAULT_OPSET = 20
 
 
 class _TracedGraph:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.opset_version = max(requested_onnx_opset() or 0, _OLDEST_OPSET)
+        self.opset_version = max(requested_onnx_opset() or _DEFAULT_OPSET, _OLDEST_OPSET)
 
     def constant(self, values: Any, dtype: torch.dtype) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)

@@ -4,6 +4,7 @@ from typing import NoReturn
 
 import torch
 
+from torch_qdq._compat import requested_onnx_opset
 from torch_qdq._integration import OnnxForm
 from torch_qdq._integration.definition import Arguments
 from torch_qdq._integration.onnx.values import Value
@@ -39,17 +40,20 @@ def _round_trip(
 def _in_onnx(
     input: Value, scale: Value | None, *, format: str, axis: int | None, block_size: int | None
 ) -> Value:
-    if (opset := input.graph.opset_version) < FLOAT8_SINCE_OPSET:
-        raise NotImplementedError(
-            f"format {format!r} needs an opset_version of {FLOAT8_SINCE_OPSET} or more, "
-            f"but got {opset}"
-        )
+    if refusal := _too_old(format, input.graph.opset_version):  # That of a translation table.
+        raise NotImplementedError(refusal)
     x, codes = input.cast(torch.float32), FLOAT8_DTYPES[format]
     scale = scale.cast(x.dtype) if scale else observed_scale_in_onnx(x, format, axis, block_size)
     if has_operator(x, codes, block_size):
         return _round_trip(x, scale, codes, axis, block_size).cast(input.dtype)
     scale, one = spread(scale, x, axis, block_size), x.constant(1, x.dtype)
     return (_round_trip(x / scale, one, codes, None, None) * scale).cast(input.dtype)
+
+
+def _too_old(format: str, opset: int | None) -> str | None:
+    if opset is None or opset >= FLOAT8_SINCE_OPSET:
+        return None
+    return f"format {format!r} needs an opset_version of {FLOAT8_SINCE_OPSET} or more, not {opset}"
 
 
 def _no_form(format: str) -> str:
@@ -60,8 +64,10 @@ def _no_form(format: str) -> str:
 
 
 def _float_refusal(arguments: Arguments) -> str | None:
-    format = arguments["format"]  # The op itself refuses one that it does not know.
-    return _no_form(format) if format in FLOAT_FORMATS.keys() - FLOAT8_DTYPES.keys() else None
+    format = arguments["format"]
+    if format in FLOAT8_DTYPES:
+        return _too_old(format, requested_onnx_opset())
+    return _no_form(format) if format in FLOAT_FORMATS else None  # The op refuses any other.
 
 
 def _never_translated(**arguments: object) -> NoReturn:
