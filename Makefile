@@ -48,6 +48,7 @@ bench-models: build $(VENV)/peers
 	$(VENV)/bin/python bench/deployment.py
 	$(VENV)/bin/python bench/integer_models.py
 	$(VENV)/bin/python bench/accuracy.py
+	$(VENV)/bin/python bench/formats.py
 
 bench: build $(if $(findstring --torch-only,$(ARGS)),,$(VENV)/peers)
 	$(VENV)/bin/python bench/cpu.py $(ARGS)

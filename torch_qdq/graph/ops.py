@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch_qdq.graph.program import Program
 from torch_qdq.nn import FakeQuantize
 from torch_qdq.nn.parameters import simulated
+from torch_qdq.nn.small_floats import AnyFakeQuantize
 
 
 class QuantizedOp(nn.Module):
@@ -19,9 +20,9 @@ class QuantizedOp(nn.Module):
         stands_for_parent: Whether it goes by its parent's name, as a layer's only op does.
     """
 
-    input_quantizer: FakeQuantize | None
-    weight_quantizer: FakeQuantize | None
-    output_quantizer: FakeQuantize | None
+    input_quantizer: AnyFakeQuantize | None
+    weight_quantizer: AnyFakeQuantize | None
+    output_quantizer: AnyFakeQuantize | None
 
     def __init__(self, *, stands_for_parent: bool) -> None:
         super().__init__()
@@ -29,14 +30,14 @@ class QuantizedOp(nn.Module):
         self.tensors: list[str] = []
         self.input_quantizer = self.weight_quantizer = self.output_quantizer = None
 
-    def add_quantizer(self, tensor: str, quantizer: FakeQuantize, *, is_owner: bool) -> None:
+    def add_quantizer(self, tensor: str, quantizer: AnyFakeQuantize, *, is_owner: bool) -> None:
         self.tensors.append(tensor)
         if is_owner:
             setattr(self, f"{tensor}_quantizer", quantizer)
         else:
             vars(self)[f"{tensor}_quantizer"] = quantizer
 
-    def quantizers(self) -> dict[str, FakeQuantize]:
+    def quantizers(self) -> dict[str, AnyFakeQuantize]:
         """By tensor: "input", "input2" and so on, "weight" and "output"."""
         return {tensor: getattr(self, f"{tensor}_quantizer") for tensor in self.tensors}
 

@@ -34,6 +34,7 @@ def convert(model: nn.Module) -> IntegerModel:
         )
     arithmetic = ARITHMETIC[arithmetic_name(model.target_name)]
     check_has_no_hooks(model)
+    model_tree.refuse_small_floats(model, "convert")
     _check_quantizers(model)
     with plain_settings():
         frozen = freeze(model_tree.float32_copy_on_cpu(model))

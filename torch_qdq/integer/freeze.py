@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch_qdq.graph import ElementwiseOp, QuantizedGraph, WeightedOp
 from torch_qdq.graph.program import Program, erase_unused, evaluate
 from torch_qdq.integer.factors import take_out_input_factors
-from torch_qdq.nn import FakeQuantize, QuantizedLayer, QuantizedTensor, Table
+from torch_qdq.nn import FakeQuantize, FakeQuantizeFloat, QuantizedLayer, QuantizedTensor, Table
 from torch_qdq.nn.parameters import integers, refined
+from torch_qdq.nn.small_floats import AnyFakeQuantize
 from torch_qdq.nn.transposed import by_channel, by_group
 from torch_qdq.ops.affine import dequantize_affine
 from torch_qdq.workflow.model_tree import copy_of, modules_of, quantizers_of
@@ -28,7 +29,7 @@ class StoredParameters(nn.Module):
     The bias's buffers are None if it stays in float.
     """
 
-    weight_quantizer: FakeQuantize | None
+    weight_quantizer: AnyFakeQuantize | None
     weight_codes: Tensor
     weight_scale: Tensor
     weight_zero_point: Tensor
@@ -52,8 +53,8 @@ class StoredParameters(nn.Module):
         return self.weight_quantizer.num_bits
 
     def simulated_parameters(self) -> tuple[Tensor, Tensor | None]:
-        grid = self.weight_scale, self.weight_zero_point
-        weight = dequantize_affine(self.weight_codes, *grid, **self.weight_grouping)
+        stored = self.weight_codes, self.weight_scale, self.weight_zero_point
+        weight = QuantizedTensor(*stored, **self.weight_grouping).dequantize()
         weight = by_group(weight, self.weight_groups)
         if self.bias_codes is None or self.bias_scale is None:
             return weight, getattr(self, "bias", None)
@@ -106,6 +107,9 @@ def freeze(model: M) -> M:
             quantizer.log_gain = None  # Before set_grid clears it, as the original shares it.
             quantizer.set_grid(scale, quantizer.zero_point)
             quantizer.zero_point = quantizer.zero_point.to(quantizer.code_dtype)
+    for each in modules_of(frozen, FakeQuantizeFloat).values():
+        if not each.per_call and each.is_ready:
+            each.scale, each.log_gain = each.grid()[0], None
     return frozen
 
 

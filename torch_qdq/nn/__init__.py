@@ -7,10 +7,13 @@ from torch_qdq.nn.numeric_verify import NumericVerify
 from torch_qdq.nn.quantize_and_dequantize import QuantizeAndDequantize
 from torch_qdq.nn.quantized_tensor import QuantizedTensor
 from torch_qdq.nn.quantizer import Quantizer
+from torch_qdq.nn.small_floats import FakeQuantizeFloat, FakeQuantizeMicroscaled
 from torch_qdq.nn.table import Table
 
 __all__ = [
     "FakeQuantize",
+    "FakeQuantizeFloat",
+    "FakeQuantizeMicroscaled",
     "NumericVerify",
     "QuantizeAndDequantize",
     "QuantizedLayer",

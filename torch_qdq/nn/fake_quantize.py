@@ -45,6 +45,8 @@ class FakeQuantize(Quantizer):
 
     scale: Tensor
     zero_point: Tensor
+    quant_min: int
+    quant_max: int
     groups = 1  # More for the weight of a grouped transposed convolution.
 
     def __init__(
@@ -64,23 +66,19 @@ class FakeQuantize(Quantizer):
         reciprocal: bool = False,
     ) -> None:
         num_bits = check_integer("num_bits", num_bits, 2, 16)
-        check_flags(
-            signed=signed, narrow_range=narrow_range, per_token=per_token, reciprocal=reciprocal
-        )
+        check_flags(signed=signed, narrow_range=narrow_range, reciprocal=reciprocal)
         check_choice("round_mode", round_mode, ["HALF_TO_EVEN", "HALF_AWAY_FROM_ZERO", "HALF_UP"])
-        if per_token and (axis, block_size, range_shape) != (None, None, None):
-            raise ValueError("per_token=True takes no axis, block_size or range_shape")
         super().__init__(
             codes=code_range(num_bits, signed, narrow_range),
             symmetric=symmetric,
-            axis=-1 if per_token else axis,
+            axis=axis,
             block_size=block_size,
             range_shape=range_shape,
-            per_call=per_token or per_call,
+            per_call=per_call,
+            per_token=per_token,
             learn_range=learn_range,
         )
         self.num_bits = num_bits
-        self.per_token = per_token
         self.round_mode = round_mode
         self.reciprocal = reciprocal
         self.refinement: Refinement | None = None
@@ -181,15 +179,6 @@ class FakeQuantize(Quantizer):
         self.zero_point.copy_(zero_points)
         self._mark_calibrated()
         return self
-
-    def grouping(self, input: Tensor) -> dict[str, Any]:
-        """The ops' `axis` and `block_size` for this input."""
-        if self.per_token:
-            width = input.size(-1)
-            # A graph whose width may vary gets a block that holds any token.
-            is_fixed = type(width) is int and not torch.compiler.is_dynamo_compiling()
-            return {"axis": -1, "block_size": max(width, 1) if is_fixed else 2**40}
-        return {"axis": self.axis, "block_size": self.block_size}
 
     def step_sizes(self, input: Tensor, grid: Grid | None = None) -> Tensor:
         return spread((grid or self.grid(input))[0], input, **self.grouping(input))

@@ -10,6 +10,7 @@ from torch_qdq.nn.fake_quantize import FakeQuantize, Grid, load_refinements_anew
 from torch_qdq.nn.layer_types import LayerType, layer_type_of
 from torch_qdq.nn.parameters import IntegerParameters, grids, integers, simulated
 from torch_qdq.nn.refinement import times
+from torch_qdq.nn.small_floats import AnyFakeQuantize
 
 
 class QuantizedLayer(nn.Module):
@@ -22,9 +23,9 @@ class QuantizedLayer(nn.Module):
     layer_type: LayerType
     input_name: str
     weight: Tensor
-    input_quantizer: FakeQuantize | None
-    weight_quantizer: FakeQuantize | None
-    output_quantizer: FakeQuantize | None
+    input_quantizer: AnyFakeQuantize | None
+    weight_quantizer: AnyFakeQuantize | None
+    output_quantizer: AnyFakeQuantize | None
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if not args and self.input_name not in kwargs:
@@ -50,7 +51,8 @@ class QuantizedLayer(nn.Module):
 
     def parameter_grids(self, weight: Tensor, bias: Tensor | None) -> tuple[Grid, Tensor | None]:
         """The weight's grid, and the bias's scale unless it has to stay in float."""
-        assert self.weight_quantizer is not None
+        if not isinstance(self.weight_quantizer, FakeQuantize):
+            raise ValueError("parameter_grids needs a layer whose weight is quantized to integers")
         return grids(weight, bias, self.weight_quantizer, self.input_quantizer)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:

@@ -11,6 +11,7 @@ from torch_qdq.nn.fake_quantize import FakeQuantize, Grid
 from torch_qdq.nn.parameters_node import quantize_parameters
 from torch_qdq.nn.plain_export import refuse_plain_onnx_export
 from torch_qdq.nn.quantized_tensor import QuantizedTensor
+from torch_qdq.nn.small_floats import AnyFakeQuantize, SmallFloatQuantizer
 from torch_qdq.nn.transposed import TransposedWeightQuantizer
 from torch_qdq.ops.affine import fake_quantize_affine, quantize_affine
 
@@ -18,7 +19,7 @@ IntegerParameters = tuple[QuantizedTensor | None, QuantizedTensor | None]
 
 
 def refined(
-    weight: Tensor, bias: Tensor | None, weights: FakeQuantize | None
+    weight: Tensor, bias: Tensor | None, weights: AnyFakeQuantize | None
 ) -> tuple[Tensor, Tensor | None]:
     """The floats that are quantized."""
     if weights is None or weights.refinement is None:
@@ -27,13 +28,18 @@ def refined(
 
 
 def simulated(
-    weight: Tensor, bias: Tensor | None, weights: FakeQuantize | None, inputs: FakeQuantize | None
+    weight: Tensor,
+    bias: Tensor | None,
+    weights: AnyFakeQuantize | None,
+    inputs: AnyFakeQuantize | None,
 ) -> tuple[Tensor, Tensor | None]:
     """`weights` and `inputs` are the quantizers of the weight and of the layer's input."""
     weight, bias = refined(weight, bias, weights)
     if weights is None or not weights.enabled:
         return weight, bias
     refuse_plain_onnx_export()
+    if isinstance(weights, SmallFloatQuantizer):
+        return weights(weight), bias
     # A hook on the quantizer is shown the grid, which the fused kernel finds only as it runs.
     if _can_be_bypassed(weights):
         input_scale = _input_scale(bias, weights, inputs)
@@ -52,11 +58,16 @@ def simulated(
 
 @torch.no_grad()
 def integers(
-    weight: Tensor, bias: Tensor | None, weights: FakeQuantize | None, inputs: FakeQuantize | None
+    weight: Tensor,
+    bias: Tensor | None,
+    weights: AnyFakeQuantize | None,
+    inputs: AnyFakeQuantize | None,
 ) -> IntegerParameters:
     """The codes and grids behind `simulated`. None for a tensor that stays in float."""
     if weights is None or not weights.enabled:
         return None, None
+    if isinstance(weights, SmallFloatQuantizer):
+        return weights.stored(weight), None
     weight, bias = refined(weight, bias, weights)
     (scale, zero_point), bias_scale = grids(weight, bias, weights, inputs)
     codes = weights.quantize(weight, (scale, zero_point))
@@ -76,7 +87,7 @@ def integers(
 
 
 def grids(
-    weight: Tensor, bias: Tensor | None, weights: FakeQuantize, inputs: FakeQuantize | None
+    weight: Tensor, bias: Tensor | None, weights: FakeQuantize, inputs: AnyFakeQuantize | None
 ) -> tuple[Grid, Tensor | None]:
     """The weight's grid, and the bias's scale unless it has to stay in float."""
     scale, zero_point = weights.grid(weight)
@@ -88,13 +99,12 @@ def grids(
 
 
 def _input_scale(
-    bias: Tensor | None, weights: FakeQuantize, inputs: FakeQuantize | None
+    bias: Tensor | None, weights: FakeQuantize, inputs: AnyFakeQuantize | None
 ) -> Tensor | None:
     """None if the bias stays in float."""
-    is_static = inputs is not None and inputs.enabled and not inputs.per_call
-    if bias is None or inputs is None or not is_static or weights.block_size is not None:
+    if bias is None or not isinstance(inputs, FakeQuantize) or weights.block_size is not None:
         return None
-    return inputs.grid()[0].detach()
+    return inputs.grid()[0].detach() if inputs.enabled and not inputs.per_call else None
 
 
 def _least_scale(

@@ -1,10 +1,11 @@
-"""A tensor as the integers that a runtime stores."""
+"""A tensor as the codes that a runtime stores."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from torch_qdq._groups import spread
 from torch_qdq.nn.transposed import by_channel, by_group
 from torch_qdq.ops.affine import dequantize_affine
 
@@ -14,6 +15,7 @@ class QuantizedTensor:
     """Codes, in the shape of the float tensor, and the grid on which they lie.
 
     Attributes:
+        codes: Integers, or for FP8 one of torch's float8 types.
         axis: With `block_size`, as for `dequantize_affine`.
         groups: Over 1 only for the weight of a grouped transposed convolution. `scale` has a
             value for each output channel, of which `axis` spans only those of one group.
@@ -27,6 +29,9 @@ class QuantizedTensor:
     groups: int = 1
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self.codes.is_floating_point():
+            scale = spread(self.scale, self.codes, self.axis, self.block_size)
+            return (self.codes.float() * scale).to(dtype)
         values = dequantize_affine(
             by_channel(self.codes, self.groups),
             self.scale,

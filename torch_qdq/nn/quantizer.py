@@ -31,7 +31,7 @@ _NO_RANGE = (
 
 
 class Quantizer(nn.Module):
-    """The base of `FakeQuantize` and `QuantizeAndDequantize`.
+    """The base of the modules that round a tensor.
 
     A range is stored by `calibrate` or `set_range`, or with `per_call` is that of each input.
     `learn_range` multiplies either by `64 ** log_gain`, which no step can make negative.
@@ -44,20 +44,28 @@ class Quantizer(nn.Module):
     calibrated: Tensor
     codes: Tensor
     log_gain: nn.Parameter | None
+    per_token = False
 
     def __init__(
         self,
         *,
-        codes: tuple[int, int],
+        codes: tuple[float, float],
         symmetric: bool,
         axis: int | None,
         block_size: int | None,
         range_shape: int | Sequence[int] | None,
         per_call: bool,
         learn_range: bool,
+        per_token: bool = False,
     ) -> None:
         super().__init__()
-        check_flags(symmetric=symmetric, per_call=per_call, learn_range=learn_range)
+        check_flags(
+            symmetric=symmetric, per_call=per_call, per_token=per_token, learn_range=learn_range
+        )
+        if per_token:
+            if (axis, block_size, range_shape) != (None, None, None):
+                raise ValueError("per_token=True takes no axis, block_size or range_shape")
+            axis, per_call = -1, True
         if axis is not None:
             axis = check_integer("axis", axis, -64, 63)
         if block_size is not None:
@@ -81,6 +89,7 @@ class Quantizer(nn.Module):
         self.axis = axis
         self.block_size = block_size
         self.per_call = per_call
+        self.per_token = per_token
         self.enabled = True
         self.label = self._default_label()
         # What the `calibrated` buffer last said, for when it cannot be read, or only by waiting.
@@ -142,6 +151,15 @@ class Quantizer(nn.Module):
         scale = divided(high / 2 - low / 2, (self.quant_max - self.quant_min) / 2)
         scale = scale.clamp(min=LEAST_SCALE)
         return scale, (self.quant_min - (low / scale).round()).int()
+
+    def grouping(self, input: Tensor) -> dict[str, Any]:
+        """The ops' `axis` and `block_size` for this input."""
+        if self.per_token:
+            width = input.size(-1)
+            # A graph whose width may vary gets a block that holds any token.
+            is_fixed = type(width) is int and not torch.compiler.is_dynamo_compiling()
+            return {"axis": -1, "block_size": max(width, 1) if is_fixed else 2**40}
+        return {"axis": self.axis, "block_size": self.block_size}
 
     def step_sizes(self, input: Tensor) -> Tensor:
         """The distance between neighbouring codes, in a shape that broadcasts to `input`."""
@@ -262,11 +280,14 @@ class Quantizer(nn.Module):
             return "zero_point is not 0 in the state dict, but the grid is symmetric"
         return None
 
+    def _describe_codes(self) -> str:
+        return f"codes={self.quant_min}..{self.quant_max}"
+
     def extra_repr(self) -> str:
         options = {"axis": self.axis, "block_size": self.block_size}
         return ", ".join(
             [
-                f"codes={self.quant_min}..{self.quant_max}",
+                self._describe_codes(),
                 *(f"{name}={value}" for name, value in options.items() if value is not None),
                 "per call" if self.per_call else "calibrated" if self.is_ready else "uncalibrated",
                 *(["learned"] if self.log_gain is not None else []),

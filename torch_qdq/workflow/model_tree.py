@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch_qdq._compat import inside_compiled
 from torch_qdq.graph import QuantizedGraph, QuantizedOp
 from torch_qdq.nn import NumericVerify, QuantizedLayer, Quantizer, Table
+from torch_qdq.nn.small_floats import SmallFloatQuantizer
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -108,3 +109,13 @@ def quantizers_of(layer: nn.Module) -> dict[str, Quantizer]:
 def require_quantizers(found: Collection[object]) -> None:
     if not found:
         raise ValueError("model has no quantizers; pass the result of prepare or prepare_graph")
+
+
+def refuse_small_floats(model: nn.Module, caller: str, allowed: Collection[str] = ()) -> None:
+    for name, quantizer in modules_of(model, SmallFloatQuantizer).items():
+        if quantizer.format not in allowed:
+            taken = " or ".join(["integers", *map(repr, allowed)])
+            raise ValueError(
+                f"model has the format {quantizer.format!r} in {name!r}, but {caller} takes only "
+                f"{taken}"
+            )

@@ -48,6 +48,7 @@ def export_litert(
     """
     check_flags(verify=verify, integer_io=integer_io)
     destination, model = checked_path(path), model_tree.unwrapped(model)
+    model_tree.refuse_small_floats(model, "export_litert")
     if importlib.util.find_spec("ai_edge_litert") is None:
         raise ImportError("export_litert needs the litert extra: pip install ai-edge-litert")
     with plain_settings():

@@ -7,7 +7,15 @@ from onnxscript import ir
 from torch_qdq.export.onnx import dynamic
 from torch_qdq.export.onnx.activations import Activations
 from torch_qdq.export.onnx.builder import Builder
-from torch_qdq.export.onnx.placeholders import DOMAIN, Bias, Dynamic, Grid, Item, Weight
+from torch_qdq.export.onnx.placeholders import (
+    DOMAIN,
+    Bias,
+    Dynamic,
+    Float8Weight,
+    Grid,
+    Item,
+    Weight,
+)
 from torch_qdq.export.onnx.products import Products
 from torch_qdq.export.onnx.weights import Weights
 
@@ -38,6 +46,8 @@ def lower(model: ir.Model, items: list[Item], weight_dtype: torch.dtype | None) 
         add.place, item = node, add.item_of(node.outputs[0])
         if isinstance(item, Weight):
             add.replace(node.outputs[0], weights.widened(item))
+        elif isinstance(item, Float8Weight):
+            add.replace(node.outputs[0], weights.float8(item))
         elif isinstance(item, Bias):
             add.replace(node.outputs[0], weights.bias(item))
     passes.RemoveUnusedNodesPass()(model)

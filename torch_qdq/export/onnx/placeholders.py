@@ -45,6 +45,15 @@ class Weight:
 
 
 @dataclass(frozen=True, eq=False)
+class Float8Weight:
+    name: str
+    codes: Tensor
+    scale: Tensor
+    axis: int | None
+    block_size: int | None
+
+
+@dataclass(frozen=True, eq=False)
 class Bias:
     name: str
     values: Tensor  # Floats, or codes if there is a scale.
@@ -59,7 +68,7 @@ class Lookup:
     values: Tensor
 
 
-Item = Grid | Dynamic | Weight | Bias | Lookup
+Item = Grid | Dynamic | Weight | Float8Weight | Bias | Lookup
 
 
 def install(frozen: nn.Module, *, has_unsigned_activations: bool) -> list[Item]:
@@ -101,7 +110,7 @@ def _make_unsigned(quantizer: FakeQuantize) -> None:
         quantizer.symmetric = False
 
 
-def _activation_of(quantizer: FakeQuantize | None) -> Grid | Dynamic | None:
+def _activation_of(quantizer: Any) -> Grid | Dynamic | None:
     """None for one that has no integer kernels, and that is traced as the ops that it calls."""
     if (
         quantizer is None
@@ -126,10 +135,14 @@ def _lookup_of(op: FrozenElementwiseOp) -> Lookup | None:
     return Lookup(grid, op(grid.values_of(grid.every_code())).flatten())
 
 
-def _parameters_of(name: str, layer: StoredParameters) -> tuple[Weight, Bias | None]:
-    stored = layer.weight_codes, layer.weight_scale, layer.weight_zero_point
-    bits, bias = layer.num_bits, getattr(layer, "bias", None)
-    weight = Weight(joined(name, "weight"), *stored, bits, **layer.weight_grouping)
+def _parameters_of(name: str, layer: StoredParameters) -> tuple[Weight | Float8Weight, Bias | None]:
+    stored = joined(name, "weight"), layer.weight_codes, layer.weight_scale
+    grouping, bias = layer.weight_grouping, getattr(layer, "bias", None)
+    weight = (
+        Float8Weight(*stored, **grouping)
+        if layer.weight_codes.is_floating_point()
+        else Weight(*stored, layer.weight_zero_point, layer.num_bits, **grouping)
+    )
     if layer.bias_codes is not None:
         return weight, Bias(joined(name, "bias"), layer.bias_codes, layer.bias_scale)
     return weight, None if bias is None else Bias(joined(name, "bias"), bias.detach(), None)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from torch_qdq._integration.onnx.values import Value
 from torch_qdq.export.onnx.builder import Builder
-from torch_qdq.export.onnx.placeholders import Bias, Weight
+from torch_qdq.export.onnx.placeholders import Bias, Float8Weight, Weight
 from torch_qdq.ops.onnx_steps import spread
 
 # Without VNNI, x86 adds pairs of uint8 times int8 in 16 bits. Twice 255 times this still fits.
@@ -78,7 +78,7 @@ class Weights:
         nibbles = ir.DataType.INT4 if codes.dtype == torch.int8 else ir.DataType.UINT4
         return self._add.cast(self._add.stored(name, codes, nibbles), codes.dtype)
 
-    def scale(self, weight: Weight) -> ir.Value:
+    def scale(self, weight: Weight | Float8Weight) -> ir.Value:
         scale = weight.scale.reshape(()) if weight.axis is None else weight.scale
         return self._add.stored(f"{weight.name}_scale", scale)
 
@@ -107,6 +107,12 @@ class Weights:
         elif shared:
             steps -= float(shared)
         return (steps * spread_over(add.stored(f"{weight.name}_scale", weight.scale))).handle
+
+    def float8(self, weight: Float8Weight) -> ir.Value:
+        grouping = {} if weight.axis is None else {"axis": weight.axis % weight.codes.dim()}
+        grouping |= {"block_size": weight.block_size} if weight.block_size else {}
+        codes = self._add.stored(f"{weight.name}_codes", weight.codes)
+        return self._add.op("DequantizeLinear", codes, self.scale(weight), **grouping)
 
     def bias(self, bias: Bias) -> ir.Value:
         if bias.scale is None:

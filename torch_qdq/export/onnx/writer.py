@@ -17,8 +17,10 @@ from torch_qdq.export.onnx.example import arguments_to_trace, naming_bad_shapes
 from torch_qdq.export.simulation import Simulation
 from torch_qdq.export.taps import tapping
 from torch_qdq.integer.freeze import freeze
+from torch_qdq.nn.small_floats import FLOAT8_DTYPES
 from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan, require_onnx
 from torch_qdq.workflow.batches import cloned
+from torch_qdq.workflow.model_tree import refuse_small_floats
 from torch_qdq.workflow.modes import plain_settings
 from torch_qdq.workflow.outputs import named_outputs
 
@@ -45,7 +47,7 @@ def export_onnx(
     weight_dtype: torch.dtype | None = None,
     tolerance: float = 1e-3,
 ) -> Verification | None:
-    """Writes the model, in eval mode, with integer weights and int32 biases.
+    """Writes the model, in eval mode, with integer or FP8 weights.
 
     If the export or its check fails, a file at `path` stays as it was.
 
@@ -77,6 +79,7 @@ def export_onnx(
     destination = checked_path(path)
     with plain_settings():
         simulation = Simulation(model, example_args)
+        refuse_small_floats(simulation.model, "export_onnx", FLOAT8_DTYPES)
         require_onnx("export_onnx", "onnx", "onnxscript", *["onnxruntime"] * verify)
         from onnxscript import optimizer
 

@@ -21,7 +21,7 @@ from torch_qdq.workflow.batches import (
     require_batches,
 )
 from torch_qdq.workflow.calibration.collector import RangeCollector
-from torch_qdq.workflow.calibration.observers import LeastSquares, MinMax, Percentile
+from torch_qdq.workflow.calibration.observers import MinMax, Percentile, least_squares
 from torch_qdq.workflow.padding import MaskOf, Padding
 from torch_qdq.workflow.progress import progress_bar, shows_progress
 
@@ -147,7 +147,7 @@ def _observer_factory(method: str, percentile: float) -> Callable[[Quantizer], M
     methods: dict[str, Callable[[Quantizer], MinMax]] = {
         "minmax": MinMax,
         "percentile": partial(Percentile, percentile=float(percentile)),
-        "mse": LeastSquares,
+        "mse": least_squares,
     }
     check_choice("method", method, methods)
     return methods[method]

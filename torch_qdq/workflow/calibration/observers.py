@@ -5,7 +5,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torch_qdq._groups import finite_range
-from torch_qdq.nn import Quantizer
+from torch_qdq.nn import FakeQuantizeFloat, FakeQuantizeMicroscaled, Quantizer
+from torch_qdq.ops.small_floats import fake_quantize_float
 
 # A bin is the sign, the exponent and five fraction bits of a float32. Such bins never move, so
 # counts from any batches and ranks just add up.
@@ -134,3 +135,22 @@ class LeastSquares(Histogram):
         integral = (last_steps - first_steps) / 12 + (last_rest**3 - first_rest**3) / 3
         mean = torch.where(ends > starts, integral * scale / (ends - starts), first_rest**2)
         return mean * scale**2
+
+
+class LeastSquaresOfFloats(LeastSquares):
+    quantizer: FakeQuantizeFloat
+
+    def _mean_errors(self, candidates: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+        """A step spans four bins or more, so a few points in each are enough."""
+        scale, _ = self.quantizer.fit_grid(*candidates.unbind(1))
+        points = starts.lerp(ends, (torch.arange(4, dtype=starts.dtype)[:, None] + 0.5) / 4)
+        points = points.expand(len(scale), -1, -1)
+        rounded = fake_quantize_float(points, scale, format=self.quantizer.format, axis=0)
+        return (rounded - points).square().mean(1)
+
+
+def least_squares(quantizer: Quantizer) -> MinMax:
+    if isinstance(quantizer, FakeQuantizeMicroscaled):
+        return MinMax(quantizer)  # Each block has its own scale, so clipping would gain nothing.
+    is_float = isinstance(quantizer, FakeQuantizeFloat)
+    return LeastSquaresOfFloats(quantizer) if is_float else LeastSquares(quantizer)

@@ -12,6 +12,7 @@ from torch_qdq.nn import Table
 from torch_qdq.nn.layer import quantized_class
 from torch_qdq.targets import TARGETS
 from torch_qdq.workflow import eligibility, model_tree
+from torch_qdq.workflow.prepare import quantizers
 from torch_qdq.workflow.prepare.overrides import Overrides, changes_by_layer, overridden
 from torch_qdq.workflow.prepare.settings import (
     ActivationSpec,
@@ -27,8 +28,8 @@ def prepare(
     model: M,
     *,
     target: str = "onnxruntime",
-    weights: int | WeightSpec | None = 8,
-    activations: int | ActivationSpec | None = 8,
+    weights: int | str | WeightSpec | None = 8,
+    activations: int | str | ActivationSpec | None = 8,
     learn_ranges: bool = False,
     overrides: Overrides | None = None,
     inplace: bool = False,
@@ -44,12 +45,12 @@ def prepare(
     Args:
         model: A float model. It is not traced or run.
         target: "onnxruntime", "litert" or "litert-reference", whose rounding and codes to use.
-        weights: A bit width, a `WeightSpec`, or None for float.
-        activations: For each layer's input: a bit width, an `ActivationSpec`, or None for float.
+        weights: A bit width, a format such as "e4m3" or "mxfp4", a `WeightSpec`, or None for float.
+        activations: The same for each layer's input, with an `ActivationSpec`.
         learn_ranges: Gives each range a parameter for the optimizer.
         overrides: Maps names or patterns such as "blocks.*.mlp" to None for float, a bit width,
-            or a dict of these options. A name covers all that its module holds. Later ones win.
-            A bare width changes only widths, so under `weights=None` the weights stay in float.
+            a format or a dict of these options. A name covers all that its module holds. Later ones
+            win. A bare width or format changes only that, so float tensors stay in float.
         inplace: Changes `model` and not a copy.
         embeddings: Quantizes the weights of `nn.Embedding` too, with a scale for each row.
         outputs: Quantizes each layer's output as well, which integer kernels need.
@@ -76,7 +77,7 @@ def _carry_out(plan: dict[str, Settings], model: nn.Module) -> Any:
         module = layer = modules[name]
         if eligibility.is_table_activation(module):
             with devices[name]:
-                layer = settings.table(module).train(module.training)
+                layer = quantizers.table(settings, module).train(module.training)
             for alias in filter(None, names[module]):
                 model.set_submodule(alias, layer)
             model = layer if module is model else model
@@ -131,17 +132,17 @@ def _quantize_layer(layer: Any, settings: Settings) -> None:
         layer.__class__ = type(cls.__name__, (quantized_class(cls.__base__),), dict(vars(cls)))
     else:
         layer.__class__ = quantized_class(cls)
-    has_tokens = weight.dim() == 2
+    axis = quantizers.channel_axis_of_activations(weight)
     groups = layer.groups if layer.layer_type.is_transposed_convolution else 1
     with weight.device:
-        quantizers = {
-            "input": settings.activation_quantizer(has_tokens=has_tokens),
-            "weight": settings.weight_quantizer(weight, layer.layer_type.channel_axis, groups),
-            "output": settings.activation_quantizer(has_tokens=has_tokens)
-            if settings.outputs
-            else None,
+        made = {
+            "input": quantizers.activation_quantizer(settings, axis),
+            "weight": quantizers.weight_quantizer(
+                settings, weight, layer.layer_type.channel_axis, groups
+            ),
+            "output": quantizers.activation_quantizer(settings, axis) if settings.outputs else None,
         }
-    for tensor, quantizer in quantizers.items():
+    for tensor, quantizer in made.items():
         setattr(layer, f"{tensor}_quantizer", quantizer and quantizer.train(layer.training))
 
 

@@ -8,11 +8,16 @@ from typing import Any, TypeVar
 
 from torch_qdq._checks import check_type
 from torch_qdq.workflow.patterns import NameIndex
-from torch_qdq.workflow.prepare.settings import Settings, check_target_runs, checked_options
+from torch_qdq.workflow.prepare.settings import (
+    Settings,
+    check_target_runs,
+    checked_options,
+    with_numbers,
+)
 
 L = TypeVar("L")
-Overrides = Mapping[str, Mapping[str, Any] | int | None]
-Change = dict[str, Any] | int  # Options of `Settings`, or a bit width.
+Overrides = Mapping[str, Mapping[str, Any] | int | str | None]
+Change = dict[str, Any] | int | str  # Options of `Settings`, a bit width or a format.
 
 _FLOAT = {"weights": None, "activations": None, "tables": False}
 
@@ -44,21 +49,22 @@ def _checked_change(pattern: str, value: object) -> Change:
         return _FLOAT
     if isinstance(value, Mapping):
         return checked_options(dict(value), where)
-    if not isinstance(value, Integral):
+    if not isinstance(value, Integral | str):
         raise TypeError(
-            f"the value{where} must be None, a bit width or a dict such as "
+            f"the value{where} must be None, a bit width, a format or a dict such as "
             f"{{'weights': 4}}, but got {value!r}"
         )
-    return checked_options({"weights": value}, where)["weights"].num_bits
+    spec = checked_options({"weights": value}, where)["weights"]
+    return spec.format or spec.num_bits
 
 
 def overridden(defaults: Settings, changes: Iterable[Change]) -> Settings:
-    """A width changes only the widths. If the layer was all float, it is first as it last was."""
+    """A width or a format changes only that. A layer all in float is first as it last was."""
     settings = last_quantized = defaults
     for change in changes:
-        if isinstance(change, int):
+        if isinstance(change, int | str):
             specs = {name: getattr(last_quantized, name) for name in ("weights", "activations")}
-            change = {name: spec and replace(spec, num_bits=change) for name, spec in specs.items()}
+            change = {name: spec and with_numbers(spec, change) for name, spec in specs.items()}
         check_target_runs(settings.target, change.get("weights"), " in overrides")
         settings = replace(settings, **change)
         if settings.weights or settings.activations:

@@ -1,16 +1,15 @@
-"""From `prepare`'s options to the quantizers of one layer."""
+"""The options of `prepare`, as they hold for one layer."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
-
-from torch_qdq._checks import check_flags, check_integer
-from torch_qdq._groups import group_shape
-from torch_qdq.nn import FakeQuantize, Table
-from torch_qdq.nn.transposed import TransposedWeightQuantizer
+from torch_qdq._checks import check_choice, check_flags, check_integer
+from torch_qdq.nn.small_floats import check_scale_rounding, elements_of
+from torch_qdq.ops.small_floats import FLOAT_FORMATS, MICROSCALED_FORMATS
 from torch_qdq.targets import TARGETS, Target
+
+FORMATS = (*FLOAT_FORMATS, *MICROSCALED_FORMATS)
+S = TypeVar("S", "WeightSpec", "ActivationSpec")
 
 
 @dataclass(frozen=True)
@@ -18,26 +17,39 @@ class WeightSpec:
     """Weights, with a scale for each output channel.
 
     Args:
-        num_bits: 2 to 16.
+        num_bits: 2 to 16. A format sets its own.
         block_size: Gives each channel of a matrix a scale for each block of this many inputs.
             Convolutions stay per channel.
         per_channel: False gives the whole weight one scale.
         symmetric: False gives each scale a zero point, if the target can run that. Convolutions
             with static activations and a scale for each channel stay symmetric.
+        format: A small float such as "e4m3", in place of integers. The MX formats and "nvfp4"
+            have blocks of their own, along the input channels.
+        scale_rounding: For the MX formats, as for `fake_quantize_microscaled`.
     """
 
     num_bits: int = 8
     block_size: int | None = None
     per_channel: bool = True
     symmetric: bool = True
+    format: str | None = field(default=None, kw_only=True)
+    scale_rounding: str = field(default="FLOOR", kw_only=True)
 
     def __post_init__(self) -> None:
-        check_integer("num_bits", self.num_bits, 2, 16)
+        _check_numbers(self)
         check_flags(per_channel=self.per_channel, symmetric=self.symmetric)
         if self.block_size is not None:
             check_integer("block_size", self.block_size, 1)
             if not self.per_channel:
                 raise ValueError("block_size needs per_channel=True")
+        if self.format is not None and not self.symmetric:
+            raise ValueError(f"symmetric=False is for integers, but format is {self.format!r}")
+        blocks = MICROSCALED_FORMATS.get(self.format or "")
+        if blocks and not (self.per_channel and self.block_size in (None, blocks.block_size)):
+            raise ValueError(
+                f"format {self.format!r} has blocks of {blocks.block_size}; leave out block_size "
+                "and per_channel"
+            )
 
 
 @dataclass(frozen=True)
@@ -45,25 +57,66 @@ class ActivationSpec:
     """Affine activations, with a calibrated range for each tensor.
 
     Args:
-        num_bits: 2 to 16.
+        num_bits: 2 to 16. A format sets its own.
         per_token: Takes a range from each token on each call, and needs no calibration.
             A convolution has no tokens, and takes one range from its whole input.
-        symmetric: Keeps the zero point at 0, with signed codes.
+        symmetric: Keeps the zero point at 0, with signed codes. A format is always symmetric.
         dynamic: Takes one range from the whole tensor on each call, and needs no calibration.
+        format: A small float such as "e4m3", in place of integers. The MX formats and "nvfp4"
+            have blocks along the channels, and the former need no calibration.
+        scale_rounding: For the MX formats, as for `fake_quantize_microscaled`.
     """
 
     num_bits: int = 8
     per_token: bool = False
     symmetric: bool = False
     dynamic: bool = False
+    format: str | None = field(default=None, kw_only=True)
+    scale_rounding: str = field(default="FLOOR", kw_only=True)
 
     def __post_init__(self) -> None:
-        check_integer("num_bits", self.num_bits, 2, 16)
+        _check_numbers(self)
         check_flags(per_token=self.per_token, symmetric=self.symmetric, dynamic=self.dynamic)
+        if self.per_token and self.format == "nvfp4":
+            raise ValueError("format 'nvfp4' has one tensor scale; use dynamic and not per_token")
 
     @property
     def is_static(self) -> bool:
-        return not (self.per_token or self.dynamic)
+        has_range = self.format not in MICROSCALED_FORMATS or self.format == "nvfp4"
+        return has_range and not (self.per_token or self.dynamic)
+
+    @property
+    def has_fixed_codes(self) -> bool:
+        """Whether integer kernels can hand such tensors to each other."""
+        return self.is_static and self.format is None
+
+
+def _check_numbers(spec: WeightSpec | ActivationSpec) -> None:
+    check_integer("num_bits", spec.num_bits, 2, 16)
+    if spec.format is not None:
+        check_choice("format", spec.format, FORMATS)
+        bits = elements_of(spec.format).bits
+        if spec.num_bits not in (bits, type(spec).num_bits):
+            raise ValueError(f"num_bits is {spec.num_bits}, but {spec.format!r} has {bits}")
+        object.__setattr__(spec, "num_bits", bits)
+    check_scale_rounding(spec.scale_rounding, spec.format)
+
+
+def with_numbers(spec: S, numbers: int | str) -> S:
+    """At another bit width or in another format. It keeps each option that those can have."""
+    changes: dict[str, Any] = {"num_bits": numbers, "format": None}
+    if isinstance(numbers, str):
+        changes = {"num_bits": elements_of(numbers).bits, "format": numbers}
+    if numbers not in MICROSCALED_FORMATS or numbers == "nvfp4":
+        changes["scale_rounding"] = "FLOOR"
+    if isinstance(spec, WeightSpec):
+        if isinstance(numbers, str):
+            changes["symmetric"] = True
+        if numbers in MICROSCALED_FORMATS:
+            changes |= {"block_size": None, "per_channel": True}
+    elif numbers == "nvfp4" and spec.per_token:
+        changes |= {"per_token": False, "dynamic": True}
+    return replace(spec, **changes)
 
 
 @dataclass(frozen=True)
@@ -78,59 +131,6 @@ class Settings:
     def __post_init__(self) -> None:
         check_target_runs(self.target, self.weights)
 
-    def weight_quantizer(self, weight: Tensor, axis: int, groups: int) -> FakeQuantize | None:
-        """`axis` has the output channels. `groups` is a transposed convolution's, or else 1."""
-        spec = self.weights
-        if spec is None:
-            return None
-        is_static = self.activations is not None and self.activations.is_static
-        # In older releases of ONNX Runtime, QLinearConv takes one zero point for all channels.
-        symmetric = spec.symmetric or (spec.per_channel and weight.dim() > 2 and is_static)
-        options: dict[str, Any] = {
-            "symmetric": symmetric,
-            "narrow_range": symmetric,
-            "per_call": True,
-            "learn_range": self.learn_ranges,
-            "round_mode": self.target.round_mode,
-        }
-        if not spec.per_channel:
-            return FakeQuantize(spec.num_bits, **options)
-        if groups > 1:
-            options |= {"axis": axis, "range_shape": weight.size(axis) * groups}
-            return TransposedWeightQuantizer(spec.num_bits, groups=groups, **options)
-        block_size = spec.block_size if weight.dim() == 2 else None
-        axis = axis if block_size is None else 1 - axis % 2
-        shape = group_shape(weight.shape, axis, block_size)
-        return FakeQuantize(
-            spec.num_bits, axis=axis, block_size=block_size, range_shape=shape, **options
-        )
-
-    def activation_quantizer(self, *, has_tokens: bool) -> FakeQuantize | None:
-        spec, target = self.activations, self.target
-        if spec is None:
-            return None
-        per_token = spec.per_token and has_tokens
-        symmetric = spec.symmetric or (target.symmetric_past_8_bits and spec.num_bits > 8)
-        rounding = {"round_mode": target.round_mode} if per_token else target.per_tensor_rounding
-        return FakeQuantize(
-            spec.num_bits,
-            signed=target.signed_activations or symmetric,
-            symmetric=symmetric,
-            per_call=not spec.is_static,
-            per_token=per_token,
-            learn_range=self.learn_ranges,
-            **rounding,
-        )
-
-    def table(self, activation: nn.Module) -> Table:
-        is_wide = self.activations is not None and self.activations.num_bits > 8
-        return Table(
-            activation,
-            torch.int16 if is_wide else torch.int8,
-            learn_range=self.learn_ranges,
-            **self.target.per_tensor_rounding,
-        )
-
 
 def check_target_runs(target: Target, weights: WeightSpec | None, where: str = "") -> None:
     if weights is not None and not (weights.symmetric or target.asymmetric_weights):
@@ -142,7 +142,7 @@ def check_target_runs(target: Target, weights: WeightSpec | None, where: str = "
 
 
 def checked_options(options: dict[str, Any], where: str = "") -> dict[str, Any]:
-    """The options of `Settings`, with bit widths turned into specs."""
+    """The options of `Settings`, with bit widths and formats turned into specs."""
     specs = {"weights": WeightSpec, "activations": ActivationSpec}
     flags = "outputs", "tables", "learn_ranges"
     checked = {}
@@ -152,11 +152,14 @@ def checked_options(options: dict[str, Any], where: str = "") -> dict[str, Any]:
         elif name not in specs:
             known = ", ".join([*specs, *flags])
             raise ValueError(f"the options{where} may be {known}, but got {name!r}")
+        elif isinstance(value, str):
+            check_choice(name + where, value, FORMATS)
+            value = specs[name](format=value)
         elif value is not None and not isinstance(value, specs[name]):
             if not hasattr(value, "__index__"):
                 raise TypeError(
-                    f"{name}{where} must be a bit width, a torch_qdq.{specs[name].__name__} "
-                    f"or None, but got {value!r}"
+                    f"{name}{where} must be a bit width, a format's name, a "
+                    f"torch_qdq.{specs[name].__name__} or None, but got {value!r}"
                 )
             value = specs[name](check_integer(name + where, value, 2, 16))
         checked[name] = value

@@ -63,7 +63,9 @@ def refine(
     runs = Runs(inner, list(batches) if isinstance(batches, Iterator) else batches, *options)
     model_tree.require_quantizers(runs.quantizers())
     if not runs.layers:
-        raise ValueError("model has no quantized weight, so there is nothing to refine")
+        raise ValueError(
+            "model has no quantized weight to refine; small floats are left as they are"
+        )
     device = next(inner.parameters()).device.type
     # A caller's inference mode would give a model that cannot be trained.
     with (

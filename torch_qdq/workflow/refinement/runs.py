@@ -40,6 +40,7 @@ class Runs:
             if isinstance(layer, QuantizedLayer | WeightedOp)
             and layer.weight_quantizer is not None
             and layer.weight_quantizer.enabled
+            and all(isinstance(q, FakeQuantize) for q in model_tree.quantizers_of(layer).values())
         ]
 
     def damage(self) -> float:

@@ -69,6 +69,7 @@ def choose_precision(
     run, padding = checked_forward(forward), Padding(model, mask)
     is_shown = shows_progress(progress)
     model_tree.require_quantizers(model_tree.quantized_layers(model))
+    model_tree.refuse_small_floats(model, "choose_precision")
     if model_tree.modules_of(model, Refinement):
         raise ValueError("model is refined for its present widths; choose first, and then refine")
     # Every trial must see the same data, which a loader that shuffles would not give.

@@ -9,7 +9,9 @@ from torch.fx import Node
 from torch_qdq.graph import ElementwiseOp, QuantizedOp, WeightedOp
 from torch_qdq.graph.ops import FixedGrid
 from torch_qdq.nn import FakeQuantize
+from torch_qdq.nn.small_floats import AnyFakeQuantize
 from torch_qdq.targets.families import REARRANGEMENTS
+from torch_qdq.workflow.prepare import quantizers
 from torch_qdq.workflow.prepare.graph.matching import Group, Matching
 from torch_qdq.workflow.prepare.graph.naming import OpName
 from torch_qdq.workflow.prepare.graph.nodes import arguments_of, example, is_volatile
@@ -28,7 +30,7 @@ class Plan:
 
 
 def _is_static(settings: Settings) -> bool:
-    return settings.activations is not None and settings.activations.is_static
+    return settings.activations is not None and settings.activations.has_fixed_codes
 
 
 def left_in_float(matching: Matching, settings: dict[Group, Settings]) -> dict[Group, str]:
@@ -37,6 +39,8 @@ def left_in_float(matching: Matching, settings: dict[Group, Settings]) -> dict[G
     for group, each in settings.items():
         if not (each.activations or (each.weights and group.kernel.weight)):
             reasons[group] = "left in float by request"
+        elif group.kernel.weight is None and each.activations and each.activations.format:
+            reasons[group] = "only an op with a weight takes small floats"
         elif group.kernel.weight is None and not _is_static(each):
             reasons[group] = "its integer kernel needs static ranges"
 
@@ -70,7 +74,7 @@ class Placement:
         self._matching, self._settings, self._names = matching, settings, names
         self._producers = {group.result: group for group in settings if _is_static(settings[group])}
         self._ties: dict[Hashable, Hashable] = {}
-        self._quantizers: dict[Hashable, tuple[FakeQuantize, str]] = {}
+        self._quantizers: dict[Hashable, tuple[AnyFakeQuantize, str]] = {}
         self._inputs = {
             group: {read: self._tensor(group, *read) for read in group.inputs if each.activations}
             for group, each in settings.items()
@@ -118,7 +122,7 @@ class Placement:
         ):
             return source
         if not _is_static(settings):
-            return operand, settings.activations
+            return operand, settings.activations, _channel_axis(group)
         return self._matching.source_of(operand, REARRANGEMENTS), "read"
 
     def _grid_of(self, tensor: Hashable) -> Hashable:
@@ -141,8 +145,10 @@ class Placement:
         weight, groups = example(arguments[role.name]), 1
         if role.is_transposed_convolution:
             groups = arguments["groups"]
-        op.is_convolution = _convolves(group)
-        quantizer = self._settings[group].weight_quantizer(weight, role.channel_axis, groups)
+        op.is_convolution = weight.dim() > 2
+        quantizer = quantizers.weight_quantizer(
+            self._settings[group], weight, role.channel_axis, groups
+        )
         if quantizer is not None:
             plan.weighted[group] = self._names[group.main].path
             op.add_quantizer("weight", self._labelled(quantizer, group, "weight"), is_owner=True)
@@ -152,17 +158,17 @@ class Placement:
         grid = self._grid_of(tensor)
         is_owner = grid not in self._quantizers
         if is_owner:
-            has_tokens = isinstance(op, WeightedOp) and not _convolves(group)
-            quantizer = self._widest[grid].activation_quantizer(has_tokens=has_tokens)
+            quantizer = quantizers.activation_quantizer(self._widest[grid], _channel_axis(group))
             assert quantizer is not None
             if role == "output" and isinstance(group.kernel.grid, tuple):
+                assert isinstance(quantizer, FakeQuantize)
                 quantizer = FixedGrid(quantizer, *group.kernel.grid)
             path = f"{self._names[group.main].path}.{role}_quantizer"
             self._quantizers[grid] = self._labelled(quantizer, group, role), path
         op.add_quantizer(role, self._quantizers[grid][0], is_owner=is_owner)
         return self._quantizers[grid][1]
 
-    def _labelled(self, quantizer: FakeQuantize, group: Group, role: str) -> FakeQuantize:
+    def _labelled(self, quantizer: AnyFakeQuantize, group: Group, role: str) -> AnyFakeQuantize:
         quantizer.label = f"The {role} quantizer of layer {str(self._names[group.main])!r}"
         return quantizer
 
@@ -171,6 +177,6 @@ def _bits(settings: Settings) -> int:
     return 0 if settings.activations is None else settings.activations.num_bits
 
 
-def _convolves(group: Group) -> bool:
+def _channel_axis(group: Group) -> int | None:
     weight = group.weight
-    return weight is not None and example(weight).dim() > 2
+    return None if weight is None else quantizers.channel_axis_of_activations(example(weight))

@@ -43,8 +43,8 @@ def prepare_graph(
     example_args: Any,
     *,
     target: str = "onnxruntime",
-    weights: int | WeightSpec | None = 8,
-    activations: int | ActivationSpec | None = 8,
+    weights: int | str | WeightSpec | None = 8,
+    activations: int | str | ActivationSpec | None = 8,
     learn_ranges: bool = False,
     overrides: Overrides | None = None,
     dynamic_shapes: Any = None,
@@ -58,8 +58,8 @@ def prepare_graph(
         model: A float model, which is left as it was.
         example_args: One batch, as for `calibrate`. Later calls must pass the same arguments.
         target: "onnxruntime", "litert", "litert-reference" or a registered one.
-        weights: A bit width, a `WeightSpec`, or None for float.
-        activations: A bit width, an `ActivationSpec`, or None for float.
+        weights: A bit width, a format such as "e4m3" or "mxfp4", a `WeightSpec`, or None for float.
+        activations: The same, with an `ActivationSpec`.
         learn_ranges: Gives each range a parameter for the optimizer.
         overrides: As for `prepare`. An op that is no layer has a name such as "layer1.0.add".
             A tensor between ops of different widths gets the widest.
