@@ -23,8 +23,8 @@ from torch_qdq.ops.small_floats import (
     fake_quantize_microscaled,
     observed_scale,
 )
+from torch_qdq.ops.small_floats.onnx import FLOAT8_DTYPES
 
-FLOAT8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 SCALE_ROUNDINGS = "FLOOR", "RCEIL"
 _NVFP4_TOP = 6 * 448  # The largest element times the largest scale of a block.
 

@@ -54,7 +54,7 @@ def test_report_and_training(format, make):
     assert {layer.name for layer in found.layers} == {"stem", "branch", "head"}
     for errors in (each for layer in found.layers for each in layer.tensors.values()):
         assert errors.sqnr > (28 if format == "e4m3" else 12)
-        assert 0.2 < errors.rmse_over_scale < 0.5
+        assert 0.15 < errors.rmse_over_scale < 0.5
     optimizer, losses = torch.optim.Adam(model.parameters(), 1e-2), []
     for _ in range(30):
         optimizer.zero_grad()

@@ -13,6 +13,7 @@ from torch_qdq.export.onnx.placeholders import DOMAIN, Item
 from torch_qdq.workflow.outputs import unused_name
 
 RUNTIME_DOMAIN = "com.microsoft"
+FLOAT8 = ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT8E5M2
 
 
 class Builder:
@@ -62,7 +63,7 @@ class Builder:
     def stored(self, name: str, tensor: Tensor, packed_as: ir.DataType | None = None) -> ir.Value:
         """Equal tensors, such as tied weights, are stored once."""
         array = ir.tensor(tensor.detach().contiguous()).numpy()  # Which knows float8.
-        key = array.dtype, array.shape, packed_as, hashlib.sha256(array.ravel().view("u1")).digest()
+        key = array.dtype, array.shape, packed_as, hashlib.sha256(array.ravel().view("u1").data).digest()
         if (
             key not in self._stored or not self._stored[key].is_initializer()
         ):  # Unused, and removed.
@@ -98,7 +99,9 @@ class Builder:
 
 def constant_of(value: ir.Value | None) -> Tensor | None:
     data = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if data is None else torch.tensor(data.numpy())
+    if data is None:
+        return None
+    return torch.tensor(data.numpy().astype("float32") if data.dtype in FLOAT8 else data.numpy())
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from onnxscript import ir
 
-from torch_qdq.export.onnx.builder import Builder, constant_of
+from torch_qdq.export.onnx.builder import FLOAT8, Builder, constant_of
 
 # What ONNX Runtime removes or moves quantizers across, so that two pairs of them meet.
 _TRANSPARENT = {
@@ -26,7 +26,7 @@ def guard(model: ir.Model) -> None:
     """A `Max` with -inf hides from the runtime where a node's first input comes from."""
     add = Builder(model, [])
     for node in list(model.graph.all_nodes()):
-        if _requantizes(node) or _has_float_parameters(node) or _is_softmax_off_its_grid(node):
+        if any(is_at_risk(node) for is_at_risk in _RISKS):
             add.place, lowest = node, torch.tensor(-torch.inf, dtype=torch.float32)
             node.replace_input_with(0, add.op("Max", node.inputs[0], lowest))
 
@@ -68,3 +68,21 @@ def _is_softmax_off_its_grid(node: Any) -> bool:
         return False
     scale = constant_of(node.inputs[1])
     return scale is None or bool((1 / scale).frac().any())
+
+
+def _is_float8(node: Any) -> bool:
+    """For a QuantizeLinear or a DequantizeLinear."""
+    return any(each is not None and each.dtype in FLOAT8 for each in (*node.inputs, *node.outputs))
+
+
+def _is_float8_after_clamp(node: Any) -> bool:
+    """The runtime takes the codes for unsigned ones. It drops a Relu, and fails on a Clip."""
+    if not (_is(node, "QuantizeLinear") and _is_float8(node)):
+        return False
+    while (node := node.inputs[0].producer()) is not None and node.op_type in _TRANSPARENT:
+        if node.op_type in ("Clip", "Relu"):
+            return True
+    return False
+
+
+_RISKS = _requantizes, _has_float_parameters, _is_softmax_off_its_grid, _is_float8_after_clamp
