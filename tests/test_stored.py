@@ -72,6 +72,12 @@ def graph():
     return qdq.prepare_graph(model, torch.ones(2, 2, 8), target="litert", weights=4)
 
 
+def small_floats():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    formats = {"weights": "e4m3", "activations": "e5m2", "overrides": {"1": "nvfp4", "2": "mxfp4"}}
+    return qdq.prepare(model, learn_ranges=True, **formats)
+
+
 SPECS = [qdq.WeightSpec(4, block_size=32), qdq.ActivationSpec(6, symmetric=True)]
 
 
@@ -108,6 +114,17 @@ def test_graphs_and_integer_models(file):
     for model in models["integer"], qdq.convert(models["refined"]), integer:
         assert_same_bits([model(x)], [stored["outputs"]["integer"]])
     models["refined"].train()(x).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "file", sorted(ROOT.glob("tests/stored/*/small_floats.pt")), ids=lambda path: path.parent.name
+)
+def test_small_floats(file):
+    stored, fresh = torch.load(file, weights_only=False), small_floats()
+    fresh.load_state_dict(stored["state_dict"])
+    for model in stored["model"], fresh:
+        torch.testing.assert_close(model(stored["input"]), stored["output"])
+    assert stored["spec"] == qdq.WeightSpec(format="mxfp4", scale_rounding="RCEIL")
 
 
 @each_version
@@ -184,6 +201,16 @@ def store(folder):
     torch.save({"input": x, "modules": model(x), "ops": EveryOp()(x)}, folder / "expected.pt")
     store_pickles(folder)
     store_graphs(folder)
+    store_small_floats(folder)
+
+
+@torch.no_grad()
+def store_small_floats(folder):
+    torch.manual_seed(0)
+    x, spec = torch.randn(6, 4), qdq.WeightSpec(format="mxfp4", scale_rounding="RCEIL")
+    model = qdq.calibrate(small_floats(), [x])
+    stored = {"input": x, "model": model, "state_dict": model.state_dict(), "output": model(x)}
+    torch.save(stored | {"spec": spec}, folder / "small_floats.pt")
 
 
 @torch.no_grad()

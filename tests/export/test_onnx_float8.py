@@ -72,6 +72,12 @@ def test_a_graph_with_a_free_batch(tmp_path):
     x, path = torch.randn(4, 3, 8, 8), tmp_path / "model.onnx"
     model = quantized_graph(Residual().eval(), x, **FP8)
     qdq.export_onnx(model, x, path)
+    nodes = onnx.load(path).graph.node
+    makers = {node.output[0]: node.op_type for node in nodes}
+    products = [node for node in nodes if node.op_type in ("Conv", "Gemm")]
+    assert [makers[each] for node in products for each in node.input[:2]] == [
+        "DequantizeLinear"
+    ] * 6
     torch.testing.assert_close(run(path, x[:3])[0], model(x[:3]), rtol=0, atol=0.02)
     assert list(stored_types(path).values()).count(onnx.TensorProto.FLOAT8E4M3FN) >= 3
 

@@ -63,7 +63,12 @@ class Builder:
     def stored(self, name: str, tensor: Tensor, packed_as: ir.DataType | None = None) -> ir.Value:
         """Equal tensors, such as tied weights, are stored once."""
         array = ir.tensor(tensor.detach().contiguous()).numpy()  # Which knows float8.
-        key = array.dtype, array.shape, packed_as, hashlib.sha256(array.ravel().view("u1").data).digest()
+        key = (
+            array.dtype,
+            array.shape,
+            packed_as,
+            hashlib.sha256(array.ravel().view("u1").data).digest(),
+        )
         if (
             key not in self._stored or not self._stored[key].is_initializer()
         ):  # Unused, and removed.

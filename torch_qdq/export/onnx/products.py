@@ -9,7 +9,7 @@ from onnxscript import ir
 from torch_qdq.export.onnx.activations import Activations, Codes
 from torch_qdq.export.onnx.builder import RUNTIME_DOMAIN, Builder, only_reader, rank_of
 from torch_qdq.export.onnx.dynamic import RowCodes, TensorCodes
-from torch_qdq.export.onnx.placeholders import Bias, Weight
+from torch_qdq.export.onnx.placeholders import Bias, Float8Weight, Weight
 from torch_qdq.export.onnx.weights import Weights, as_rows, shared_zero_point
 
 
@@ -40,7 +40,8 @@ class Products:
     def linear(self, node: Any) -> None:
         """A MatMul or a Gemm, with the sum of its bias if that follows."""
         options = {name: each.value for name, each in node.attributes.items()}
-        rows = self._rows(node.inputs[1], 0 if options.pop("transB", 0) else 1)
+        weight, axis = self._weight(node.inputs[1], 0 if options.pop("transB", 0) else 1)
+        rows = as_rows(weight, axis) if isinstance(weight, Weight) else weight
         if rows is None or options.pop("transA", 0) or set(options.values()) - {1}:
             return
         input, output, bias = node.inputs[0], node.outputs[0], [*node.inputs, None][2]
@@ -50,6 +51,9 @@ class Products:
             if isinstance(item, Bias):
                 output, bias = reader.outputs[0], self._weights.bias(item)
 
+        if isinstance(rows, Float8Weight):
+            self._add.replace(output, self._float8(input, rows, axis, bias))
+            return
         has_kernel, dynamic = rows.block_size is None, self.dynamic.get(input)
         if has_kernel and input in self._activations.codes:
             result, bias = self._static(input, self._activations.codes[input], rows, bias), None
@@ -63,7 +67,8 @@ class Products:
 
     def embedding(self, node: Any) -> None:
         """Only the rows that are looked up become floats."""
-        rows = self._rows(node.inputs[0], 0)
+        weight, axis = self._weight(node.inputs[0], 0)
+        rows = as_rows(weight, axis) if isinstance(weight, Weight) else None
         if rows is None or node.attributes.get_int("axis", 0):
             return
         add, weights, indices, width = self._add, self._weights, node.inputs[1], rows.codes.size(1)
@@ -95,12 +100,22 @@ class Products:
             steps = add.op("Sub", steps, shared.float())
         add.replace(node.outputs[0], add.op("Mul", steps, looked_up(weights.scale_matrix(rows))))
 
-    def _rows(self, value: Any, output_axis: int) -> Weight | None:
+    def _weight(self, value: Any, output_axis: int) -> tuple[Weight | Float8Weight | None, int]:
+        """The matrix behind any transposes, and its own axis of outputs."""
         while value.producer() is not None and value.producer().op_type == "Transpose":
             is_swap = value.producer().attributes.get_ints("perm", (1, 0))[0] == 1
             value, output_axis = value.producer().inputs[0], output_axis ^ is_swap
         weight = self._add.item_of(value)
-        return as_rows(weight, output_axis) if isinstance(weight, Weight) else None
+        is_matrix = isinstance(weight, Weight | Float8Weight) and weight.codes.dim() == 2
+        return weight if is_matrix else None, output_axis  # type: ignore[return-value]
+
+    def _float8(self, input: ir.Value, weight: Float8Weight, axis: int, bias: Any) -> ir.Value:
+        """Without a float bias, older runtimes would fuse this into an integer kernel, and fail."""
+        add, rank, outputs = self._add, rank_of(input), weight.codes.size(axis)
+        matrix = input if rank == 2 else add.op("Flatten", input, axis=rank - 1)
+        bias = torch.zeros(outputs, dtype=torch.float32) if bias is None else bias
+        product = add.op("Gemm", matrix, self._weights.float8(weight), bias, transB=1 - axis)
+        return product if rank == 2 else self._unflattened(product, input, outputs)
 
     def _static(self, input: ir.Value, codes: Codes, rows: Weight, bias: Any) -> ir.Value:
         """Only Gemm's integer kernel takes a bias, and only of a matrix."""
@@ -110,11 +125,11 @@ class Products:
             matrix = self._activations.dequantized(replace(codes, value=flat))
         inputs = matrix, self._weights.dequantized(rows), *([] if bias is None else [bias])
         product = add.op("Gemm", *inputs, transB=1)
-        return product if rank == 2 else self._unflattened(product, codes.value, rows)
+        return product if rank == 2 else self._unflattened(product, codes.value, len(rows.codes))
 
-    def _unflattened(self, product: ir.Value, input: ir.Value, rows: Weight) -> ir.Value:
+    def _unflattened(self, product: ir.Value, input: ir.Value, outputs: int) -> ir.Value:
         add = self._add
-        sizes = add.op("Concat", add.op("Shape", input, end=-1), [len(rows.codes)], axis=0)
+        sizes = add.op("Concat", add.op("Shape", input, end=-1), [outputs], axis=0)
         return add.op("Reshape", product, sizes, allowzero=1)
 
     def _columns(self, rows: Weight) -> tuple[ir.Value, ir.Value]:
@@ -145,7 +160,7 @@ class Products:
             sums = add.stored(f"{rows.name}_sums", (totals * rows.scale)[None])
             steps = add.op("Sub", torch.tensor(common).float(), tokens.zero_points)
             product = add.op("Gemm", add.op("Mul", steps, tokens.scales), sums, product)
-        return self._unflattened(product, tokens.source, rows)
+        return self._unflattened(product, tokens.source, len(rows.codes))
 
     def _weight_only(self, input: ir.Value, rows: Weight) -> ir.Value:
         add, weights, blocks = self._add, self._weights, self._weights.blocks(rows)

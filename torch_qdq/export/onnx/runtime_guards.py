@@ -25,8 +25,13 @@ _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 def guard(model: ir.Model) -> None:
     """A `Max` with -inf hides from the runtime where a node's first input comes from."""
     add = Builder(model, [])
-    for node in list(model.graph.all_nodes()):
-        if any(is_at_risk(node) for is_at_risk in _RISKS):
+    nodes = list(model.graph.all_nodes())
+    risks = [_requantizes, _is_softmax_off_its_grid, _makes_float8]
+    # Otherwise FP8 stays next to its products, which is where FP8 runtimes look for it.
+    if any(_is(node, "QuantizeLinear") and not _has_float8(node) for node in nodes):
+        risks += [_has_float_parameters, _multiplies_float8]
+    for node in nodes:
+        if any(is_at_risk(node) for is_at_risk in risks):
             add.place, lowest = node, torch.tensor(-torch.inf, dtype=torch.float32)
             node.replace_input_with(0, add.op("Max", node.inputs[0], lowest))
 
@@ -70,19 +75,15 @@ def _is_softmax_off_its_grid(node: Any) -> bool:
     return scale is None or bool((1 / scale).frac().any())
 
 
-def _is_float8(node: Any) -> bool:
-    """For a QuantizeLinear or a DequantizeLinear."""
+def _has_float8(node: Any) -> bool:
     return any(each is not None and each.dtype in FLOAT8 for each in (*node.inputs, *node.outputs))
 
 
-def _is_float8_after_clamp(node: Any) -> bool:
-    """The runtime takes the codes for unsigned ones. It drops a Relu, and fails on a Clip."""
-    if not (_is(node, "QuantizeLinear") and _is_float8(node)):
-        return False
-    while (node := node.inputs[0].producer()) is not None and node.op_type in _TRANSPARENT:
-        if node.op_type in ("Clip", "Relu"):
-            return True
-    return False
+def _makes_float8(node: Any) -> bool:
+    """The runtime's rewrites take the codes for bytes. They drop a Relu, or leave a bad graph."""
+    return _is(node, "QuantizeLinear") and _has_float8(node) and bool(node.inputs[0].producer())
 
 
-_RISKS = _requantizes, _has_float_parameters, _is_softmax_off_its_grid, _is_float8_after_clamp
+def _multiplies_float8(node: Any) -> bool:
+    sources = map(_source, node.inputs[:2] if node.op_type in _PRODUCTS else ())
+    return any(_is(each, "DequantizeLinear") and _has_float8(each) for each in sources)

@@ -112,7 +112,9 @@ class Weights:
         grouping = {} if weight.axis is None else {"axis": weight.axis % weight.codes.dim()}
         grouping |= {"block_size": weight.block_size} if weight.block_size else {}
         codes = self._add.stored(f"{weight.name}_codes", weight.codes)
-        return self._add.op("DequantizeLinear", codes, self.scale(weight), **grouping)
+        # Without it, older runtimes move the node across a Transpose as if it had bytes.
+        zero_point = weight.codes.new_zeros(() if weight.axis is None else weight.scale.shape)
+        return self._add.op("DequantizeLinear", codes, self.scale(weight), zero_point, **grouping)
 
     def bias(self, bias: Bias) -> ir.Value:
         if bias.scale is None:
