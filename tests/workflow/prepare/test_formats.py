@@ -48,7 +48,8 @@ def test_a_graph_quantizes_what_prepare_does(format):
 @pytest.mark.parametrize("format", ["e4m3", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("make", [quantized, quantized_graph])
 def test_report_and_training(format, make):
-    x, target = torch.randn(16, 3, 8, 8), torch.randn(16, 5)
+    x = torch.randn(16, 3, 8, 8) + torch.randn(16, 3, 1, 1)
+    target = x.mean((2, 3)) @ torch.randn(3, 5)
     model = make(Residual().eval(), x, weights=format, activations=format, learn_ranges=True)
     found = report(model, x)
     assert {layer.name for layer in found.layers} == {"stem", "branch", "head"}
@@ -62,7 +63,7 @@ def test_report_and_training(format, make):
         losses[-1].backward()
         optimizer.step()
     assert all(each.grad is not None for each in model.parameters())
-    assert losses[-1] < 0.8 * losses[0]
+    assert losses[-1] < 0.5 * losses[0]
 
 
 @pytest.mark.parametrize("format", ["e4m3", "nvfp4"])

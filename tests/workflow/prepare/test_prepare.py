@@ -265,7 +265,8 @@ def test_import_leaves_out_optional_and_slow_packages():
         ({"target": "tflite"}, ValueError, "target must be 'onnxruntime', 'litert' or"),
         ({"weights": 1}, ValueError, "weights must be in 2..16, but got 1"),
         ({"weights": True}, TypeError, "weights must be an integer"),
-        ({"activations": "int8"}, TypeError, "activations must be a bit width"),
+        ({"activations": "int8"}, ValueError, "activations must be 'e4m3', "),
+        ({"activations": 8.0}, TypeError, "activations must be a bit width"),
         ({"activations": qdq.WeightSpec()}, TypeError, "ActivationSpec or None"),
         ({"tables": "yes"}, TypeError, "tables must be True or False"),
         ({"overrides": ["0"]}, TypeError, "overrides must be a Mapping"),
@@ -278,7 +279,7 @@ def test_import_leaves_out_optional_and_slow_packages():
         ({"overrides": {"1": 4}}, ValueError, "matches no layer"),
         ({"overrides": {"2": {"weight": 4}}}, ValueError, r"in overrides\['2'\] may be weights"),
         ({"overrides": {"2": 99}}, ValueError, r"weights in overrides\['2'\] must be in 2..16"),
-        ({"overrides": {"2": "float"}}, TypeError, "must be None, a bit width or a dict"),
+        ({"overrides": {"2": 4.0}}, TypeError, "must be None, a bit width, a format or a dict"),
     ],
 )
 def test_bad_options_change_nothing(options, error, message):
