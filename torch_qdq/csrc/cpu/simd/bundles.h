@@ -30,7 +30,8 @@ struct Bundle<Isa, V, BFloat16, BFloat16> {
 };
 
 template <class Isa, class V, class Input, class Output>
-  requires(sizeof(Input) == 4 && sizeof(Output) == 1) &&
+  requires(sizeof(Input) == 4 && sizeof(Scalar<V>) == 4 &&
+           sizeof(Output) == 1) &&
     requires(BitsOf<V> codes) {
       Isa::template pack_bytes<Output>(codes, codes, codes, codes);
     }
