@@ -96,6 +96,25 @@ def draw_chart(results: list[Result], threads: int, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def print_small_floats(threads: int, *, with_torchao: bool) -> None:
+    name = "small_floats_with_torchao" if with_torchao else "small_floats"
+    results = measure(name, [1024], threads)
+    peers = list(results[0]["leads"])
+    print_table(
+        "Small floats, 1024x1024",
+        ["Row", "Time, us", "Over the floor", *(f"Lead over {peer}" for peer in peers)],
+        (
+            [
+                r["row"],
+                f"{r['ours'] * 1e6:.0f}",
+                over_floor(r),
+                *(f"{r['leads'][peer]:.1f}" if peer in r["leads"] else "" for peer in peers),
+            ]
+            for r in results
+        ),
+    )
+
+
 def print_torch_only(threads: int) -> None:
     print_table(
         "Other modes and layouts, 1024x1024",
@@ -135,6 +154,7 @@ def print_torch_only(threads: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--torch-only", action="store_true", help="leave out the other runtimes")
+    parser.add_argument("--small-floats", action="store_true", help="time only FP8, MX and NVFP4")
     parser.add_argument("--chart", type=Path, default=Path("build/performance.png"))
     parser.add_argument("--threads", type=int, default=min(2, torch.get_num_threads()))
     arguments = parser.parse_args()
@@ -143,6 +163,9 @@ def main() -> None:
         parser.error("--threads must be at least 1")
 
     print_build()
+    print_small_floats(threads, with_torchao=not arguments.torch_only)
+    if arguments.small_floats:
+        return
     print_torch_only(threads)
     if arguments.torch_only:
         return

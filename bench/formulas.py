@@ -7,6 +7,13 @@ import torch
 from torch import Tensor
 
 from timing import Call
+from torch_qdq.ops.small_floats import (
+    FLOAT_FORMATS,
+    MICROSCALED_FORMATS,
+    FloatFormat,
+    block_scale,
+    observed_scale,
+)
 
 
 def compiled(formula: Callable[..., Tensor], *args: object) -> Call:
@@ -57,3 +64,41 @@ def table_int16(codes: Tensor, table: Tensor) -> Tensor:
     index, fraction = 256 + (codes.int() >> 7), codes.int() & 127
     entry = table[index].int()
     return (entry + (((table[index + 1] - entry) * fraction + 64) >> 7)).short()
+
+
+def _snap(v: Tensor, format: FloatFormat) -> Tensor:
+    size = v.abs().clamp(max=format.top)
+    binade = _power_of_two_below(size).clamp(min=2.0**format.min_exponent)
+    big = binade * 2.0 ** (23 - format.mantissa_bits)
+    return ((size + big) - big).copysign(v)
+
+
+def _power_of_two_below(v: Tensor) -> Tensor:
+    return (v.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+def _reach(rows: Tensor) -> Tensor:
+    return rows.abs().amax(1, keepdim=True)
+
+
+def fp8_rows(rows: Tensor) -> Tensor:
+    scale = observed_scale(_reach(rows), "e4m3")
+    return _snap(rows / scale, FLOAT_FORMATS["e4m3"]) * scale
+
+
+def fp8_rows_by_cast(rows: Tensor) -> Tensor:
+    scale = observed_scale(_reach(rows), "e4m3")
+    return (rows / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+def mx(x: Tensor, format: str) -> Tensor:
+    blocks = x.view(-1, 32)
+    scale = block_scale(_reach(blocks), format)
+    return _snap(blocks / scale, FLOAT_FORMATS[MICROSCALED_FORMATS[format].elements]) * scale
+
+
+def nvfp4(x: Tensor, tensor_scale: Tensor) -> Tensor:
+    blocks = x.view(-1, 16)
+    scale = _snap((_reach(blocks) / 6 / tensor_scale).clamp(min=2**-6), FLOAT_FORMATS["e4m3"])
+    elements = _snap(blocks * (1 / tensor_scale / scale), FLOAT_FORMATS["e2m1"])
+    return elements * (tensor_scale * scale)

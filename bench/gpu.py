@@ -68,6 +68,13 @@ def rows(size: int) -> Iterator[Row]:
         5 * count,
         compiled(formulas.dequantize_affine, codes, scale[:, None]),
     )
+    ours = partial(qdq.fake_quantize_float, x, axis=0)
+    yield Row("FP8 per row", ours, 8 * count, compiled(formulas.fp8_rows, x))
+    ours = partial(qdq.fake_quantize_microscaled, x)
+    yield Row("MXFP4", ours, 8 * count, compiled(formulas.mx, x, "mxfp4"))
+    tensor_scale = x.abs().max() / 2688
+    ours = partial(qdq.fake_quantize_microscaled, x, tensor_scale, format="nvfp4")
+    yield Row("NVFP4", ours, 8 * count, compiled(formulas.nvfp4, x, tensor_scale))
     table = qdq.make_table(torch.tanh, 0.02, 0, 0.01, 0).cuda()
     ours = partial(qdq.table, codes, table)
     yield Row("table, int8", ours, 2 * count, compiled(formulas.table_int8, codes, table))

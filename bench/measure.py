@@ -17,6 +17,7 @@ from torch import Tensor
 import formulas
 import torch_qdq as qdq
 from rows import BOUND, SCALE, Row, into_buffer, module_rows, torch_rows
+from small_float_rows import small_float_rows
 from timing import time_in_turns
 
 PREALLOCATED = {"LiteRT", "ONNX Runtime"}  # These write to buffers that are bound beforehand.
@@ -113,6 +114,8 @@ def measure_scaling(size: int) -> Iterator[dict[str, Any]]:
 SETS: dict[str, Callable[[Tensor], Iterator[Row]]] = {
     "peers": _rows_with_peers,
     "torch": torch_rows,
+    "small_floats": partial(small_float_rows, with_torchao=False),
+    "small_floats_with_torchao": partial(small_float_rows, with_torchao=True),
     "modules": module_rows,
     "overhead": _overhead_rows,
     "fusion": _fusion_rows,

@@ -120,6 +120,14 @@ def _requantize_rows(x: Tensor) -> Iterator[Row]:
     yield Row("requantize SHORT, int64 to int16", ours, wide.short)
 
 
+def _small_float_rows(x: Tensor) -> Iterator[Row]:
+    """Those that small_float_rows.py has no peers for."""
+    yield Row("FP8, given scale", partial(qdq.fake_quantize_float, x, BOUND / 448), x.neg)
+    yield Row("MXFP4 down columns", partial(qdq.fake_quantize_microscaled, x, axis=0), x.neg)
+    halves = x.bfloat16()
+    yield Row("MXFP4, bfloat16", partial(qdq.fake_quantize_microscaled, halves), halves.neg)
+
+
 def module_rows(x: Tensor) -> Iterator[Row]:
     """The floor is `quantize_and_dequantize` with the same groups."""
     weights = {"symmetric": True, "narrow_range": True, "per_call": True}
@@ -136,3 +144,4 @@ def torch_rows(x: Tensor) -> Iterator[Row]:
     yield from _quantize_and_dequantize_rows(x)
     yield from _other_rows(x)
     yield from _requantize_rows(x)
+    yield from _small_float_rows(x)
