@@ -25,6 +25,7 @@ LAYERS = [
     ["workflow.sensitivity.overrides"],  # It writes the specs that `prepare` takes.
     ["workflow.prepare", "workflow.calibration", "workflow.sensitivity"],
     ["workflow"],
+    ["readers"],
     ["graph"],
     ["nn", "targets"],
     ["ops"],

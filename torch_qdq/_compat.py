@@ -13,7 +13,7 @@ import pkgutil
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import torch
@@ -268,6 +268,16 @@ def output_padding_of(layer: Any, input: Tensor, output_size: list[int] | None) 
     return layer._output_padding(
         input, output_size, layer.stride, layer.padding, layer.kernel_size, rank, layer.dilation
     )
+
+
+def _without_overrides(function: Any) -> Callable[..., Any]:
+    """A copy that runs its own steps under a function mode, in place of asking the mode again."""
+    scope = {name: each for name, each in function.__globals__.items() if name != "__name__"}
+    scope["has_torch_function"] = lambda tensors: False
+    return FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
+
+
+attention_in_steps = _without_overrides(nn.functional.multi_head_attention_forward)
 
 
 def has_hooks(module: nn.Module, *kinds: str) -> bool:

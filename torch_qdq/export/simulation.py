@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from torch_qdq._compat import tree_map_only
 from torch_qdq.graph import QuantizedGraph
-from torch_qdq.nn import NumericVerify, QuantizedLayer
-from torch_qdq.workflow import model_tree
+from torch_qdq.nn import NumericVerify
+from torch_qdq.readers import QuantizedWeight, Read, listening
+from torch_qdq.workflow import adapters, model_tree
 from torch_qdq.workflow.batches import cloned, example_arguments
 from torch_qdq.workflow.modes import noting_calls
 from torch_qdq.workflow.outputs import named_outputs
@@ -22,6 +23,7 @@ class Simulation:
         model = model_tree.unwrapped(model)
         arguments = example_arguments(model, example_args)
         model_tree.require_quantizers(model_tree.quantized_layers(model))
+        adapters.refuse_unmerged(model, "an export")
         self.model = model_tree.float32_copy_on_cpu(model)
         self.arguments = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), arguments)
         for check in model_tree.modules_of(self.model, NumericVerify).values():
@@ -45,9 +47,9 @@ class Simulation:
 
     def try_out(self) -> dict[str, Tensor]:
         """`run`, before any tracing, in which a model's errors would be less clear."""
-        layers = model_tree.modules_of(self.model, QuantizedLayer)
+        layers = model_tree.prepared_layers(self.model)
         called: set[nn.Module] = set()
-        with noting_calls(layers.values(), called):
+        with noting_calls(layers.values(), called), listening(_note_axes):
             outputs = self.run()
         if not outputs:
             raise TypeError(
@@ -56,7 +58,17 @@ class Simulation:
         if uncalled := [repr(name) for name, layer in layers.items() if layer not in called]:
             warnings.warn(
                 f"These layers were not called: {', '.join(uncalled)}. One whose parent reads its "
-                "weight directly is exported in float.",
+                "weight directly is exported in float; see the all_weights of prepare.",
                 stacklevel=3,
             )
         return outputs
+
+
+def _note_axes(read: Read) -> None:
+    if isinstance(layer := read.layer, QuantizedWeight):
+        if layer.summed_axes not in (None, read.axes):
+            raise NotImplementedError(
+                f"The weight {layer.path!r} is multiplied along two different axes, and a file "
+                "holds it on one grid; leave it in float with overrides"
+            )
+        layer.summed_axes = read.axes

@@ -17,7 +17,8 @@ from torch_qdq.nn.parameters import integers, refined
 from torch_qdq.nn.small_floats import AnyFakeQuantize
 from torch_qdq.nn.transposed import by_channel, by_group
 from torch_qdq.ops.affine import dequantize_affine
-from torch_qdq.workflow.model_tree import copy_of, modules_of, quantizers_of
+from torch_qdq.readers.modules import QuantizedWeight, as_rows
+from torch_qdq.workflow.model_tree import copy_of, modules_of, prepared_layers, quantizers_of
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -66,7 +67,7 @@ class FrozenLayer(StoredParameters, QuantizedLayer):
 
 
 class FrozenWeightedOp(StoredParameters, WeightedOp):
-    def forward(self) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+    def forward(self, *floats: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return self.simulated_parameters()
 
 
@@ -96,6 +97,12 @@ def freeze(model: M) -> M:
             if new_bias is not None and new_bias is not in_float:
                 layer.bias = nn.Parameter(new_bias)
             mixed_in(layer, FrozenLayer).store(weight, bias)
+    for name, own in prepared_layers(frozen).items():
+        if isinstance(own, QuantizedWeight) and own.summed_axes is not None:
+            rows = as_rows(frozen.get_parameter(name), own.summed_axes)
+            codes, _ = integers(rows, None, own.weight_quantizer, None)
+            if codes is not None:
+                mixed_in(own, FrozenWeightedOp).store(codes, None)
     for graph in modules_of(frozen, QuantizedGraph).values():
         _freeze_graph(graph.eval())
     for table in filter(_has_ranges, modules_of(frozen, Table).values()):

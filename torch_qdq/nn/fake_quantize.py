@@ -253,13 +253,21 @@ class FakeQuantize(Quantizer):
             self.zero_point.copy_(zero_point)
 
 
-def load_refinements_anew(owner: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
-    """Called before the quantizers within `owner` load. A refinement is for one set of weights."""
-    weights = (name for name, _ in owner.named_parameters() if not name.endswith("log_gain"))
-    if all(prefix + name in state_dict for name in weights):
+def load_refinements_anew(
+    owner: nn.Module,
+    state_dict: dict[str, Any],
+    prefix: str,
+    parameters: dict[str, Any] | None = None,
+) -> None:
+    """Called before the quantizers within `owner` load. A refinement is for one set of weights.
+
+    `parameters` has those by their keys, if they are not the owner's.
+    """
+    parameters = parameters or dict(owner.named_parameters(prefix[:-1]))
+    if all(key in state_dict for key in parameters if not key.endswith("log_gain")):
         for quantizer in [each for each in owner.modules() if isinstance(each, FakeQuantize)]:
             quantizer.set_refinement(None)
     # A quantizer with no state of its own could not tell which device to load to.
-    device = next((each.device for each in owner.parameters() if not each.is_meta), None)
+    device = next((each.device for each in parameters.values() if not each.is_meta), None)
     for key in [each for each in state_dict if each.startswith(prefix) and ".refinement." in each]:
         state_dict[key] = state_dict[key].to(device)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from torch_qdq.nn.layer_types import LayerType, layer_type_of
 from torch_qdq.nn.parameters import IntegerParameters, grids, integers, simulated
 from torch_qdq.nn.refinement import times
 from torch_qdq.nn.small_floats import AnyFakeQuantize
+
+Merge = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 
 
 class QuantizedLayer(nn.Module):
@@ -22,22 +25,34 @@ class QuantizedLayer(nn.Module):
     float_class: type[nn.Module]
     layer_type: LayerType
     input_name: str
+    has_reader = False
     weight: Tensor
     input_quantizer: AnyFakeQuantize | None
     weight_quantizer: AnyFakeQuantize | None
     output_quantizer: AnyFakeQuantize | None
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: Any, merge_adapters: Merge | None = None, **kwargs: Any) -> Tensor:
         if not args and self.input_name not in kwargs:
             raise TypeError(f"{type(self).__name__} needs its argument {self.input_name!r}")
         input, args = (args[0], args[1:]) if args else (kwargs.pop(self.input_name), ())
-        inputs, outputs = self.input_quantizer, self.output_quantizer
-        if inputs is not None:
-            input = inputs(input)
-        elif (weights := self.weight_quantizer) is not None and weights.refinement is not None:
-            input = times(input, weights.refinement.float_input_factors)
-        output = self.layer_type.compute(self, input, *self.simulated_parameters(), *args, **kwargs)
-        return output if outputs is None else outputs(output)
+        input = self.simulated_input(input)
+        if merge_adapters is None:
+            weight, bias = self.simulated_parameters()
+        else:
+            merged = merge_adapters(self.weight, getattr(self, "bias", None))
+            weight, bias = simulated(*merged, self.weight_quantizer, self.input_quantizer)
+        if self.has_reader and weight is self.weight:
+            weight = weight.view_as(
+                weight
+            )  # Or a `WeightReader` would take this product for its own.
+        output = self.layer_type.compute(self, input, weight, bias, *args, **kwargs)
+        return output if self.output_quantizer is None else self.output_quantizer(output)
+
+    def simulated_input(self, input: Tensor) -> Tensor:
+        if self.input_quantizer is not None:
+            return self.input_quantizer(input)
+        refinement = None if self.weight_quantizer is None else self.weight_quantizer.refinement
+        return input if refinement is None else times(input, refinement.float_input_factors)
 
     def simulated_parameters(self) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias, on their grids."""

@@ -1,6 +1,7 @@
 """Which float layers can be quantized, and why the others cannot."""
 
 import copy
+import glob
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,9 +9,19 @@ from torch import Tensor, nn
 
 from torch_qdq._groups import has_axis
 from torch_qdq.graph import QuantizedGraph
-from torch_qdq.nn import QuantizedLayer, Quantizer
+from torch_qdq.nn import QuantizedLayer
 from torch_qdq.nn.layer_types import layer_type_of, qualified_name, registered_base
-from torch_qdq.workflow.model_tree import joined, modules_of
+from torch_qdq.readers import QuantizedWeight, WeightReader
+from torch_qdq.workflow.adapters import merged_modules
+from torch_qdq.workflow.model_tree import joined, modules_of, prepared_layers
+from torch_qdq.workflow.offloading import has_replaced_forward
+from torch_qdq.workflow.own_weights import OwnWeight, can_read_weights, own_weights, routers
+from torch_qdq.workflow.patterns import NameIndex
+
+# The reasons to stay in float that prepare's options may have caused.
+BY_REQUEST = "left in float by request"
+NEEDS_EMBEDDINGS = "it needs embeddings=True"
+ADDED_LATER = "it was added or swapped in after prepare"
 
 _TRANSFORMERS_ACTIVATIONS = [
     "FastGELUActivation",
@@ -42,7 +53,7 @@ def is_embedding(module: nn.Module) -> bool:
     return registered_base(type(module)) is not None and layer_type_of(type(module)).is_embedding
 
 
-def obstacles(model: nn.Module) -> dict[nn.Module, str | None]:
+def obstacles(model: nn.Module, *, all_weights: bool = False) -> dict[nn.Module, str | None]:
     """For each float layer of a known type, why it cannot be quantized, or None if it can."""
     read_by_parent = {each.out_proj for each in modules_of(model, nn.MultiheadAttention).values()}
     found: dict[nn.Module, str | None] = {}
@@ -51,9 +62,11 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str | None]:
         if base is None or isinstance(module, QuantizedLayer):
             continue
         weight, axis = weight_of(module), layer_type_of(base).channel_axis
-        if module in read_by_parent:
-            found[module] = "MultiheadAttention reads its weight and never calls it"
-        elif type(module).forward is not base.forward or "forward" in vars(module):  # type: ignore[attr-defined]
+        if module in read_by_parent and not all_weights:
+            found[module] = (
+                "MultiheadAttention reads its weight and never calls it; see all_weights"
+            )
+        elif type(module).forward is not base.forward or has_replaced_forward(module):  # type: ignore[attr-defined]
             found[module] = f"{type(module).__name__} has a forward of its own; see register_layer"
         elif not (isinstance(weight, Tensor) and weight.is_floating_point()):
             found[module] = "it has no floating-point weight"
@@ -67,21 +80,44 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str | None]:
 
 
 def float_layers(model: nn.Module) -> Iterator[tuple[str, str]]:
-    """The name of each layer or op that stays in float, and why."""
-    reasons = obstacles(model)
-    traced: set[nn.Module] = set()
+    """The name of each layer, weight or op that stays in float, and why."""
+    has_readers, prepared = bool(modules_of(model, WeightReader)), prepared_layers(model)
+    reasons = obstacles(model, all_weights=has_readers)
+    # Models of format 0.1 do not record what prepare saw.
+    knows_layers = any("prepared_with" in vars(each) for each in prepared.values())
+    index = NameIndex(name for name, _ in (*model.named_modules(), *model.named_parameters()))
+    routing = {name for each in routers(model) for name in index.matching(glob.escape(each))}
+    router = "it is a router, which takes an override that names it"
+    passed = merged_modules(model)
     for name, module in model.named_modules():
         if isinstance(module, QuantizedGraph):
-            traced.update(module.modules())
+            passed.update(module.modules())
             yield from ((joined(name, op), reason) for op, reason in module.float_ops)
-        elif module in traced:
+        elif module in passed or isinstance(module, QuantizedLayer):
             continue
-        elif module in reasons:
-            asked = (
-                "it needs embeddings=True" if is_embedding(module) else "left in float by request"
-            )
-            yield name, reasons[module] or asked
-        elif not isinstance(
-            module, QuantizedLayer | Quantizer | nn.utils.parametrize.ParametrizationList
-        ) and any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):
-            yield name, f"{type(module).__name__} is not a registered layer type"
+        elif module in reasons and not _has_quantized_weights(module):
+            if knows_layers and "prepared_with" not in vars(module):
+                yield name, ADDED_LATER
+            elif has_readers and name in routing:
+                yield name, router
+            elif is_embedding(module):
+                yield name, reasons[module] or NEEDS_EMBEDDINGS
+            else:
+                yield name, reasons[module] or BY_REQUEST
+        elif has_readers:
+            for weight in own_weights(module):
+                if (path := joined(name, weight.path)) not in prepared:
+                    yield path, router if path in routing else _reason_for(weight)
+        elif weights := own_weights(module):
+            advice = "; see all_weights" * any(each.may_enter_products for each in weights)
+            yield name, f"{type(module).__name__} is not a registered layer type{advice}"
+
+
+def _has_quantized_weights(module: nn.Module) -> bool:
+    return any(isinstance(each, QuantizedWeight) for each in module.children())
+
+
+def _reason_for(weight: OwnWeight) -> str:
+    if not weight.may_enter_products:
+        return "it seems to enter no product; if it does, name it in overrides"
+    return BY_REQUEST if can_read_weights(weight.module) else "its module's forward is out of reach"

@@ -13,6 +13,8 @@ from torch_qdq._compat import inside_compiled
 from torch_qdq.graph import QuantizedGraph, QuantizedOp
 from torch_qdq.nn import NumericVerify, QuantizedLayer, Quantizer, Table
 from torch_qdq.nn.small_floats import SmallFloatQuantizer
+from torch_qdq.readers import QuantizedWeight, WeightReader
+from torch_qdq.workflow import offloading
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -33,7 +35,7 @@ def check_float_model(model: nn.Module, caller: str) -> None:
     if isinstance(model, ScriptModule):
         raise ValueError(f"model is TorchScript; call {caller} on the module that it was made from")
     for name, module in model.named_modules():
-        if isinstance(module, QuantizedLayer | QuantizedGraph):
+        if isinstance(module, QuantizedLayer | QuantizedGraph | WeightReader):
             raise ValueError(f"model is prepared already: layer {name!r} is quantized")
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
@@ -52,6 +54,7 @@ def copy_of(model: M, *, shares_parameters: bool = False) -> M:
         for each in attributes
         if isinstance(each, Tensor) and not each.is_leaf
     }
+    memo |= {id(each): each for each in offloading.stores_of(model)}
     if shares_parameters:
         memo |= {id(each): each for each in model.parameters()}
     return copy.deepcopy(model, memo)
@@ -60,6 +63,8 @@ def copy_of(model: M, *, shares_parameters: bool = False) -> M:
 def float32_copy_on_cpu(model: M) -> M:
     """In eval mode, and only to be read."""
     for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise ValueError(f"model must be in memory, but {name!r} is offloaded or has no data")
         if parameter.is_floating_point() and parameter.dtype != torch.float32:
             raise TypeError(
                 f"model must be float32, but {name!r} is {parameter.dtype}; call float()"
@@ -86,11 +91,19 @@ def quantized_layers(model: nn.Module) -> dict[str, nn.Module]:
     for name, module in model.named_modules():
         if isinstance(module, QuantizedLayer | QuantizedOp | Table | NumericVerify):
             owned.update(quantizers_of(module).values())
-        if isinstance(module, QuantizedOp):
+        if isinstance(module, QuantizedWeight):
+            layers[joined(name.rpartition(".")[0], module.path)] = module
+        elif isinstance(module, QuantizedOp):
             layers[name.rpartition(".")[0] if module.stands_for_parent else name] = module
         elif isinstance(module, QuantizedLayer | Table | Quantizer) and module not in owned:
             layers[name] = module
     return layers
+
+
+def prepared_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Those of `quantized_layers` that have a weight, and that a run may or may not reach."""
+    layers = quantized_layers(model).items()
+    return {name: m for name, m in layers if isinstance(m, QuantizedLayer | QuantizedWeight)}
 
 
 def quantizers_of(layer: nn.Module) -> dict[str, Quantizer]:

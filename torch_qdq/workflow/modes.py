@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from torch_qdq.nn import Quantizer
+from torch_qdq.readers import listening
 from torch_qdq.workflow.model_tree import modules_of
 
 
@@ -102,7 +103,8 @@ def enable_only(model: nn.Module, quantizers: Iterable[Quantizer]) -> None:
 
 @contextlib.contextmanager
 def noting_calls(modules: Iterable[nn.Module], called: set[nn.Module]) -> Iterator[None]:
-    with contextlib.ExitStack() as hooks:
+    """A layer whose parent multiplies by its weight counts as called."""
+    with contextlib.ExitStack() as hooks, listening(lambda read: called.add(read.layer)):
         for each in modules:
             hooks.enter_context(each.register_forward_hook(lambda module, *_: called.add(module)))
         yield

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torch_qdq.graph import QuantizedOp, WeightedOp
 from torch_qdq.nn.layer_types import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
+from torch_qdq.readers import QuantizedWeight, WeightReader
 from torch_qdq.workflow.dataflow import tensors_in
 from torch_qdq.workflow.model_tree import modules_of
 
@@ -43,7 +44,10 @@ class Padding:
             raise TypeError(f"mask must be callable as mask(batch), but got {type(mask).__name__}")
         self._model, self._mask_of = model, mask
         attention = modules_of(model, nn.MultiheadAttention).values()
-        self._has_tokens_first = any(not each.batch_first for each in attention)
+        # Within itself, attention always has the tokens first.
+        self._has_tokens_first = any(
+            not each.batch_first or isinstance(each, WeightReader) for each in attention
+        )
         self._convolves = any(op.is_convolution for op in modules_of(model, WeightedOp).values())
         self._outermost: list[Tensor] = []  # These go on to hold for heads and outputs.
         self._scopes: list[list[Tensor] | None] = []
@@ -83,6 +87,8 @@ class Padding:
 
     def blanked(self, tensor: Tensor, layer: Any) -> Tensor:
         """An input or output of `layer` with NaN for its padding, which statistics pass over."""
+        if isinstance(layer, QuantizedWeight):
+            return tensor if layer.is_stack else self._blanked(tensor)  # Experts sort the tokens.
         if isinstance(layer, QuantizedOp):
             # Within a graph, the second size may count channels or heads, and equal the mask's.
             is_plain = tensor.dim() == 2 or (tensor.dim() == 3 and tensor.size(1) != tensor.size(2))

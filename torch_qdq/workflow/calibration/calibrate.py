@@ -30,7 +30,8 @@ M = TypeVar("M", bound=nn.Module)
 _NO_DATA = (
     "These layers saw no data: {}. One that has no range raises if it is called: pass "
     "train_mode=True if it runs only in training, or leave it in float with the overrides of "
-    "prepare. One whose parent reads its weight directly stays in float."
+    "prepare. One whose parent reads its weight directly stays in float, unless it is prepared "
+    "with all_weights=True."
 )
 _ZEROS = (
     "These layers saw only zeros: {}. They will clip all else to zero, and so cannot learn. "
@@ -132,7 +133,7 @@ def _combine_ranks(
     group: "dist.ProcessGroup | None",
 ) -> tuple[int, bool]:
     """Returns the number of all ranks' batches, and whether any rank has failed."""
-    devices = (each.device for each in (*model.parameters(), *model.buffers()))
+    devices = (each.device for each in (*model.parameters(), *model.buffers()) if not each.is_meta)
     tally = torch.tensor([count, has_failed], device=next(devices, torch.device("cpu")))
     dist.all_reduce(tally, group=group)
     count, failures = tally.tolist()

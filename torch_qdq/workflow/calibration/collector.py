@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torch_qdq.graph import QuantizedOp
-from torch_qdq.nn import QuantizedLayer, Quantizer
+from torch_qdq.nn import Quantizer
 from torch_qdq.workflow.calibration.observers import MinMax, Range
 from torch_qdq.workflow.clipping import ClippedOutputs, Limits, hull
-from torch_qdq.workflow.model_tree import modules_of, quantizers_of
+from torch_qdq.workflow.model_tree import modules_of, prepared_layers, quantizers_of
 from torch_qdq.workflow.modes import noting_calls
 from torch_qdq.workflow.padding import Padding
 
@@ -25,7 +25,7 @@ class RangeCollector:
     def __init__(
         self, model: nn.Module, new_observer: Callable[[Quantizer], MinMax], padding: Padding
     ) -> None:
-        self.layers = modules_of(model, QuantizedLayer)
+        self.layers = prepared_layers(model)
         quantizers = modules_of(model, Quantizer).values()
         self.observers = {each: new_observer(each) for each in quantizers if not each.per_call}
         self.called: set[nn.Module] = set()

@@ -1,19 +1,22 @@
 """`prepare`, which quantizes a model layer by layer, without tracing it."""
 
-import warnings
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from torch_qdq._checks import check_choice, check_flags
-from torch_qdq.nn import Table
-from torch_qdq.nn.layer import quantized_class
+from torch_qdq.nn.layer import QuantizedLayer, quantized_class
+from torch_qdq.nn.lora import lora_class
+from torch_qdq.readers import QuantizedWeight
+from torch_qdq.readers.modules import reader_class, weights_within_reach
 from torch_qdq.targets import TARGETS
-from torch_qdq.workflow import eligibility, model_tree
+from torch_qdq.workflow import adapters, eligibility, model_tree, offloading
+from torch_qdq.workflow.own_weights import can_read_weights
 from torch_qdq.workflow.prepare import quantizers
-from torch_qdq.workflow.prepare.overrides import Overrides, changes_by_layer, overridden
+from torch_qdq.workflow.prepare.overrides import Overrides
+from torch_qdq.workflow.prepare.plan import Plan, plan_for
 from torch_qdq.workflow.prepare.settings import (
     ActivationSpec,
     Settings,
@@ -34,6 +37,7 @@ def prepare(
     overrides: Overrides | None = None,
     inplace: bool = False,
     embeddings: bool = False,
+    all_weights: bool = False,
     outputs: bool = False,
     tables: bool = False,
 ) -> M:
@@ -53,27 +57,42 @@ def prepare(
             win. A bare width or format changes only that, so float tensors stay in float.
         inplace: Changes `model` and not a copy.
         embeddings: Quantizes the weights of `nn.Embedding` too, with a scale for each row.
+        all_weights: Also quantizes the weights that a module puts into a product by itself, as
+            fused experts, `nn.MultiheadAttention` and recurrent layers do. Routers stay in float.
         outputs: Quantizes each layer's output as well, which integer kernels need.
         tables: Turns Sigmoid, Tanh, GELU, SiLU and ELU modules into `Table`s.
     """
     model_tree.check_float_model(model, "prepare")
     check_choice("target", target, TARGETS)
-    check_flags(inplace=inplace, embeddings=embeddings)
+    check_flags(inplace=inplace, embeddings=embeddings, all_weights=all_weights)
     options = {"weights": weights, "activations": activations, "learn_ranges": learn_ranges}
     options |= {"outputs": outputs, "tables": tables}
     defaults = Settings(TARGETS[target], **checked_options(options))
-    plan = _plan(model, defaults, {} if overrides is None else overrides, embeddings)
+    plan = plan_for(
+        model, defaults, {} if overrides is None else overrides, embeddings, all_weights
+    )
 
     # Otherwise a caller's inference mode would give a model that cannot be trained.
     with torch.inference_mode(False):
         result: Any = model if inplace else model_tree.copy_of(model)
-        return _carry_out(plan, result)
+        result = _carry_out(plan, result, target)
+    if all_weights:
+        _make_readers(result)
+    return result
 
 
-def _carry_out(plan: dict[str, Settings], model: nn.Module) -> Any:
+def _carry_out(plan: Plan, model: nn.Module, target: str) -> Any:
     modules, names = dict(model.named_modules()), model_tree.names_by_module(model)
     devices = _devices_by_name(model)
-    for name, settings in plan.items():
+    for layer in eligibility.obstacles(model):
+        vars(layer)["prepared_with"] = None
+
+    def note(layer: nn.Module, name: str, settings: Settings) -> None:
+        vars(layer)["prepared_with"] = {"target": target, **settings.as_plain_data()}
+        for tensor, quantizer in model_tree.quantizers_of(layer).items():
+            quantizer.label = f"The {tensor} quantizer of layer {name!r}"
+
+    for name, settings in plan.layers.items():
         module = layer = modules[name]
         if eligibility.is_table_activation(module):
             with devices[name]:
@@ -83,58 +102,63 @@ def _carry_out(plan: dict[str, Settings], model: nn.Module) -> Any:
             model = layer if module is model else model
         else:
             _quantize_layer(module, settings)
-        for tensor, quantizer in model_tree.quantizers_of(layer).items():
-            quantizer.label = f"The {tensor} quantizer of layer {name!r}"
+        note(layer, name, settings)
+    for (name, path), settings in plan.weights.items():
+        note(
+            _quantize_weight(modules[name], path, settings), model_tree.joined(name, path), settings
+        )
+    for name in plan.adapters:
+        _change_class(modules[name], lora_class)
     _close_fast_paths(model)
     return model
 
 
-def _plan(
-    model: nn.Module, defaults: Settings, overrides: Overrides, embeddings: bool
-) -> dict[str, Settings]:
-    """The settings of each module that is to change. Every error comes before any change."""
-    names = model_tree.names_by_module(model)
-    obstacles = {
-        layer: obstacle
-        for layer, obstacle in eligibility.obstacles(model).items()
-        if embeddings or not eligibility.is_embedding(layer)
-    }
-    in_tables = {table.fn for table in model_tree.modules_of(model, Table).values()}
-    activations = [each for each in names if eligibility.is_table_activation(each)]
-    candidates = [each for each, obstacle in obstacles.items() if obstacle is None]
-    candidates += [each for each in activations if each not in in_tables]
-    changes = changes_by_layer(overrides, names, candidates)
+def _change_class(module: Any, subclass_of: Callable[[Any], type]) -> None:
+    cls = module.__class__
+    if nn.utils.parametrize.is_parametrized(module):
+        # torch's class for this one module has to stay outermost, to be removed later.
+        module.__class__ = type(cls.__name__, (subclass_of(cls.__base__),), dict(vars(cls)))
+    else:
+        module.__class__ = subclass_of(cls)
+    offloading.follow_class(module)
 
-    plan, left_out = {}, []
-    for module in [*candidates, *(each for each, obstacle in obstacles.items() if obstacle)]:
-        name, settings = names[module][0], overridden(defaults, changes[module])
-        if eligibility.is_embedding(module):
-            settings = replace(settings, activations=None)
-        if not (
-            settings.weights or settings.activations if module in obstacles else settings.tables
-        ):
-            continue
-        if obstacle := obstacles.get(module):
-            left_out.append(f"{name!r} ({obstacle})")
-        else:
-            plan[name] = settings
-    if left_out:
-        warnings.warn(f"These layers stay in float: {', '.join(left_out)}", stacklevel=3)
-    if not candidates:
-        raise ValueError("model has no layer that can be quantized; see torch_qdq.register_layer")
-    return plan
+
+def _make_readers(model: nn.Module) -> None:
+    """Only running a module would show whether it reads the weights of the layers that it holds."""
+    float_layers = (m for m in eligibility.obstacles(model) if not eligibility.is_embedding(m))
+    in_float = {each for layer in float_layers for each in layer.parameters(recurse=False)}
+    for layer in model_tree.modules_of(model, QuantizedLayer).values():
+        # A reader knows a weight by its identity, which neither a tied nor a computed one has.
+        weight = dict(layer.named_parameters(recurse=False)).get("weight")
+        layer.has_reader = weight is not None and weight not in in_float
+    of_adapters = adapters.modules_of_adapters(model)
+    for module in model.modules():
+        is_plain = type(module).forward is nn.Sequential.forward or module in of_adapters
+        if not is_plain and can_read_weights(module) and weights_within_reach(module):
+            _change_class(module, reader_class)
+
+
+def _quantize_weight(module: nn.Module, path: str, settings: Settings) -> QuantizedWeight:
+    weight = module.get_parameter(path)
+    layer = QuantizedWeight(path, is_stack=weight.dim() > 2)
+    with offloading.execution_device(module) or weight.device:
+        made = {
+            "input": quantizers.activation_quantizer(settings, -1),
+            "weight": quantizers.quantizer_of_rows(settings),
+        }
+    for tensor, quantizer in made.items():
+        if quantizer is not None:
+            layer.add_quantizer(tensor, quantizer, is_owner=True)
+    module.add_module(f"{path.replace('.', '_')}_quantizers", layer.train(module.training))
+    return layer
 
 
 def _quantize_layer(layer: Any, settings: Settings) -> None:
-    cls, weight = layer.__class__, eligibility.weight_of(layer)
-    if nn.utils.parametrize.is_parametrized(layer):
-        # torch's class for this one layer has to stay outermost, to be removed later.
-        layer.__class__ = type(cls.__name__, (quantized_class(cls.__base__),), dict(vars(cls)))
-    else:
-        layer.__class__ = quantized_class(cls)
+    weight = eligibility.weight_of(layer)
+    _change_class(layer, quantized_class)
     axis = quantizers.channel_axis_of_activations(weight)
     groups = layer.groups if layer.layer_type.is_transposed_convolution else 1
-    with weight.device:
+    with offloading.execution_device(layer) or weight.device:
         made = {
             "input": quantizers.activation_quantizer(settings, axis),
             "weight": quantizers.weight_quantizer(
@@ -151,7 +175,8 @@ def _devices_by_name(model: nn.Module) -> dict[str, torch.device]:
     devices: dict[str, torch.device] = {}
     for name, module in model.named_modules():
         above = devices.get(name.rpartition(".")[0]) or torch.get_default_device()
-        devices[name] = next((each.device for each in module.parameters()), above)
+        own = next((each.device for each in module.parameters()), above)
+        devices[name] = offloading.execution_device(module) or own
     return devices
 
 

@@ -14,7 +14,7 @@ from torch_qdq.workflow.prepare.settings import ActivationSpec, Settings, Weight
 
 
 def weight_quantizer(
-    settings: Settings, weight: Tensor, axis: int, groups: int
+    settings: Settings, weight: Tensor, axis: int, groups: int, *, has_shape: bool = True
 ) -> AnyFakeQuantize | None:
     """`axis` has the output channels. `groups` is a transposed convolution's, or else 1."""
     spec, input_axis = settings.weights, 0 if axis % weight.dim() else min(weight.dim() - 1, 1)
@@ -26,7 +26,7 @@ def weight_quantizer(
     if spec.per_channel:
         block_size = spec.block_size if weight.dim() == 2 else None
         axis = axis if block_size is None else input_axis
-        shape = group_shape(weight.shape, axis, block_size)
+        shape = group_shape(weight.shape, axis, block_size) if has_shape else None
         options |= {"axis": axis, "block_size": block_size, "range_shape": shape}
     if spec.format is not None:
         return FakeQuantizeFloat(spec.format, **options)
@@ -39,6 +39,11 @@ def weight_quantizer(
         options["range_shape"] = weight.size(axis) * groups
         return TransposedWeightQuantizer(spec.num_bits, groups=groups, **options)
     return FakeQuantize(spec.num_bits, **options)
+
+
+def quantizer_of_rows(settings: Settings) -> AnyFakeQuantize | None:
+    """For a matrix of any shape, which therefore learns one gain for all of its ranges."""
+    return weight_quantizer(settings, torch.empty(1, 1), 0, 1, has_shape=False)
 
 
 def channel_axis_of_activations(weight: Tensor) -> int | None:

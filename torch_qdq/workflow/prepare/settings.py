@@ -1,6 +1,6 @@
 """The options of `prepare`, as they hold for one layer."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeVar
 
 from torch_qdq._checks import check_choice, check_flags, check_integer
@@ -39,7 +39,7 @@ class WeightSpec:
         _check_numbers(self)
         check_flags(per_channel=self.per_channel, symmetric=self.symmetric)
         if self.block_size is not None:
-            check_integer("block_size", self.block_size, 1)
+            object.__setattr__(self, "block_size", check_integer("block_size", self.block_size, 1))
             if not self.per_channel:
                 raise ValueError("block_size needs per_channel=True")
         if self.format is not None and not self.symmetric:
@@ -92,7 +92,7 @@ class ActivationSpec:
 
 
 def _check_numbers(spec: WeightSpec | ActivationSpec) -> None:
-    check_integer("num_bits", spec.num_bits, 2, 16)
+    object.__setattr__(spec, "num_bits", check_integer("num_bits", spec.num_bits, 2, 16))
     if spec.format is not None:
         check_choice("format", spec.format, FORMATS)
         bits = elements_of(spec.format).bits
@@ -130,6 +130,12 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_target_runs(self.target, self.weights)
+
+    def as_plain_data(self) -> dict[str, Any]:
+        """All but the target, as JSON can hold it."""
+        specs = {"weights": self.weights, "activations": self.activations}
+        flags = {"outputs": self.outputs, "tables": self.tables, "learn_ranges": self.learn_ranges}
+        return {name: spec and asdict(spec) for name, spec in specs.items()} | flags
 
 
 def check_target_runs(target: Target, weights: WeightSpec | None, where: str = "") -> None:

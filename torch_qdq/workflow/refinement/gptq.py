@@ -18,6 +18,7 @@ from torch_qdq.workflow.refinement.runs import Runs
 # drown all other inputs in a few outliers, such as GPT-2 has.
 _DAMPING = 0.08
 _LEAST_DAMPING = 1e-3
+_LEAST_TOKENS = 32  # For an expert.
 _BLOCK = 128  # Columns whose errors reach the later ones in one matmul.
 _STRIP = 256
 _MOST_STATISTICS = 1 << 26  # Values held at one time, unless one layer has more.
@@ -28,23 +29,28 @@ class _Moments:
     """Of the inputs of one layer, by group."""
 
     def __init__(self, product: Product, samples: Tensor) -> None:
-        groups, _, inputs = samples.shape
-        self.product, self.count = product, 0
+        groups, inputs = product.groups, samples.size(2)
+        self.product = product
+        self.counts = samples.new_zeros(groups, 1, dtype=torch.int64)
         self.sums = samples.new_zeros(groups, inputs)
         self.products = samples.new_zeros(groups, inputs, inputs)
 
-    def add(self, samples: Tensor) -> None:
-        self.count += samples.size(1)
-        self.sums += samples.sum(1)
+    def add(self, samples: Tensor, groups: slice) -> None:
+        self.counts[groups] += samples.size(1)
+        self.sums[groups] += samples.sum(1)
         # The matrix is symmetric, so this leaves out most of what lies under its diagonal.
         for start in range(0, samples.size(2), _STRIP):
             rest = samples[..., start:]
-            self.products[:, start : start + _STRIP, start:] += rest[..., :_STRIP].mT @ rest
+            self.products[groups, start : start + _STRIP, start:] += rest[..., :_STRIP].mT @ rest
 
     def into_hessian(self) -> Tensor:
+        if self.product.is_linear and self.product.groups > 1:
+            # With no products, no weight makes up for another, and each is rounded to nearest.
+            is_starved = self.counts[:, 0] < _LEAST_TOKENS
+            self.products[is_starved], self.sums[is_starved] = 0, 0
         self.products.nan_to_num_(0, 0, 0).triu_().add_(self.products.triu(1).mT)
         diagonal = self.products.diagonal(dim1=1, dim2=2)
-        variances = (diagonal - self.sums.square() / self.count).nan_to_num_(0).clamp_(min=0)
+        variances = (diagonal - self.sums.square() / self.counts).nan_to_num_(0).clamp_(min=0)
         diagonal += _DAMPING * variances
         return self.products
 
@@ -65,8 +71,8 @@ def _gather(runs: Runs, layers: list[Any]) -> tuple[dict[Any, _Moments], list[An
     gathered: dict[Any, _Moments] = {}
     wanted, later = set(layers), []
 
-    def see(product: Product, samples: Tensor) -> None:
-        layer, (groups, _, inputs) = product.layer, samples.shape
+    def see(product: Product, samples: Tensor, seen: slice) -> None:
+        layer, groups, inputs = product.layer, product.groups, samples.size(2)
         if layer in wanted and layer not in gathered:
             held = sum(each.products.numel() for each in gathered.values())
             if gathered and held + groups * inputs**2 > _MOST_STATISTICS:
@@ -74,8 +80,11 @@ def _gather(runs: Runs, layers: list[Any]) -> tuple[dict[Any, _Moments], list[An
                 later.append(layer)
             else:
                 gathered[layer] = _Moments(product, samples)
-        if layer in gathered:
-            gathered[layer].add(samples)
+        if layer in gathered and product.axes == gathered[layer].product.axes:
+            gathered[layer].add(samples, seen)
+        elif layer in gathered:  # It is read along two axes, and has a grid for each.
+            del gathered[layer]
+            wanted.remove(layer)
 
     runs.sample("GPTQ, statistics", wanted, see)
     return gathered, later

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch_qdq.graph import WeightedOp
 from torch_qdq.nn import FakeQuantize, QuantizedLayer
 from torch_qdq.nn.fake_quantize import Grid
-from torch_qdq.nn.parameters import grids
+from torch_qdq.nn.parameters import grids, refined
+from torch_qdq.readers import QuantizedWeight
+from torch_qdq.workflow import offloading
 from torch_qdq.workflow.dataflow import watching
 
 _FUNCTIONS = "linear", "conv1d", "conv2d", "conv3d"
@@ -19,17 +21,25 @@ _ARGUMENTS = "input", "weight", "bias", "stride", "padding", "dilation", "groups
 _MOST_PATCH_VALUES = 1 << 24  # At one time.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Product:
     """A linear or a convolution in float. `weight` has the output channels first."""
 
     layer: Any
-    weight: Tensor
+    held_weight: Tensor | None
     bias: Tensor | None = None
     stride: Any = 1
     padding: Any = 0
     dilation: Any = 1
     groups: int = 1
+    axes: tuple[int, ...] | None = None  # Those that are summed, for a `QuantizedWeight`.
+
+    @property
+    def weight(self) -> Tensor:
+        if self.held_weight is not None:
+            return self.held_weight
+        with offloading.loaded(self.layer):
+            return self.turned(refined(self.layer.weight, None, self.quantizer)[0])
 
     @property
     def quantizer(self) -> FakeQuantize:
@@ -58,16 +68,13 @@ class Product:
         Those that are not finite are left out.
         """
         if self.is_linear:
-            pieces = iter([input.reshape(-1, input.size(-1))])
+            pieces = iter([input])
         else:
             batch = input if input.dim() == self.weight.dim() else input[None]
             each_size = math.prod(batch.shape[1:]) * math.prod(self.weight.shape[2:])
             pieces = map(self._patches, batch.split(max(_MOST_PATCH_VALUES // each_size, 1)))
         for piece in pieces:
-            piece = piece.float()
-            if not piece.sum().isfinite():
-                piece = piece[piece.isfinite().all(1)]
-            yield piece.unflatten(1, (self.groups, -1)).transpose(0, 1)
+            yield finite_rows(piece).unflatten(1, (self.groups, -1)).transpose(0, 1)
 
     def _patches(self, x: Tensor) -> Tensor:
         rank = x.dim() - 2
@@ -87,6 +94,11 @@ class Product:
         for axis, (size, stride, _, dilation) in enumerate(windows, 2):
             x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
         return x.movedim(1, rank + 1).flatten(0, rank).flatten(1)
+
+
+def finite_rows(tensor: Tensor) -> Tensor:
+    rows = tensor.reshape(-1, tensor.size(-1)).float()
+    return rows if rows.sum().isfinite() else rows[rows.isfinite().all(1)]
 
 
 @dataclass(frozen=True)
@@ -116,9 +128,9 @@ def watching_calls(
         name, product = getattr(function, "__name__", "").partition(".")[0].strip("_"), None
         if name in _FUNCTIONS:
             options = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
-            del options["input"]
-            layer, _ = owners.pop(id(options["weight"]), (inside[-1] if inside else None, None))
-            product = None if layer is None else Product(layer, **options)
+            _, weight = options.pop("input"), options.pop("weight")
+            layer, _ = owners.pop(id(weight), (inside[-1] if inside else None, None))
+            product = None if layer is None else Product(layer, weight, **options)
             if (
                 inside
                 and product
@@ -126,6 +138,8 @@ def watching_calls(
             ):
                 product = None
         on_call(Call(name, args, kwargs, result, product))
+        if product is not None and offloading.is_offloaded(product.layer):
+            product.held_weight = None  # Or a method that keeps its products would load the model.
 
     def hand_over(op: nn.Module, args: Any, parameters: Any) -> None:
         owners[id(parameters[0])] = op, parameters[0]
@@ -135,6 +149,8 @@ def watching_calls(
 
     with contextlib.ExitStack() as hooks:
         for layer in layers:
+            if isinstance(layer, QuantizedWeight):
+                continue
             if isinstance(layer, WeightedOp):
                 hooks.enter_context(layer.register_forward_hook(hand_over))
             else:

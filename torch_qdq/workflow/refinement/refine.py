@@ -66,7 +66,7 @@ def refine(
         raise ValueError(
             "model has no quantized weight to refine; small floats are left as they are"
         )
-    device = next(inner.parameters()).device.type
+    device = next((p.device.type for p in inner.parameters() if not p.is_meta), "cpu")
     # A caller's inference mode would give a model that cannot be trained.
     with (
         torch.inference_mode(False),

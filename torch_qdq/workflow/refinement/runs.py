@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from torch_qdq.graph import WeightedOp
 from torch_qdq.nn import FakeQuantize, QuantizedLayer, Quantizer
+from torch_qdq.readers import Read, listening
 from torch_qdq.workflow import model_tree, modes
 from torch_qdq.workflow.batches import Forward, cloned, require_batches
 from torch_qdq.workflow.calibration.calibrate import calibrate
 from torch_qdq.workflow.padding import MaskOf, Padding
 from torch_qdq.workflow.progress import progress_bar
-from torch_qdq.workflow.refinement.products import Call, Product, watching_calls
+from torch_qdq.workflow.refinement import experts
+from torch_qdq.workflow.refinement.products import Call, Product, finite_rows, watching_calls
 from torch_qdq.workflow.sensitivity import metrics
 from torch_qdq.workflow.sensitivity.measure import run_repeatably
 
@@ -68,10 +70,22 @@ class Runs:
                     on_end(output)
 
     def sample(
-        self, title: str, layers: Collection[Any], see: Callable[[Product, Tensor], None]
+        self, title: str, layers: Collection[Any], see: Callable[[Product, Tensor, slice], None]
     ) -> None:
-        """Shows the samples of these layers' inputs, without the padding."""
-        self.watch(title, functools.partial(self.sample_call, layers, see))
+        """Shows the samples of these layers' inputs, without the padding, and their groups."""
+
+        def see_read(read: Read) -> None:
+            if read.layer in layers and (product := experts.product_of(read)) is not None:
+                input = read.args[read.role.input_place or 0].movedim(read.role.input_dim, -1)
+                input = self._padding.blanked(input, read.layer)
+                for expert, tokens in experts.tokens_by_expert(read, input):
+                    see(product, finite_rows(tokens)[None], slice(expert, expert + 1))
+
+        def see_all_groups(product: Product, samples: Tensor) -> None:
+            see(product, samples, slice(None))
+
+        with listening(see_read):
+            self.watch(title, functools.partial(self.sample_call, layers, see_all_groups))
 
     def sample_call(
         self, layers: Collection[Any], see: Callable[[Product, Tensor], None], call: Call

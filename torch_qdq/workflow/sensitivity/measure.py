@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from torch_qdq.readers import QuantizedWeight, listening
 from torch_qdq.workflow import eligibility, model_tree, modes
 from torch_qdq.workflow.batches import (
     Forward,
@@ -21,10 +22,12 @@ from torch_qdq.workflow.padding import MaskOf, Padding
 from torch_qdq.workflow.patterns import NameIndex
 from torch_qdq.workflow.progress import progress_bar, shows_progress
 from torch_qdq.workflow.sensitivity import metrics
+from torch_qdq.workflow.sensitivity.coverage import coverage
 from torch_qdq.workflow.sensitivity.report import LayerReport, Report, SkippedLayer
 from torch_qdq.workflow.sensitivity.tensor_errors import LayerErrors
 
 _NEVER_CALLED = "never called: the batches do not reach it, or its parent reads its weight"
+_NO_PRODUCT = "it entered no product: the batches do not reach it, or its module changes it first"
 
 
 def report(
@@ -64,11 +67,17 @@ def report(
     totals, terms = dict.fromkeys(trials, 0.0), dict.fromkeys(trials, 0)
     errors = {name: LayerErrors(layer, padding) for name, layer in chosen.items()}
     outputs, count = ClippedOutputs(model), 0
+    reached: set[nn.Module] = set()
+    axes: dict[Any, tuple[int, ...]] = {}
 
     with modes.inspecting(model), padding.attached():
         for count, batch in enumerate(batches, 1):
             modes.enable_only(model, [])
-            expected, limits = outputs.watch(partial(run, batch))
+            with (
+                modes.noting_calls(every_layer.values(), reached),
+                listening(lambda read: axes.setdefault(read.layer, read.axes)),
+            ):
+                expected, limits = outputs.watch(partial(run, batch))
             metric = metric or metrics.default_metric(expected)
             for name in progress_bar(trials, f"Report, batch {count}", "layer", is_shown):
                 quantizers = (model_tree.quantizers_of(layer).values() for layer in trials[name])
@@ -84,13 +93,18 @@ def report(
     reports = [LayerReport(name, means[name], errors[name].results()) for name in called]
     skipped = [
         *eligibility.float_layers(model),
-        *((n, _NEVER_CALLED) for n in chosen if n not in called),
+        *(
+            (name, _NO_PRODUCT if isinstance(layer, QuantizedWeight) else _NEVER_CALLED)
+            for name, layer in chosen.items()
+            if name not in called
+        ),
     ]
     return Report(
         metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__),
         means[None],
         sorted(reports, key=lambda each: -math.inf if math.isnan(each.damage) else -each.damage),
         [SkippedLayer(*each) for each in skipped],
+        *coverage(model, reached, axes),
     )
 
 

@@ -22,8 +22,9 @@ Options = dict[str, Any]
 
 # The reasons to stay in float that an override may have caused.
 _BY_SETTINGS = (
-    "left in float by request",
-    "it needs embeddings=True",
+    eligibility.BY_REQUEST,
+    eligibility.NEEDS_EMBEDDINGS,
+    eligibility.ADDED_LATER,
     "its integer kernel needs static ranges",
 )
 

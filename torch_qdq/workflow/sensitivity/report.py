@@ -47,12 +47,20 @@ _FORMATS = [".1e", ".1e", ".1e", ".2f", ".1f", ".2%"]
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Layers from the most damaging, and `damage` with all of the model's quantized."""
+    """Layers from the most damaging, and `damage` with all of the model's quantized.
+
+    Attributes:
+        quantized_share: Of the model's parameters, from 0 to 1.
+        bytes: What the parameters would take, with the quantized ones as packed codes and their
+            grids. Both are None in a report that version 0.1 stored.
+    """
 
     metric: str
     damage: float
     layers: list[LayerReport]
     skipped: list[SkippedLayer]
+    quantized_share: float | None = None
+    bytes: int | None = None
 
     def rows(self) -> list[dict[str, Any]]:
         """A dict for each layer, all with the same keys, for pandas or the csv module."""
@@ -90,7 +98,7 @@ class Report:
         rows = [_COLUMNS, *self._cells()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         aligns = [str.ljust if name in ("layer", "tensor") else str.rjust for name in _COLUMNS]
-        lines = [self._title(), ""]
+        lines = [*self._titles(), ""]
         for row in rows:
             cells = zip(row, aligns, widths, strict=True)
             lines.append("  ".join(align(cell, width) for cell, align, width in cells))
@@ -106,11 +114,17 @@ class Report:
         table = "".join(f"<tr>{row}</tr>" for row in rows)
         skipped = f"<p>Skipped:</p><ul>{elements('li', self._skipped_lines())}</ul>"
         return (
-            f"{elements('p', [self._title()])}<table>{table}</table>{skipped * bool(self.skipped)}"
+            f"{elements('p', self._titles())}<table>{table}</table>{skipped * bool(self.skipped)}"
         )
 
-    def _title(self) -> str:
-        return f"Damage ({self.metric}) of each layer alone. All together: {self.damage:.2e}"
+    def _titles(self) -> list[str]:
+        titles = [f"Damage ({self.metric}) of each layer alone. All together: {self.damage:.2e}"]
+        if self.quantized_share is not None:
+            titles.append(
+                f"{self.quantized_share:.1%} of the parameters are quantized, and all would take "
+                f"{self.bytes:,} bytes."
+            )
+        return titles
 
     def _cells(self) -> list[list[str]]:
         rows = []

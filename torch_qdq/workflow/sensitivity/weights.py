@@ -1,7 +1,7 @@
 """Finds a model's quantized weights, which layers may share, and counts their bytes."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,12 +27,27 @@ class Weight:
         return math.ceil(self.count * width / 8) * len(self.grids)
 
 
+@dataclass(frozen=True, eq=False)
+class PlacedWeight:
+    """The float weight of one layer, and the parameters of its size that it is made from."""
+
+    layer: Any
+    tensor: Tensor
+    identity: Hashable
+    sources: Sequence[Tensor]
+
+
+def placed_weights(model: nn.Module) -> list[PlacedWeight]:
+    # A list keeps computed weights alive, or a later one could take the address of an earlier.
+    return [*_of_layers(model), *_of_graphs(model)]
+
+
 def quantized_weights(model: nn.Module) -> list[Weight]:
     found: dict[Hashable, Weight] = {}
-    # A list keeps computed weights alive, or a later one could take the address of an earlier.
-    for layer, tensor, identity in [*_of_layers(model), *_of_graphs(model)]:
+    for each in placed_weights(model):
+        layer, tensor = each.layer, each.tensor
         if (quantizer := layer.weight_quantizer) is not None:
-            weight = found.setdefault(identity, Weight(tensor.numel()))
+            weight = found.setdefault(each.identity, Weight(tensor.numel()))
             weight.quantizers[layer] = quantizer
             # The stride names the same axis in a weight and in its transpose.
             along = None if quantizer.axis is None else tensor.stride(quantizer.axis)
@@ -40,20 +55,38 @@ def quantized_weights(model: nn.Module) -> list[Weight]:
     return list(found.values())
 
 
-def _of_layers(model: nn.Module) -> Iterator[tuple[Any, Tensor, Hashable]]:
-    for layer in model_tree.modules_of(model, QuantizedLayer).values():
-        tensor = eligibility.weight_of(layer)
-        yield layer, tensor, _place_of(tensor)
+def _of_layers(model: nn.Module) -> Iterator[PlacedWeight]:
+    for name, layer in model_tree.prepared_layers(model).items():
+        if isinstance(layer, QuantizedLayer):
+            tensor = eligibility.weight_of(layer)
+            parameters = layer.named_parameters()
+            sources = [
+                p
+                for key, p in parameters
+                if p.shape == tensor.shape and "weight" in key and "_quantizer" not in key
+            ]
+        else:
+            sources = [tensor := model.get_parameter(name)]
+        yield PlacedWeight(layer, tensor, _place_of(tensor), sources)
 
 
-def _of_graphs(model: nn.Module) -> Iterator[tuple[Any, Tensor, Hashable]]:
+def _of_graphs(model: nn.Module) -> Iterator[PlacedWeight]:
     for graph in model_tree.modules_of(model, QuantizedGraph).values():
         stored = {each.untyped_storage().data_ptr() for each in graph.parameters()}
         for node in graph.eval_trace.program.graph().nodes:
             if node.op == "call_module" and isinstance(op := fetch(graph, node.target), WeightedOp):
                 tensor = evaluate(graph, node.args[0])
                 is_view = tensor.untyped_storage().data_ptr() in stored
-                yield op, tensor, _place_of(tensor) if is_view else _formula_of(graph, node.args[0])
+                identity = _place_of(tensor) if is_view else _formula_of(graph, node.args[0])
+                yield PlacedWeight(op, tensor, identity, list(_matrices_in(graph, node.args[0])))
+
+
+def _matrices_in(graph: nn.Module, node: fx.Node) -> Iterator[Tensor]:
+    value = fetch(graph, str(node.target)) if node.op == "get_attr" else None
+    if isinstance(value, nn.Parameter) and value.dim() > 1:
+        yield value
+    for operand in () if node.target is getattr else node.all_input_nodes:
+        yield from _matrices_in(graph, operand)
 
 
 def _place_of(tensor: Tensor) -> Hashable:

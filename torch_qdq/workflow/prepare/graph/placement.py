@@ -11,6 +11,7 @@ from torch_qdq.graph.ops import FixedGrid
 from torch_qdq.nn import FakeQuantize
 from torch_qdq.nn.small_floats import AnyFakeQuantize
 from torch_qdq.targets.families import REARRANGEMENTS
+from torch_qdq.workflow.eligibility import BY_REQUEST
 from torch_qdq.workflow.prepare import quantizers
 from torch_qdq.workflow.prepare.graph.matching import Group, Matching
 from torch_qdq.workflow.prepare.graph.naming import OpName
@@ -38,7 +39,7 @@ def left_in_float(matching: Matching, settings: dict[Group, Settings]) -> dict[G
     reasons = {}
     for group, each in settings.items():
         if not (each.activations or (each.weights and group.kernel.weight)):
-            reasons[group] = "left in float by request"
+            reasons[group] = BY_REQUEST
         elif group.kernel.weight is None and each.activations and each.activations.format:
             reasons[group] = "only an op with a weight takes small floats"
         elif group.kernel.weight is None and not _is_static(each):

@@ -1,0 +1,78 @@
+"""Finds peft's adapters in a model, and says which of them merge exactly."""
+
+import collections
+from typing import Any
+
+from torch import nn
+
+from torch_qdq.nn.layer_types import qualified_name
+from torch_qdq.nn.lora import QuantizedLora, variant_of
+
+# By name, so that peft needs no import.
+_ADAPTER = "peft.tuners.tuners_utils.BaseTunerLayer"
+_LORA = {
+    f"peft.tuners.lora.layer.{name}"
+    for name in ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d")
+}
+
+
+def adapters_of(model: nn.Module) -> dict[str, Any]:
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if any(qualified_name(each) == _ADAPTER for each in type(module).__mro__)
+    }
+
+
+def modules_of_adapters(model: nn.Module) -> set[nn.Module]:
+    """All that merging takes out of the model."""
+    found: set[nn.Module] = set()
+    for adapter in adapters_of(model).values():
+        found |= set(adapter.modules()) - set(adapter.get_base_layer().modules())
+    return found
+
+
+def merged_modules(model: nn.Module) -> set[nn.Module]:
+    """The same, if `prepare` has met the adapters. Later ones run beside the quantized layers."""
+    is_merging = any(isinstance(each, QuantizedLora) for each in model.modules())
+    return modules_of_adapters(model) if is_merging else set()
+
+
+def check_merges_exactly(model: nn.Module, adapters: dict[str, Any]) -> None:
+    owners = collections.Counter(
+        each for module in model.modules() for each in module.parameters(recurse=False)
+    )
+    for name, adapter in adapters.items():
+        if problem := _problem(adapter, owners):
+            raise ValueError(
+                f"model has an adapter on {name!r} that does not merge into its quantized weight "
+                f"exactly: {problem}. Merge it first, or leave it in float with overrides"
+            )
+
+
+def has_dropout(adapter: Any) -> bool:
+    return any(getattr(each, "p", 0) for each in adapter.lora_dropout.values())
+
+
+def refuse_unmerged(model: nn.Module, caller: str) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, QuantizedLora):
+            raise ValueError(f"model has an adapter on {name!r}; merge_and_unload before {caller}")
+
+
+def _problem(adapter: Any, owners: collections.Counter[Any]) -> str | None:
+    if qualified_name(type(adapter)) not in _LORA:
+        return f"it is a {qualified_name(type(adapter))}"
+    base = adapter.base_layer
+    if not isinstance(getattr(base, "weight", None), nn.Parameter):
+        return "its weight is no plain parameter"
+    if owners[base.weight] > 1:
+        return "its weight is tied to another, which merging would change too"
+    if getattr(base, "groups", 1) > 1:
+        return "its convolution has groups"
+    for name in adapter.scaling:
+        if variant := variant_of(adapter, name):
+            return f"{name!r} is a {variant}"
+        if adapter.lora_bias[name] and getattr(base, "bias", None) is None:
+            return f"{name!r} has lora_bias, but the layer has no bias"
+    return None
