@@ -132,7 +132,8 @@ def test_reports_and_specs(folder):
     stored = torch.load(folder / "results.pt", weights_only=True)
     assert stored["specs"] == SPECS
     assert type(stored["report"]) is qdq.Report
-    assert dataclasses.asdict(stored["report"]) == stored["report_fields"]
+    later = {"quantized_share": None, "bytes": None}
+    assert dataclasses.asdict(stored["report"]) == later | stored["report_fields"]
     assert all(layer.name in str(stored["report"]) for layer in stored["report"].layers)
     assert stored["verification"].max_difference == 0.5
 

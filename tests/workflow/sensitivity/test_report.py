@@ -132,8 +132,8 @@ def awkward_names():
 
 def test_text_html_and_rows(awkward_names):
     lines = str(awkward_names).splitlines()
-    assert len({len(line) for line in lines[2:6]}) == 1
-    assert lines[6:] == ["", "Skipped:", "  <i>: left in float by request"]
+    assert len({len(line) for line in lines[3:7]}) == 1
+    assert lines[7:] == ["", "Skipped:", "  <i>: left in float by request"]
     page = awkward_names._repr_html_()
     assert "&lt;b&gt;" in page
     assert "<b>" not in page
