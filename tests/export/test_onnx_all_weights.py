@@ -35,10 +35,13 @@ def test_the_file_holds_no_float_weight(kind, options, tmp_path):
     (model, batch), path = held(kind), tmp_path / "model.onnx"
     if kind == "mixtral":
         model.set_experts_implementation("batched_mm")  # The float model exports only so.
-    prepared = qdq.refine(quantized(model, batch, all_weights=True, **options), [batch])
-    check = qdq.export_onnx(prepared, batch, path)
+    prepared = quantized(model, batch, all_weights=True, **options)
+    if options.get("weights") != "e4m3":
+        qdq.refine(prepared, [batch])
+    check = qdq.export_onnx(prepared, tuple(each[:1, :4] for each in batch), path)
     assert max(check.optimized.tensors.values()) < 1e-4
-    assert largest_floats(path) <= 384  # Mixtral's experts have that many scales.
+    # Scales and biases. Nearly every weight is larger.
+    assert largest_floats(path) <= {"mixtral": 384, "lstm": 256}.get(kind, 192)
 
 
 def test_a_plain_matrix_gets_the_integer_kernel(tmp_path):

@@ -4,7 +4,7 @@ from torch import nn
 
 import torch_qdq as qdq
 from models import Forward, Residual, perceptron, quantized, quantized_graph
-from onnx_support import onnx, op_types, run
+from onnx_support import export, onnx, op_types, run
 
 FP8 = {"weights": "e4m3", "activations": "e4m3"}
 
@@ -90,3 +90,15 @@ def test_tied_embeddings_are_stored_once(tmp_path):
     tokens, path = torch.randint(20, (2, 5)), tmp_path / "model.onnx"
     qdq.export_onnx(quantized(model, tokens, embeddings=True, **FP8), tokens, path)
     assert sum(name.endswith("weight_codes") for name in stored_types(path)) == 3
+
+
+@pytest.mark.parametrize(
+    "before",
+    [torch.relu, lambda x: x.clamp(-0.3, 0.4), lambda x: x.clamp(max=0.4).relu().T.flatten()],
+)
+def test_the_op_alone_keeps_a_clamp_before_it(before):
+    def function(x):
+        return qdq.fake_quantize_float(before(x), 0.01)
+
+    x = torch.randn(4, 8)
+    assert run(export(function, x), x)[0].equal(function(x))

@@ -42,13 +42,13 @@ def tokens(count=4, length=16):
     return torch.randint(3, 64, (count, length))
 
 
-def _last_step(self, x):
-    return self.head(self.rnn(x)[0][:, -1])
+def _pooled(self, x):
+    return self.head(self.rnn(x)[0].mean(1))
 
 
 def recurrent(cls=nn.LSTM, **options):
     rnn = cls(8, 16, 2, batch_first=True, bidirectional=True, **options)
-    return Forward(_last_step, rnn=rnn, head=nn.Linear(2 * options.get("proj_size", 16), 3)).eval()
+    return Forward(_pooled, rnn=rnn, head=nn.Linear(2 * options.get("proj_size", 16), 3)).eval()
 
 
 def held(kind):

@@ -66,8 +66,8 @@ def test_ranges_follow_the_axis_that_the_product_sums_over(name, weights):
     prepared = qdq.prepare(model, all_weights=True, weights=weights, activations=TOKENS)
     expected = function(per_token(x), rounded(model.w, inputs, weights.block_size))
     torch.testing.assert_close(prepared(x), expected, rtol=1e-6, atol=1e-5)
-    prepared(x).sum().backward()
-    torch.testing.assert_close(prepared.w.grad, torch.autograd.grad(expected.sum(), model.w)[0])
+    prepared(x).backward(grad := torch.randn_like(expected))
+    torch.testing.assert_close(prepared.w.grad, torch.autograd.grad(expected, model.w, grad)[0])
 
 
 def test_a_sum_over_two_axes():
@@ -134,7 +134,7 @@ def test_a_layer_with_a_forward_of_its_own():
 
 def test_a_list_of_parameters():
     model = Forward(
-        lambda self, x: x @ self.w[0] @ self.w[1], w=nn.ParameterList(torch.randn(2, 8, 8))
+        lambda self, x: x @ self.w[0] @ self.w[1], w=nn.ParameterList([*torch.randn(2, 8, 8)])
     )
     x = torch.randn(2, 8)
     prepared = qdq.prepare(

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from torch_qdq._compat import attention_in_steps
+from torch_qdq._compat import attention_in_steps, constant_when_compiled
 from torch_qdq.nn import QuantizedLayer
 from torch_qdq.readers.parts import MOVES, Move, Part
 from torch_qdq.readers.products import PRODUCTS, RECURRENT, Role
@@ -29,8 +29,7 @@ class Quantizing(TorchFunctionMode):
         self._simulated: dict[Any, tuple[Tensor, Tensor | None]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        name = func.__self__.__name__ if name == "__get__" else name.partition(".")[0]
+        name, kwargs = _name_of(func), kwargs or {}
         if name in PRODUCTS:
             return self._multiply(name, func, args, kwargs)
         if name in RECURRENT:
@@ -96,6 +95,13 @@ class Quantizing(TorchFunctionMode):
             )
         weight, bias = self._simulated[layer, axes]
         return part.of(weight), bias
+
+
+@constant_when_compiled
+def _name_of(function: Any) -> str:
+    """A property arrives as its getter, and an op of `torch.ops` may name its overload."""
+    name = getattr(function, "__name__", "")
+    return function.__self__.__name__ if name == "__get__" else name.partition(".")[0]
 
 
 def _input(layer: Any, role: Role, input: Tensor) -> Tensor:

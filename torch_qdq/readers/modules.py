@@ -34,6 +34,8 @@ class QuantizedWeight(WeightedOp):
 
     def simulated(self, weight: Tensor, axes: tuple[int, ...]) -> Tensor:
         """On its grid, for a product that sums over these axes."""
+        if self.weight_quantizer is None or not self.weight_quantizer.enabled:
+            return weight
         rows, _ = self(as_rows(weight, axes), None)
         if weight.dim() == 2 and len(axes) == 1:
             return rows if axes == (1,) else rows.T

@@ -66,9 +66,9 @@ class Part:
 
     def summed_axes(self, dims: tuple[int, ...]) -> tuple[int, ...]:
         """The weight's. A dimension of one element has none, and may stand for any that is so."""
-        axes = {axis for dim in dims if (axis := self.axes[dim]) is not None}
+        axes = [axis for axis in [self.axes[dim] for dim in dims] if axis is not None]
         singles = [axis for axis, size in enumerate(self.weight.shape) if size == 1]
-        return tuple(sorted(axes)) or tuple(singles[-1:]) or (self.weight.dim() - 1,)
+        return tuple(sorted(set(axes))) or tuple(singles[-1:]) or (self.weight.dim() - 1,)
 
     def _axis_like(self, view: Tensor, dim: int) -> int | None:
         """A view keeps the stride of each dimension that it keeps."""

@@ -160,7 +160,7 @@ def test_later_uses_that_cannot_merge_are_refused(model, tmp_path):
     with pytest.raises(ValueError, match="merge_and_unload before an export"):
         qdq.export_onnx(model, x, tmp_path / "model.onnx")
     with pytest.raises(ValueError, match=r"adapter_names.*v_proj"):
-        model.eval()(x, adapter_names=["default", "__base__"])
+        copy.deepcopy(model).eval()(x, adapter_names=["default", "__base__"])
     model.add_adapter("dora", peft.LoraConfig(target_modules=["v_proj"], use_dora=True))
     model.set_adapter("dora")
     with pytest.raises(ValueError, match=r"'dora' is Dora.*v_proj"):

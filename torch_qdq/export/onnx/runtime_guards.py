@@ -26,7 +26,7 @@ def guard(model: ir.Model) -> None:
     """A `Max` with -inf hides from the runtime where a node's first input comes from."""
     add = Builder(model, [])
     nodes = list(model.graph.all_nodes())
-    risks = [_requantizes, _is_softmax_off_its_grid, _makes_float8]
+    risks = [_requantizes, _is_softmax_off_its_grid]
     # Otherwise FP8 stays next to its products, which is where FP8 runtimes look for it.
     if any(_is(node, "QuantizeLinear") and not _has_float8(node) for node in nodes):
         risks += [_has_float_parameters, _multiplies_float8]
@@ -77,11 +77,6 @@ def _is_softmax_off_its_grid(node: Any) -> bool:
 
 def _has_float8(node: Any) -> bool:
     return any(each is not None and each.dtype in FLOAT8 for each in (*node.inputs, *node.outputs))
-
-
-def _makes_float8(node: Any) -> bool:
-    """The runtime's rewrites take the codes for bytes. They drop a Relu, or leave a bad graph."""
-    return _is(node, "QuantizeLinear") and _has_float8(node) and bool(node.inputs[0].producer())
 
 
 def _multiplies_float8(node: Any) -> bool:

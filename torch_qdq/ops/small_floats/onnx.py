@@ -33,6 +33,8 @@ def _round_trip(
     if axis is not None and scale.rank:
         zero = zero.node("Expand", scale.sizes(), shape=scale.shape)
     parameters = [scale, zero.cast(codes)]
+    # ONNX Runtime takes the codes for bytes, and would drop a Relu that it sees before them.
+    x = x.node("Max", -torch.inf)
     quantized = linear_operator("QuantizeLinear", x, parameters, codes, axis, block_size)
     return linear_operator("DequantizeLinear", quantized, parameters, x.dtype, axis, block_size)
 
