@@ -18,7 +18,6 @@ from torch_qdq.workflow.refinement.runs import Runs
 # drown all other inputs in a few outliers, such as GPT-2 has.
 _DAMPING = 0.08
 _LEAST_DAMPING = 1e-3
-_LEAST_TOKENS = 32  # For an expert.
 _BLOCK = 128  # Columns whose errors reach the later ones in one matmul.
 _STRIP = 256
 _MOST_STATISTICS = 1 << 26  # Values held at one time, unless one layer has more.
@@ -45,8 +44,9 @@ class _Moments:
 
     def into_hessian(self) -> Tensor:
         if self.product.is_linear and self.product.groups > 1:
-            # With no products, no weight makes up for another, and each is rounded to nearest.
-            is_starved = self.counts[:, 0] < _LEAST_TOKENS
+            # An expert with fewer tokens than inputs would fit them at the cost of all others.
+            # With no products, each of its weights is rounded to nearest.
+            is_starved = self.counts[:, 0] < self.sums.size(1)
             self.products[is_starved], self.sums[is_starved] = 0, 0
         self.products.nan_to_num_(0, 0, 0).triu_().add_(self.products.triu(1).mT)
         diagonal = self.products.diagonal(dim1=1, dim2=2)
