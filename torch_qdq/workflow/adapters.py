@@ -1,6 +1,7 @@
 """Finds peft's adapters in a model, and says which of them merge exactly."""
 
 import collections
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -38,20 +39,29 @@ def merged_modules(model: nn.Module) -> set[nn.Module]:
     return modules_of_adapters(model) if is_merging else set()
 
 
-def check_merges_exactly(model: nn.Module, adapters: dict[str, Any]) -> None:
+def check_merges_exactly(
+    model: nn.Module, adapters: dict[str, Any], layers: set[nn.Module]
+) -> None:
+    """`layers` are those that can become a `QuantizedLayer`."""
     owners = collections.Counter(
         each for module in model.modules() for each in module.parameters(recurse=False)
     )
     for name, adapter in adapters.items():
-        if problem := _problem(adapter, owners):
+        if problem := _problem(adapter, owners, layers):
             raise ValueError(
                 f"model has an adapter on {name!r} that does not merge into its quantized weight "
                 f"exactly: {problem}. Merge it first, or leave it in float with overrides"
             )
 
 
-def has_dropout(adapter: Any) -> bool:
-    return any(getattr(each, "p", 0) for each in adapter.lora_dropout.values())
+def caveats(adapters: dict[str, Any]) -> Iterator[str]:
+    for name, adapter in adapters.items():
+        if any(getattr(each, "p", 0) for each in adapter.lora_dropout.values()):
+            yield (
+                f"The adapters' dropout, as on {name!r}, has no effect, as they are merged into "
+                "the weights on each call"
+            )
+            return
 
 
 def refuse_unmerged(model: nn.Module, caller: str) -> None:
@@ -60,12 +70,12 @@ def refuse_unmerged(model: nn.Module, caller: str) -> None:
             raise ValueError(f"model has an adapter on {name!r}; merge_and_unload before {caller}")
 
 
-def _problem(adapter: Any, owners: collections.Counter[Any]) -> str | None:
+def _problem(adapter: Any, owners: collections.Counter[Any], layers: set[nn.Module]) -> str | None:
     if qualified_name(type(adapter)) not in _LORA:
         return f"it is a {qualified_name(type(adapter))}"
     base = adapter.base_layer
-    if not isinstance(getattr(base, "weight", None), nn.Parameter):
-        return "its weight is no plain parameter"
+    if base not in layers or not isinstance(base.weight, nn.Parameter):
+        return "it is on no plain layer with a plain weight"
     if owners[base.weight] > 1:
         return "its weight is tied to another, which merging would change too"
     if getattr(base, "groups", 1) > 1:
