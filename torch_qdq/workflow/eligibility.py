@@ -45,7 +45,7 @@ def weight_of(layer: Any) -> Any:
     return getattr(layer, "weight", None)
 
 
-def is_table_activation(module: nn.Module) -> bool:
+def is_table_activation(module: object) -> bool:
     return qualified_name(type(module)) in _TABLE_ACTIVATIONS
 
 

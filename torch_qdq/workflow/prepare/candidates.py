@@ -22,7 +22,7 @@ class Candidates:
     """
 
     def __init__(self, model: nn.Module, *, embeddings: bool, all_weights: bool) -> None:
-        self.names: dict[Any, list[str]] = model_tree.names_by_module(model)
+        self.names = dict[Any, list[str]](model_tree.names_by_module(model))
         merged_away = adapters.modules_of_adapters(model)
         known = {
             layer: obstacle
