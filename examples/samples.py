@@ -1,6 +1,7 @@
 """Text and images that need no download, for when the user names none."""
 
 import pydoc_data.topics
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,30 @@ def text_batches(
     tokenizer: Any, paths: Sequence[Path], count: int, length: int = 128
 ) -> list[Tensor]:
     """Evenly spaced passages of the files, or of Python's reference manual, one to a batch."""
-    manual = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
-    text = (
-        "\n".join(path.read_text("utf-8-sig") for path in paths)
-        if paths
-        else " ".join(manual.split())
+    return _passages(tokenizer, _text_of(paths), count, length)
+
+
+def training_and_test_text(
+    tokenizer: Any, paths: Sequence[Path], training: int, test: int, length: int = 128
+) -> tuple[list[Tensor], list[Tensor]]:
+    """That many passages of the text's first three quarters, and of its last quarter."""
+    # The manual has some sections twice, which would put test sentences into the training.
+    text = "".join(dict.fromkeys(re.split(r"(?<=\.)(?=\s)", _text_of(paths))))
+    cut = len(text) * 3 // 4
+    return (
+        _passages(tokenizer, text[:cut], training, length),
+        _passages(tokenizer, text[cut:], test, length),
     )
+
+
+def _text_of(paths: Sequence[Path]) -> str:
+    if paths:
+        return "\n".join(path.read_text("utf-8-sig") for path in paths)
+    manual = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
+    return " ".join(manual.split())
+
+
+def _passages(tokenizer: Any, text: str, count: int, length: int) -> list[Tensor]:
     tokens = tokenizer(text, return_tensors="pt", verbose=False).input_ids[0]
     if len(tokens) < count * length:
         raise SystemExit(f"The text has {len(tokens)} tokens, but {count * length} are needed")
