@@ -1,8 +1,8 @@
 """Finds the modules, quantized layers and quantizers in a model, and copies it."""
 
 import copy
-from collections.abc import Collection
-from typing import TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -71,6 +71,16 @@ def float32_copy_on_cpu(model: M) -> M:
             )
     is_on_cpu = all(each.is_cpu for each in model.parameters())
     return copy_of(model, shares_parameters=is_on_cpu).cpu().eval()
+
+
+def change_class(module: Any, new_class_for: Callable[[Any], type]) -> None:
+    cls = module.__class__
+    if nn.utils.parametrize.is_parametrized(module):
+        # torch's class for this one module has to stay outermost, to be removed later.
+        module.__class__ = type(cls.__name__, (new_class_for(cls.__base__),), dict(vars(cls)))
+    else:
+        module.__class__ = new_class_for(cls)
+    offloading.follow_class(module)
 
 
 def modules_of(model: nn.Module, kind: type[M]) -> dict[str, M]:

@@ -1,6 +1,5 @@
 """`prepare`, which quantizes a model layer by layer, without tracing it."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -108,19 +107,9 @@ def _carry_out(plan: Plan, model: nn.Module, target: str) -> Any:
             _quantize_weight(modules[name], path, settings), model_tree.joined(name, path), settings
         )
     for name in plan.adapters:
-        _change_class(modules[name], lora_class)
+        model_tree.change_class(modules[name], lora_class)
     _close_fast_paths(model)
     return model
-
-
-def _change_class(module: Any, subclass_of: Callable[[Any], type]) -> None:
-    cls = module.__class__
-    if nn.utils.parametrize.is_parametrized(module):
-        # torch's class for this one module has to stay outermost, to be removed later.
-        module.__class__ = type(cls.__name__, (subclass_of(cls.__base__),), dict(vars(cls)))
-    else:
-        module.__class__ = subclass_of(cls)
-    offloading.follow_class(module)
 
 
 def _make_readers(model: nn.Module) -> None:
@@ -135,7 +124,7 @@ def _make_readers(model: nn.Module) -> None:
     for module in model.modules():
         is_plain = type(module).forward is nn.Sequential.forward or module in of_adapters
         if not is_plain and can_read_weights(module) and weights_within_reach(module):
-            _change_class(module, reader_class)
+            model_tree.change_class(module, reader_class)
 
 
 def _quantize_weight(module: nn.Module, path: str, settings: Settings) -> QuantizedWeight:
@@ -155,7 +144,7 @@ def _quantize_weight(module: nn.Module, path: str, settings: Settings) -> Quanti
 
 def _quantize_layer(layer: Any, settings: Settings) -> None:
     weight = eligibility.weight_of(layer)
-    _change_class(layer, quantized_class)
+    model_tree.change_class(layer, quantized_class)
     axis = quantizers.channel_axis_of_activations(weight)
     groups = layer.groups if layer.layer_type.is_transposed_convolution else 1
     with offloading.execution_device(layer) or weight.device:
