@@ -21,9 +21,13 @@ LAYERS = [
     ["_moved", "testing", "export.onnx", "export.litert"],
     ["export"],
     ["integer", "workflow.refinement"],
+    ["pretrained.quantizer"],
+    ["pretrained.loading"],
+    ["pretrained.parsing"],  # These three run `prepare`, or read its specs.
     ["workflow.sensitivity.choose"],
     ["workflow.sensitivity.overrides"],  # It writes the specs that `prepare` takes.
     ["workflow.prepare", "workflow.calibration", "workflow.sensitivity"],
+    ["pretrained"],
     ["workflow"],
     ["readers"],
     ["graph"],

@@ -127,6 +127,18 @@ def test_small_floats(file):
     assert stored["spec"] == qdq.WeightSpec(format="mxfp4", scale_rounding="RCEIL")
 
 
+@pytest.mark.parametrize(
+    "folder", sorted(ROOT.glob("tests/stored/*/pretrained")), ids=lambda path: path.parent.name
+)
+def test_folders_of_transformers(folder):
+    transformers = pytest.importorskip("transformers", reason="needs the examples extra")
+    stored = torch.load(folder / "expected.pt")
+    assert sorted(stored["logits"]) == ["llama", "mixtral"]
+    for name, logits in stored["logits"].items():
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder / name)
+        torch.testing.assert_close(model(stored["input"]).logits, logits)
+
+
 @each_version
 def test_reports_and_specs(folder):
     stored = torch.load(folder / "results.pt", weights_only=True)
@@ -203,6 +215,32 @@ def store(folder):
     store_pickles(folder)
     store_graphs(folder)
     store_small_floats(folder)
+    store_pretrained(folder / "pretrained")
+
+
+@torch.no_grad()
+def store_pretrained(folder):
+    from held_models import language_model, tokens
+    from saved_models import trained
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 4, "tie_word_embeddings": True}
+    llama = trained(
+        language_model("llama", **sizes),
+        weights=qdq.WeightSpec(3, block_size=8),
+        learn_ranges=True,
+        embeddings=True,
+        tables=True,
+        overrides={"*.o_proj": None, "lm_head": "e4m3"},
+    )
+    mixtral = language_model("mixtral", num_local_experts=2, **sizes)
+    mixtral = trained(mixtral, weights=3, activations=None, all_weights=True)
+    qdq.refine(mixtral, [tokens(16, 32)], methods="gptq")
+    x, models = tokens(1, 4), {"llama": llama, "mixtral": mixtral}
+    for name, model in models.items():
+        model.save_pretrained(folder / name)
+    logits = {name: model(x).logits for name, model in models.items()}
+    torch.save({"input": x, "logits": logits}, folder / "expected.pt")
 
 
 @torch.no_grad()

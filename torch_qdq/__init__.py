@@ -1,6 +1,6 @@
 """The quantize, dequantize, table and verify ops of integer runtimes, bit for bit."""
 
-from torch_qdq import _moved, nn, output_cache, targets, testing
+from torch_qdq import _moved, nn, output_cache, pretrained, targets, testing
 from torch_qdq.export.litert.writer import export_litert
 from torch_qdq.export.onnx.writer import export_onnx
 from torch_qdq.integer.convert import convert
@@ -34,6 +34,7 @@ from torch_qdq.workflow.sensitivity.measure import report
 from torch_qdq.workflow.sensitivity.report import Report
 
 _moved.keep_old_paths()
+pretrained.register_with_transformers()
 
 __version__ = "0.2.0.dev0"
 

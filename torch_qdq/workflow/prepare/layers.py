@@ -8,12 +8,13 @@ from torch import nn
 from torch_qdq._checks import check_choice, check_flags
 from torch_qdq.nn.layer import QuantizedLayer, quantized_class
 from torch_qdq.nn.lora import lora_class
+from torch_qdq.pretrained.saving import extend_save_pretrained
 from torch_qdq.readers import QuantizedWeight
 from torch_qdq.readers.modules import reader_class, weights_within_reach
 from torch_qdq.targets import TARGETS
 from torch_qdq.workflow import adapters, eligibility, model_tree, offloading
 from torch_qdq.workflow.own_weights import can_read_weights
-from torch_qdq.workflow.prepare import quantizers
+from torch_qdq.workflow.prepare import quantizers, undo
 from torch_qdq.workflow.prepare.overrides import Overrides
 from torch_qdq.workflow.prepare.plan import Plan, plan_for
 from torch_qdq.workflow.prepare.settings import (
@@ -61,22 +62,24 @@ def prepare(
         outputs: Quantizes each layer's output as well, which integer kernels need.
         tables: Turns Sigmoid, Tanh, GELU, SiLU and ELU modules into `Table`s.
     """
-    model_tree.check_float_model(model, "prepare")
+    float_model = undo.float_view(model)
+    model_tree.check_float_model(float_model, "prepare")
     check_choice("target", target, TARGETS)
     check_flags(inplace=inplace, embeddings=embeddings, all_weights=all_weights)
     options = {"weights": weights, "activations": activations, "learn_ranges": learn_ranges}
     options |= {"outputs": outputs, "tables": tables}
     defaults = Settings(TARGETS[target], **checked_options(options))
     plan = plan_for(
-        model, defaults, {} if overrides is None else overrides, embeddings, all_weights
+        float_model, defaults, {} if overrides is None else overrides, embeddings, all_weights
     )
 
     # Otherwise a caller's inference mode would give a model that cannot be trained.
     with torch.inference_mode(False):
-        result: Any = model if inplace else model_tree.copy_of(model)
+        result: Any = undo.made_float(model) if inplace else model_tree.copy_of(float_model)
         result = _carry_out(plan, result, target)
     if all_weights:
         _make_readers(result)
+    extend_save_pretrained(result)
     return result
 
 

@@ -15,6 +15,7 @@ from torch_qdq.graph.model import Trace, graph_class
 from torch_qdq.graph.program import Program
 from torch_qdq.graph.signature import Signature
 from torch_qdq.nn import Quantizer
+from torch_qdq.pretrained.saving import extend_save_pretrained
 from torch_qdq.targets import TARGETS
 from torch_qdq.workflow import model_tree
 from torch_qdq.workflow.batches import example_arguments
@@ -93,6 +94,7 @@ def prepare_graph(
     result.traced_signature, result.target_name, result.float_ops = signature, target, float_ops
     vars(result).pop("forward", None)
     result.__class__ = graph_class(result.__class__)
+    extend_save_pretrained(result)
     return result
 
 
