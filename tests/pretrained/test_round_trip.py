@@ -123,6 +123,16 @@ def test_layers_that_changed_after_prepare(tmp_path):
     assert_same_model(load(tmp_path), quantized)
 
 
+def test_wrapper_that_state_dicts_do_not_name(tmp_path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    quantized = trained(language_model("llama"))
+    wrapped = copy.deepcopy(quantized)
+    wrapped.model.layers[0] = checkpoint_wrapper(wrapped.model.layers[0])
+    wrapped.save_pretrained(tmp_path)
+    assert_same_model(load(tmp_path), quantized)
+
+
 def test_module_with_two_names(tmp_path):
     class Sharing(transformers.LlamaForCausalLM):
         def __init__(self, config):
@@ -144,10 +154,10 @@ def test_other_heads(tmp_path):
         assert type(loaded.score) is torch.nn.Linear
 
 
-def lora_model():
+def lora_model(model=None):
     peft = pytest.importorskip("peft", reason="needs the examples extra")
     config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
-    return peft.get_peft_model(language_model("llama"), config)
+    return peft.get_peft_model(model or language_model("llama"), config)
 
 
 @pytest.mark.parametrize("all_weights", [False, True])
@@ -155,6 +165,14 @@ def test_merged_adapters(all_weights, tmp_path):
     quantized = trained(lora_model(), all_weights=all_weights, learn_ranges=True)
     copy.deepcopy(quantized).merge_and_unload().save_pretrained(tmp_path)
     assert_same_outputs(load(tmp_path), quantized)
+
+
+def test_adapters_on_a_loaded_model(tmp_path):
+    saved(tmp_path, **BLOCKS)
+    with pytest.warns(UserWarning, match="starts again"):
+        quantized = qdq.prepare(lora_model(load(tmp_path)), **BLOCKS)
+    copy.deepcopy(quantized).merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert_same_outputs(load(tmp_path / "merged"), quantized)
 
 
 def test_unmerged_adapters_are_saved_alone(tmp_path):
