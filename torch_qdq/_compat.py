@@ -113,6 +113,20 @@ def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+_frames = _find_all(
+    "all_weights needs fullgraph=True under torch.compile",
+    set_strategy="torch._C._dynamo.eval_frame:set_code_exec_strategy",
+    Strategy="torch._C._dynamo.eval_frame:_FrameExecStrategy",
+    skip="torch._C._dynamo.eval_frame:_FrameAction.SKIP",
+)
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Dynamo may still trace it as part of a caller, which `torch.compiler.disable` forbids."""
+    if _frames is not None:
+        _frames.set_strategy(function.__code__, _frames.Strategy(_frames.skip, _frames.skip))
+
+
 def is_traced() -> bool:
     """Whether a tracer, a mode or a transform of this thread may stand between us and the data."""
     return bool(

@@ -165,6 +165,8 @@ def training_matches_one_process(rank, mesh, folder):
     ):
         calibrate(wrapped, ours)
         torch.testing.assert_close(whole([*trained(wrapped, ours).parameters()]), expected)
+    with pytest.raises(ValueError, match="sharded by FSDP"):
+        qdq.refine(wrapped, [ours])
 
 
 def graph_trains_as_in_one_process(rank, mesh, folder):

@@ -161,7 +161,7 @@ def test_a_gap_that_was_asked_for_gives_no_warning(options):
 
 
 def test_calibrate_names_the_option_for_a_layer_that_its_parent_reads():
-    with pytest.warns(UserWarning, match="conv1d.*dt_proj.*all_weights=True"):
+    with pytest.warns(UserWarning, match="conv1d.*dt_proj.*all_weights"):
         calibrate(qdq.prepare(language_model("mamba")), tokens())
 
 
@@ -175,5 +175,5 @@ def test_a_swapped_layer_is_named_with_the_true_reason(all_weights):
     assert {each.name: each.reason for each in report(model, tokens()).skipped} == {
         "model.embed_tokens": "it needs embeddings=True",
         "model.layers.0.mlp.up_proj": "left in float by request",
-        "lm_head": "it was added or swapped in after prepare",
+        "lm_head": "prepare has not seen it, as when it is added or swapped in later",
     }

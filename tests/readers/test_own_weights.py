@@ -311,3 +311,79 @@ def test_choose_precision_takes_them(experts):
         warnings.simplefilter("error")
         again = quantized(Experts(), x, all_weights=True, overrides=overrides)
     assert again.up_quantizers.weight_quantizer.num_bits == overrides["up"]["weights"].num_bits
+
+
+@pytest.mark.parametrize(
+    "rows_of", [lambda w: w.flatten(1), lambda w: w.transpose(1, 2).reshape(3, 20)[:, ::2]]
+)
+def test_axes_that_a_view_merges_share_a_range(rows_of):
+    model = owner(lambda x, w: functional.linear(x, rows_of(w)), 3, 4, 5)
+    expected = rows_of(rounded(model.w.flatten(1)).view(3, 4, 5))
+    prepared = qdq.prepare(model, all_weights=True, weights=4, activations=None)
+    assert prepared(torch.eye(expected.size(1))).T.equal(expected)
+
+
+def test_a_parent_may_slice_its_childs_weight_and_pass_it_in():
+    child, x = (
+        Forward(lambda m, x, w: x @ w.t(), w=nn.Parameter(torch.randn(6, 8))),
+        torch.randn(64, 8),
+    )
+    model = Forward(lambda m, x: m.child(x, m.child.w.view(2, 3, 8)[1]), child=child)
+    prepared = qdq.prepare(model, all_weights=True, weights=4, activations=TOKENS)
+    torch.testing.assert_close(prepared(x), per_token(x) @ rounded(child.w)[3:].T)
+
+
+def test_nested_readers_quantize_an_input_once():
+    inner, calls = owner(lambda x, w: x @ w, 8, 8), []
+    prepared = qdq.prepare(Forward(lambda m, x: m.inner(x), inner=inner), all_weights=True)
+    prepared.inner.w_quantizers.input_quantizer.register_forward_hook(lambda *_: calls.append(1))
+    calibrate(prepared, torch.randn(2, 8))
+    assert calls == [1]
+
+
+@pytest.mark.long
+def test_a_graph_break_changes_nothing():
+    def forward(self, x):
+        z = torch.fft.fft(x @ self.w)
+        y = z.real - z.imag
+        for _ in range(2):
+            y = -y if y[0, 0].item() > 0 else y @ self.w.T
+        return y
+
+    model, x = Forward(forward, w=nn.Parameter(torch.randn(8, 8))), torch.randn(4, 8)
+    prepared = qdq.prepare(model, all_weights=True, weights=4, activations=None)
+    assert torch.compile(prepared, backend="eager")(x).equal(prepared(x))
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_that_would_recompute_in_float_is_refused(use_reentrant):
+    model = owner(lambda x, w: checkpoint(lambda x: x @ w, x, use_reentrant=use_reentrant), 8, 8)
+    prepared, x = qdq.prepare(model, all_weights=True, activations=None), torch.randn(2, 8)
+    with pytest.raises(NotImplementedError, match="Checkpoint a whole module"):
+        prepared(x.requires_grad_())
+
+
+def test_refine_keeps_the_float_function_of_a_layer_that_is_also_read_transposed():
+    model = Forward(lambda m, x: m.layer(x).tanh() @ m.layer.weight, layer=nn.Linear(8, 6))
+    x = torch.randn(256, 8) * torch.logspace(-1, 2, 8)
+    refined = qdq.refine(quantized(model, x, all_weights=True), [x], metric="mse")
+    assert switched_off(refined)(x).equal(model(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (
+            lambda: nn.utils.parametrizations.weight_norm(nn.GRU(8, 8), "weight_hh_l0"),
+            "parametrized",
+        ),
+        (lambda: torch.jit.script(nn.GRU(8, 8)), "out of reach"),
+    ],
+)
+def test_a_weight_that_cannot_be_followed_is_named(make, reason):
+    model = Forward(lambda m, x: m.head(m.rnn(x)[0]), rnn=make(), head=nn.Linear(8, 2))
+    with pytest.warns(UserWarning, match="of the weights stay in float"):
+        prepared = qdq.prepare(model, all_weights=True, activations=None, inplace=True)
+    skipped = {each.name: each.reason for each in report(prepared, torch.randn(3, 8)).skipped}
+    assert reason in skipped["rnn.weight_hh_l0"]

@@ -1,13 +1,15 @@
 """Puts quantized tensors in place of a weight and its input, in whichever product they meet."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from torch_qdq._compat import attention_in_steps, constant_when_compiled
+from torch_qdq._compat import attention_in_steps, constant_when_compiled, never_compile_alone
 from torch_qdq.nn import QuantizedLayer
 from torch_qdq.readers.parts import MOVES, Move, Part
 from torch_qdq.readers.products import PRODUCTS, RECURRENT, Role
@@ -19,13 +21,15 @@ class Quantizing(TorchFunctionMode):
 
     Args:
         weights: Each quantized layer or weight, with the module and the attribute that hold its
-            tensor. That is looked up late, as offloading and FSDP replace it.
+            tensor.
     """
 
-    def __init__(self, weights: list[tuple[Any, Any, str]]) -> None:
+    def __init__(self, reader: nn.Module, weights: list[tuple[Any, Any, str]]) -> None:
         super().__init__()
-        self._weights = weights
-        self._parts: list[Part] = []
+        self._reader, self._weights = reader, weights
+        self._records_gradients = torch.is_grad_enabled()
+        self._layers = self._layers_by_tensor()
+        self._parts: dict[Tensor, Part] = {}
         self._simulated: dict[Any, tuple[Tensor, Tensor | None]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -43,17 +47,21 @@ class Quantizing(TorchFunctionMode):
             for index, each in enumerate([result] if is_one else result):
                 if isinstance(each, Tensor) and each is not args[0]:
                     move = Move(name, func, args[1:], kwargs, None if is_one else index)
-                    self._parts.append(part.moved(move, each))
+                    self._parts[each] = part.moved(move, each)
         return result
 
+    def _layers_by_tensor(self) -> dict[Tensor, Any]:
+        return {getattr(holder, name): layer for layer, holder, name in self._weights}
+
     def _part(self, tensor: Any) -> Part | None:
-        for layer, holder, attribute in self._weights:
-            if tensor is getattr(holder, attribute):
-                return Part(layer, tensor, tensor, list(range(tensor.dim())), [])
-        for part in reversed(self._parts):
-            if tensor is part.tensor:
-                return part
-        return None
+        if not isinstance(tensor, Tensor):
+            return None
+        if isinstance(tensor, nn.Parameter) and tensor.dim() > 1 and tensor not in self._layers:
+            self._layers = self._layers_by_tensor()  # Offloading replaces parameters as it goes.
+        if tensor in self._layers:
+            axes: list[tuple[int, ...]] = [(axis,) for axis in range(tensor.dim())]
+            return Part(self._layers[tensor], tensor, tensor, axes, [])
+        return self._parts.get(tensor)
 
     def _multiply(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         (keywords, roles_of), given, options = PRODUCTS[name], list(args), dict(kwargs)
@@ -86,6 +94,8 @@ class Quantizing(TorchFunctionMode):
 
     def _parameters(self, part: Part, role: Role, args: list[Any]) -> tuple[Tensor, Tensor | None]:
         layer, axes = part.layer, part.summed_axes(role.summed)
+        if self._records_gradients and not torch.compiler.is_dynamo_compiling():
+            _refuse_inner_checkpoint(self._reader)
         announce(Read(part, role, axes, args))
         if (layer, axes) not in self._simulated:
             self._simulated[layer, axes] = (
@@ -94,7 +104,13 @@ class Quantizing(TorchFunctionMode):
                 else (layer.simulated(part.weight, axes), None)
             )
         weight, bias = self._simulated[layer, axes]
+        if weight is part.weight:
+            weight = weight.view_as(weight)  # Or an outer reader would take the product again.
         return part.of(weight), bias
+
+
+# After a graph break, Dynamo would reuse the code for one property of a tensor for all others.
+never_compile_alone(Quantizing.__torch_function__)
 
 
 @constant_when_compiled
@@ -102,6 +118,20 @@ def _name_of(function: Any) -> str:
     """A property arrives as its getter, and an op of `torch.ops` may name its overload."""
     name = getattr(function, "__name__", "")
     return function.__self__.__name__ if name == "__get__" else name.partition(".")[0]
+
+
+def _refuse_inner_checkpoint(reader: nn.Module) -> None:
+    """The backward pass would repeat that product outside `forward`, with the float weight."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            raise NotImplementedError(
+                f"{type(reader).__name__} multiplies by a quantized weight within a function that "
+                "it checkpoints. Checkpoint a whole module that holds the weight instead"
+            )
+        if frame.f_code.co_name == "forward" and frame.f_locals.get("self") is reader:
+            return
+        frame = frame.f_back
 
 
 def _input(layer: Any, role: Role, input: Tensor) -> Tensor:

@@ -62,8 +62,8 @@ def _summed_last(weight: Tensor, axes: tuple[int, ...]) -> list[int]:
 class WeightReader(nn.Module):
     """`prepare` gives a module a subclass of this and of its own class, under the same name.
 
-    Its `forward` is the original one. While that runs, its own weights and those of the layers
-    that it holds are quantized wherever they enter a product.
+    Its `forward` is the original one. While that runs, its own weights and those of its
+    children are quantized wherever they enter a product.
     """
 
     float_class: type[nn.Module]
@@ -82,15 +82,24 @@ class WeightReader(nn.Module):
 
 def weights_within_reach(module: nn.Module) -> list[tuple[Any, Any, str]]:
     """As `Quantizing` takes them."""
-    found: list[tuple[Any, Any, str]] = []
+    found = _own_weights(module)
+    for child in module.children():
+        child = getattr(child, "base_layer", child)  # Within an adapter of peft.
+        if isinstance(child, QuantizedLayer):
+            found += [(child, child, "weight")] if child.has_reader else []
+        elif isinstance(child, CONTAINERS) and not isinstance(child, WeightReader):
+            found += weights_within_reach(child)
+        else:
+            found += _own_weights(child)
+    return found
+
+
+def _own_weights(module: nn.Module) -> list[tuple[Any, Any, str]]:
+    found = []
     for child in module.children():
         if isinstance(child, QuantizedWeight):
             holder, _, attribute = child.path.rpartition(".")
             found.append((child, getattr(module, holder) if holder else module, attribute))
-        elif isinstance(child, QuantizedLayer):
-            found += [(child, child, "weight")] if child.has_reader else []
-        elif isinstance(child, CONTAINERS) and not isinstance(child, WeightReader):
-            found += weights_within_reach(child)
     return found
 
 
@@ -99,7 +108,7 @@ def reader_class(float_class: Any) -> type[WeightReader]:
     # Exporters and trainers read the names of the arguments.
     @functools.wraps(float_class.forward, updated=())
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with Quantizing(weights_within_reach(self)):
+        with Quantizing(self, weights_within_reach(self)):
             return float_class.forward(self, *args, **kwargs)
 
     # transformers goes by these names to split, record and save a model.

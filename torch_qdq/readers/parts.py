@@ -1,20 +1,23 @@
 """Follows a weight through the slices, transposes and casts on its way to a product."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+Span = tuple[int, int]  # The least and the greatest distance between a dimension's elements.
+
 # These keep the order of the last dimensions, but may change their strides.
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"}
 _GATHERS = {"__getitem__", "index_select"}
+_RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _VIEWS = {
     *("T", "numpy_T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", "movedim"),
-    *("select", "narrow", "split", "split_with_sizes", "chunk", "tensor_split", "unbind"),
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
+    *("select", "narrow", "split", "split_with_sizes", "chunk", "tensor_split", "unbind", "expand"),
 }
-MOVES = CASTS | _GATHERS | _VIEWS
+MOVES = CASTS | _GATHERS | _RESHAPES | _VIEWS
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,22 +40,24 @@ class Part:
     """A tensor that `moves` have made of the weight of `layer`.
 
     Attributes:
-        axes: For each of its dimensions, the weight's axis that it runs along, if any.
+        axes: For each of its dimensions, the weight's axes that it runs along.
     """
 
     layer: Any
     weight: Tensor
     tensor: Tensor
-    axes: list[int | None]
+    axes: list[tuple[int, ...]]
     moves: list[Move]
 
     def moved(self, move: Move, result: Tensor) -> "Part":
         source, shared = self.tensor, min(self.tensor.dim(), result.dim())
         is_gather = move.name in _GATHERS and result.shape[-2:] == source.shape[-2:]
         if move.name in CASTS or move.name == "index_select" or is_gather:
-            axes = [None] * (result.dim() - shared) + self.axes[source.dim() - shared :]
+            axes = [()] * (result.dim() - shared) + self.axes[source.dim() - shared :]
         else:
-            axes = [self._axis_like(result, dim) for dim in range(result.dim())]
+            is_reshape = move.name in _RESHAPES  # It may copy, but keeps the elements' order.
+            old, new = _spans(source, is_reshape), _spans(result, is_reshape)
+            axes = [self._axes_within(old, *each) for each in new]
         return Part(self.layer, self.weight, result, axes, [*self.moves, move])
 
     def of(self, like_weight: Tensor, *, casts: bool = True) -> Tensor:
@@ -66,14 +71,18 @@ class Part:
 
     def summed_axes(self, dims: tuple[int, ...]) -> tuple[int, ...]:
         """The weight's. A dimension of one element has none, and may stand for any that is so."""
-        axes = [axis for axis in [self.axes[dim] for dim in dims] if axis is not None]
+        axes = [axis for dim in dims for axis in self.axes[dim]]
         singles = [axis for axis, size in enumerate(self.weight.shape) if size == 1]
         return tuple(sorted(set(axes))) or tuple(singles[-1:]) or (self.weight.dim() - 1,)
 
-    def _axis_like(self, view: Tensor, dim: int) -> int | None:
-        """A view keeps the stride of each dimension that it keeps."""
-        for source, axis in enumerate(self.axes):
-            is_kept = view.size(dim) > 1 and self.tensor.size(source) > 1
-            if is_kept and view.stride(dim) == self.tensor.stride(source):
-                return axis
-        return None
+    def _axes_within(self, spans: list[Span], least: int, most: int) -> tuple[int, ...]:
+        """A dimension of a view runs along each of its source's whose span overlaps its own."""
+        shared = [max(least, span[0]) <= min(most, span[1]) and most > 0 for span in spans]
+        return tuple(axis for dim, each in enumerate(shared) if each for axis in self.axes[dim])
+
+
+def _spans(tensor: Tensor, as_if_contiguous: bool) -> list[Span]:
+    sizes = list(tensor.shape)
+    dense = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
+    strides = dense if as_if_contiguous else tensor.stride()
+    return [(stride, stride * (size - 1)) for size, stride in zip(sizes, strides, strict=True)]

@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from torch_qdq.nn.layer_types import qualified_name
-from torch_qdq.nn.lora import QuantizedLora, variant_of
+from torch_qdq.workflow.lora import QuantizedLora, variant_of
 
 # By name, so that peft needs no import.
 _ADAPTER = "peft.tuners.tuners_utils.BaseTunerLayer"
+_TRAINED_COPY = "peft.utils.other.ModulesToSaveWrapper"
 _LORA = {
     f"peft.tuners.lora.layer.{name}"
     for name in ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d")
@@ -25,18 +26,21 @@ def adapters_of(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def modules_of_adapters(model: nn.Module) -> set[nn.Module]:
-    """All that merging takes out of the model."""
+def modules_of_adapters(model: nn.Module, kind: Any = nn.Module) -> set[nn.Module]:
+    """All that merging takes out of the model, for the adapters of one kind."""
     found: set[nn.Module] = set()
     for adapter in adapters_of(model).values():
-        found |= set(adapter.modules()) - set(adapter.get_base_layer().modules())
+        if isinstance(adapter, kind):
+            found |= set(adapter.modules()) - set(adapter.get_base_layer().modules())
+    for module in model.modules():
+        if qualified_name(type(module)) == _TRAINED_COPY:
+            found.update(module.get_submodule("original_module").modules())
     return found
 
 
 def merged_modules(model: nn.Module) -> set[nn.Module]:
-    """The same, if `prepare` has met the adapters. Later ones run beside the quantized layers."""
-    is_merging = any(isinstance(each, QuantizedLora) for each in model.modules())
-    return modules_of_adapters(model) if is_merging else set()
+    """The same, for those that `prepare` has met. Later ones run beside the quantized layers."""
+    return modules_of_adapters(model, QuantizedLora)
 
 
 def check_merges_exactly(
@@ -54,7 +58,12 @@ def check_merges_exactly(
             )
 
 
-def caveats(adapters: dict[str, Any]) -> Iterator[str]:
+def caveats(adapters: dict[str, Any], *, learns_ranges: bool) -> Iterator[str]:
+    if adapters and learns_ranges:
+        yield (
+            "peft's checkpoints hold only the adapters, so a run that resumes from one loses what "
+            "learn_ranges has trained; save the model's state_dict too"
+        )
     for name, adapter in adapters.items():
         if any(getattr(each, "p", 0) for each in adapter.lora_dropout.values()):
             yield (

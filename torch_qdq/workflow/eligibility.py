@@ -15,13 +15,13 @@ from torch_qdq.readers import QuantizedWeight, WeightReader
 from torch_qdq.workflow.adapters import merged_modules
 from torch_qdq.workflow.model_tree import joined, modules_of, prepared_layers
 from torch_qdq.workflow.offloading import has_replaced_forward
-from torch_qdq.workflow.own_weights import OwnWeight, can_read_weights, own_weights, routers
+from torch_qdq.workflow.own_weights import OwnWeight, own_weights, routers
 from torch_qdq.workflow.patterns import NameIndex
 
 # The reasons to stay in float that prepare's options may have caused.
 BY_REQUEST = "left in float by request"
 NEEDS_EMBEDDINGS = "it needs embeddings=True"
-ADDED_LATER = "it was added or swapped in after prepare"
+ADDED_LATER = "prepare has not seen it, as when it is added or swapped in later"
 
 _TRANSFORMERS_ACTIVATIONS = [
     "FastGELUActivation",
@@ -120,4 +120,4 @@ def _has_quantized_weights(module: nn.Module) -> bool:
 def _reason_for(weight: OwnWeight) -> str:
     if not weight.may_enter_products:
         return "it seems to enter no product; if it does, name it in overrides"
-    return BY_REQUEST if can_read_weights(weight.module) else "its module's forward is out of reach"
+    return weight.obstacle or BY_REQUEST

@@ -37,21 +37,25 @@ class _CompilerOff:
 _COMPILER_OFF = _CompilerOff()
 
 
+def is_sharded(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel)
+
+
 @contextlib.contextmanager
 def inspecting(model: nn.Module) -> Iterator[contextlib.ExitStack]:
     """Eager evaluation with no gradients. Afterwards, modes and `enabled` flags are as they were.
 
     Yields a stack for hooks, which it removes.
     """
-    fsdp = sys.modules.get("torch.distributed.fsdp")
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
             if isinstance(module, Quantizer):
                 stack.callback(setattr, module, "enabled", module.enabled)
             # FSDP leaves gathered copies in place of its root's parameters until a backward pass.
-            if fsdp and isinstance(module, fsdp.FSDPModule):
-                stack.callback(module.reshard)
+            if is_sharded(module) and (reshard := getattr(module, "reshard", None)):
+                stack.callback(reshard)
         model.eval()
         with torch.no_grad(), _COMPILER_OFF:
             yield stack

@@ -1,6 +1,7 @@
 """Finds the weights that belong to no layer of a known type, such as fused experts."""
 
 import inspect
+import operator
 import re
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from torch_qdq.workflow.offloading import has_replaced_forward
 _PARAMETER_CONTAINERS = nn.ParameterList, nn.ParameterDict
 # Words in the name of a parameter, or of its module, that is looked up, added or scaled by.
 _NO_WEIGHT = re.compile(
-    r"bias(es)?|.*emb(ed|edding|eddings)?|pos|positions?|tokens?|.*norm|scales?|log|table"
+    r"bias(es)?|.*emb(ed|edding|eddings|eddingbag)?|pos|positions?|tokens?|.*norm|scales?|log|table"
 )
 
 
@@ -26,7 +27,21 @@ class OwnWeight:
 
     @property
     def tensor(self) -> Tensor:
-        return self.module.get_parameter(self.path)
+        if self.is_computed:
+            originals = self.module.get_submodule(f"parametrizations.{self.path}")
+            tensors = *originals.parameters(), *originals.buffers()
+            return max(tensors, key=Tensor.numel)
+        return operator.attrgetter(self.path)(self.module)
+
+    @property
+    def is_computed(self) -> bool:
+        return nn.utils.parametrize.is_parametrized(self.module, self.path)
+
+    @property
+    def obstacle(self) -> str | None:
+        if self.is_computed:
+            return "it is parametrized, and so a new tensor each time"
+        return None if can_read_weights(self.module) else "its module's forward is out of reach"
 
     @property
     def may_enter_products(self) -> bool:
@@ -48,12 +63,15 @@ def own_weights(module: nn.Module) -> list[OwnWeight]:
         for name, each in module.named_children()
         if isinstance(each, _PARAMETER_CONTAINERS)
     }
-    return [
-        OwnWeight(module, path)
+    paths = [
+        path
         for prefix, holder in holders.items()
-        for path, tensor in holder.named_parameters(prefix, recurse=False, remove_duplicate=False)
-        if tensor.dim() > 1 and tensor.is_floating_point()
+        for path, _ in holder.named_parameters(prefix, recurse=False, remove_duplicate=False)
     ]
+    if nn.utils.parametrize.is_parametrized(module):
+        paths += dict(module.get_submodule("parametrizations").named_children())
+    found = (OwnWeight(module, path) for path in paths)
+    return [each for each in found if each.tensor.dim() > 1 and each.tensor.is_floating_point()]
 
 
 def can_read_weights(module: nn.Module) -> bool:

@@ -55,6 +55,7 @@ def gpt2():
     ],
     ids=["blocks", "bfloat16", "embedding", "experts", "gpt2"],
 )
+@pytest.mark.filterwarnings("ignore:peft's checkpoints")
 def test_merging_keeps_every_bit(make, options):
     x = tokens()
     model = calibrate(qdq.prepare(make(), **options), x)
@@ -172,3 +173,41 @@ def test_the_other_order_runs_the_adapter_beside_the_quantized_layer():
     base = layer(x)
     model = adapted(layer, ["0"], init_lora_weights=False)
     torch.testing.assert_close(model(x), base + x @ layer[0].get_delta_weight("default").T)
+
+
+def test_learned_ranges_are_not_in_pefts_checkpoints_and_it_says_so():
+    with pytest.warns(UserWarning, match="loses what learn_ranges has trained"):
+        model = qdq.prepare(adapted(language_model("llama")), learn_ranges=True)
+    assert not any("log_gain" in key for key in peft.get_peft_model_state_dict(model))
+
+
+def test_a_later_adapter_on_another_layer_is_reported(model):
+    model.add_adapter("other", peft.LoraConfig(target_modules=["q_proj"]))
+    skipped = [each.name for each in report(model, tokens()).skipped]
+    assert any("q_proj.lora_A" in name for name in skipped)
+    assert not any("v_proj" in name for name in skipped)
+
+
+def test_a_layer_that_its_parent_reads_is_quantized_before_merging_too():
+    model, x = adapted(language_model("mamba"), ["dt_proj", "in_proj"]), tokens()
+    model = train(qdq.prepare(model, all_weights=True, **BLOCKS), lambda m: m(x, labels=x).loss)
+    before = model(x).logits
+    assert model.merge_and_unload()(x).logits.equal(before)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_original_of_a_trained_copy_needs_no_range():
+    model, x = adapted(language_model("llama"), ["q_proj"], modules_to_save=["lm_head"]), tokens()
+    model = calibrate(qdq.prepare(model), x)
+    before = model(x).logits
+    with model.disable_adapter():
+        torch.testing.assert_close(model(x).logits, before, rtol=0, atol=0.1)
+    assert model.merge_and_unload()(x).logits.equal(before)
+
+
+def test_offloaded_adapters(tmp_path):
+    accelerate = pytest.importorskip("accelerate", reason="needs the examples extra")
+    model, x = adapted(language_model("llama"), init_lora_weights=False), tokens()
+    expected = qdq.prepare(model, **BLOCKS)(x).logits
+    accelerate.disk_offload(model, tmp_path, "cpu")
+    assert qdq.prepare(model, **BLOCKS)(x).logits.equal(expected)

@@ -32,7 +32,7 @@ def test_a_tied_weight_counts_once_for_each_form(embeddings, expected):
     model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 10, bias=False)).bfloat16()
     model[1].weight, x = model[0].weight, torch.arange(10)
     found = report(quantized(model, x, embeddings=embeddings), x, layers="1")
-    assert (found.quantized_share, found.bytes) == (1, expected)
+    assert (found.quantized_share, found.bytes) == (embeddings, expected)
 
 
 def test_experts_have_a_scale_for_each_output():

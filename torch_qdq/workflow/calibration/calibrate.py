@@ -30,8 +30,8 @@ M = TypeVar("M", bound=nn.Module)
 _NO_DATA = (
     "These layers saw no data: {}. One that has no range raises if it is called: pass "
     "train_mode=True if it runs only in training, or leave it in float with the overrides of "
-    "prepare. One whose parent reads its weight directly stays in float, unless it is prepared "
-    "with all_weights=True."
+    "prepare. One whose parent reads its weight directly stays in float; see all_weights for the "
+    "products that prepare can follow."
 )
 _ZEROS = (
     "These layers saw only zeros: {}. They will clip all else to zero, and so cannot learn. "

@@ -6,7 +6,7 @@ from torch import nn
 
 from torch_qdq.nn import Table
 from torch_qdq.workflow import adapters, eligibility, model_tree
-from torch_qdq.workflow.own_weights import OwnWeight, can_read_weights, own_weights
+from torch_qdq.workflow.own_weights import OwnWeight, own_weights
 
 
 class Candidates:
@@ -42,7 +42,7 @@ class Candidates:
         taken = {*merged_away, *self.layers}
         others = (m for m in model.modules() if m not in taken and not eligibility.is_embedding(m))
         self.loose = [each for module in others for each in own_weights(module)]
-        self.readable = [w for w in self.loose if all_weights and can_read_weights(w.module)]
+        self.readable = [w for w in self.loose if all_weights and w.obstacle is None]
         for each in self.loose:
             self.names[each] = [model_tree.joined(n, each.path) for n in self.names[each.module]]
 

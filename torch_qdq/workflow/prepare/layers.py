@@ -7,12 +7,12 @@ from torch import nn
 
 from torch_qdq._checks import check_choice, check_flags
 from torch_qdq.nn.layer import QuantizedLayer, quantized_class
-from torch_qdq.nn.lora import lora_class
 from torch_qdq.pretrained.saving import extend_save_pretrained
 from torch_qdq.readers import QuantizedWeight
 from torch_qdq.readers.modules import reader_class, weights_within_reach
 from torch_qdq.targets import TARGETS
 from torch_qdq.workflow import adapters, eligibility, model_tree, offloading
+from torch_qdq.workflow.lora import lora_class
 from torch_qdq.workflow.own_weights import can_read_weights
 from torch_qdq.workflow.prepare import quantizers, undo
 from torch_qdq.workflow.prepare.overrides import Overrides
@@ -125,8 +125,9 @@ def _make_readers(model: nn.Module) -> None:
         layer.has_reader = weight is not None and weight not in in_float
     of_adapters = adapters.modules_of_adapters(model)
     for module in model.modules():
-        is_plain = type(module).forward is nn.Sequential.forward or module in of_adapters
-        if not is_plain and can_read_weights(module) and weights_within_reach(module):
+        if module in of_adapters or not can_read_weights(module):
+            continue
+        if type(module).forward is not nn.Sequential.forward and weights_within_reach(module):
             model_tree.change_class(module, reader_class)
 
 

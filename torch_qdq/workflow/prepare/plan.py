@@ -50,7 +50,10 @@ def plan_for(
     }
     adapters.check_merges_exactly(model, merging, set(found.layers))
 
-    for message in *adapters.caveats(merging), *gaps(found, wanted, quantized, all_weights):
+    caveats = adapters.caveats(
+        merging, learns_ranges=any(s.learn_ranges for s in quantized.values())
+    )
+    for message in *caveats, *gaps(found, wanted, quantized, all_weights):
         warnings.warn(message, stacklevel=3)
     own = {each: settings for each, settings in quantized.items() if isinstance(each, OwnWeight)}
     return Plan(

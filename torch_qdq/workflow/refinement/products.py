@@ -12,7 +12,6 @@ from torch_qdq.graph import WeightedOp
 from torch_qdq.nn import FakeQuantize, QuantizedLayer
 from torch_qdq.nn.fake_quantize import Grid
 from torch_qdq.nn.parameters import grids, refined
-from torch_qdq.readers import QuantizedWeight
 from torch_qdq.workflow import offloading
 from torch_qdq.workflow.dataflow import watching
 
@@ -149,8 +148,6 @@ def watching_calls(
 
     with contextlib.ExitStack() as hooks:
         for layer in layers:
-            if isinstance(layer, QuantizedWeight):
-                continue
             if isinstance(layer, WeightedOp):
                 hooks.enter_context(layer.register_forward_hook(hand_over))
             else:

@@ -57,6 +57,8 @@ def refine(
         progress: As for `calibrate`.
     """
     inner, names = model_tree.unwrapped(model), _checked_methods(methods)
+    if any(map(modes.is_sharded, inner.modules())):
+        raise ValueError("model is sharded by FSDP, which frees the weights; refine it before that")
     check_batches(batches)
     metrics.check_metric(metric)
     options = checked_forward(forward), mask, metric, shows_progress(progress)

@@ -36,6 +36,7 @@ class Runs:
     def __post_init__(self) -> None:
         self._padding = Padding(self.model, self.mask)
         self._enabled = [each for each in self.quantizers() if each.enabled]
+        self._read: set[nn.Module] = set()
         self.layers: list[Any] = [
             layer
             for layer in self.model.modules()
@@ -49,7 +50,8 @@ class Runs:
         """That of `report`, with every layer quantized."""
         total, count = 0.0, 0
         for batch in self._each("Measuring"):
-            expected = self._run(batch, quantizers=[])
+            with listening(lambda read: self._read.add(read.layer)):
+                expected = self._run(batch, quantizers=[])
             self.metric = self.metric or metrics.default_metric(expected)
             actual = self._run(batch, self._enabled)
             terms = metrics.measure(self.metric, expected, actual, self._padding)
@@ -63,8 +65,10 @@ class Runs:
         on_end: Callable[[Any], None] | None = None,
     ) -> None:
         """In float. `on_end` gets each output."""
+        # Factors that suit a layer's own product may not suit those that its parent makes.
+        layers = [each for each in self.layers if each not in self._read]
         for batch in self._each(title):
-            with watching_calls(self.model, self.layers, on_call):
+            with watching_calls(self.model, layers, on_call):
                 output = self._run(batch, quantizers=[])
                 if on_end is not None:
                     on_end(output)

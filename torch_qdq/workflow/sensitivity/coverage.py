@@ -40,7 +40,9 @@ def coverage(
     in_float = parameters - quantized
     for module in filter(_needs_floats, modules):
         in_float.update(module.parameters(recurse=False))  # Also if they are tied to others.
-    share = sum(each.numel() for each in quantized) / max(sum(p.numel() for p in parameters), 1)
+    share = sum(each.numel() for each in quantized - in_float) / max(
+        sum(p.numel() for p in parameters), 1
+    )
     return share, sum(stored.values()) + sum(p.numel() * p.element_size() for p in in_float)
 
 

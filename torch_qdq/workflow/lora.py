@@ -1,12 +1,15 @@
 """A LoRA layer of peft that computes with the weight that merging will give."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch_qdq.nn.location import located
+from torch_qdq.workflow import offloading
 
 
 class QuantizedLora(nn.Module):
@@ -33,12 +36,21 @@ class QuantizedLora(nn.Module):
                 continue
             if variant := variant_of(self, adapter):
                 raise located(ValueError(f"adapter {adapter!r} is {variant}, not plain LoRA"), self)
-            with torch.autocast(weight.device.type, enabled=False):
+            with torch.autocast(weight.device.type, enabled=False), self._loaded(adapter):
                 delta = self.get_delta_weight(adapter)
+                if self.lora_bias[adapter]:
+                    bias = (bias + self.lora_B[adapter].bias * self.scaling[adapter]).to(bias.dtype)
             weight = (weight + (delta.to(weight.dtype) if is_embedding else delta)).to(weight.dtype)
-            if self.lora_bias[adapter]:
-                bias = (bias + self.lora_B[adapter].bias * self.scaling[adapter]).to(bias.dtype)
         return weight, bias
+
+    @contextlib.contextmanager
+    def _loaded(self: Any, adapter: str) -> Iterator[None]:
+        """The adapter's matrices are read and not called, so their own hooks do not run."""
+        if adapter in self.lora_A and self.lora_A[adapter].weight.is_meta:
+            with offloading.loaded(self.lora_A[adapter]), offloading.loaded(self.lora_B[adapter]):
+                yield
+        else:
+            yield
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.
