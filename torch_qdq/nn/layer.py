@@ -36,11 +36,7 @@ class QuantizedLayer(nn.Module):
             raise TypeError(f"{type(self).__name__} needs its argument {self.input_name!r}")
         input, args = (args[0], args[1:]) if args else (kwargs.pop(self.input_name), ())
         input = self.simulated_input(input)
-        if merge_adapters is None:
-            weight, bias = self.simulated_parameters()
-        else:
-            merged = merge_adapters(self.weight, getattr(self, "bias", None))
-            weight, bias = simulated(*merged, self.weight_quantizer, self.input_quantizer)
+        weight, bias = self.merged_parameters(merge_adapters)
         if self.has_reader and weight is self.weight:
             weight = weight.view_as(
                 weight
@@ -58,6 +54,13 @@ class QuantizedLayer(nn.Module):
         """The weight and the bias, on their grids."""
         bias = getattr(self, "bias", None)
         return simulated(self.weight, bias, self.weight_quantizer, self.input_quantizer)
+
+    def merged_parameters(self, merge_adapters: Merge | None) -> tuple[Tensor, Tensor | None]:
+        """The same, after a function has added adapters to the floats."""
+        if merge_adapters is None:
+            return self.simulated_parameters()
+        merged = merge_adapters(self.weight, getattr(self, "bias", None))
+        return simulated(*merged, self.weight_quantizer, self.input_quantizer)
 
     def integer_parameters(self) -> IntegerParameters:
         """The codes and grids behind `simulated_parameters`. None for one that stays in float."""

@@ -63,6 +63,11 @@ class Quantizing(TorchFunctionMode):
             return Part(self._layers[tensor], tensor, tensor, axes, [])
         return self._parts.get(tensor)
 
+    def _merge_for(self, layer: Any) -> Any:
+        """A LoRA layer shows its base's weight as its own, and can add its adapters to that."""
+        holders = [holder for each, holder, _ in self._weights if each is layer]
+        return getattr(holders[0], "merge_adapters", None)
+
     def _multiply(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         (keywords, roles_of), given, options = PRODUCTS[name], list(args), dict(kwargs)
         while len(given) < len(keywords) and keywords[len(given)] in options:
@@ -99,7 +104,7 @@ class Quantizing(TorchFunctionMode):
         announce(Read(part, role, axes, args))
         if (layer, axes) not in self._simulated:
             self._simulated[layer, axes] = (
-                layer.simulated_parameters()
+                layer.merged_parameters(self._merge_for(layer))
                 if isinstance(layer, QuantizedLayer)
                 else (layer.simulated(part.weight, axes), None)
             )

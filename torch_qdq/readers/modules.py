@@ -84,9 +84,9 @@ def weights_within_reach(module: nn.Module) -> list[tuple[Any, Any, str]]:
     """As `Quantizing` takes them."""
     found = _own_weights(module)
     for child in module.children():
-        child = getattr(child, "base_layer", child)  # Within an adapter of peft.
+        holder, child = child, getattr(child, "base_layer", child)  # Within an adapter of peft.
         if isinstance(child, QuantizedLayer):
-            found += [(child, child, "weight")] if child.has_reader else []
+            found += [(child, holder, "weight")] if child.has_reader else []
         elif isinstance(child, CONTAINERS) and not isinstance(child, WeightReader):
             found += weights_within_reach(child)
         else:

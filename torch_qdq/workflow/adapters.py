@@ -8,6 +8,7 @@ from torch import nn
 
 from torch_qdq.nn.layer_types import qualified_name
 from torch_qdq.workflow.lora import QuantizedLora, variant_of
+from torch_qdq.workflow.offloading import is_offloaded
 
 # By name, so that peft needs no import.
 _ADAPTER = "peft.tuners.tuners_utils.BaseTunerLayer"
@@ -89,6 +90,9 @@ def _problem(adapter: Any, owners: collections.Counter[Any], layers: set[nn.Modu
         return "its weight is tied to another, which merging would change too"
     if getattr(base, "groups", 1) > 1:
         return "its convolution has groups"
+    for matrix in adapter.lora_A.values():
+        if matrix.weight.is_meta and not is_offloaded(matrix):
+            return "it has no data, as when it is added to a layer that is offloaded already"
     for name in adapter.scaling:
         if variant := variant_of(adapter, name):
             return f"{name!r} is a {variant}"

@@ -26,10 +26,12 @@ class QuantizedLora(nn.Module):
             raise located(error, self)
         if self.disable_adapters or self.merged:
             return self.float_class.forward(self, x, *args, **kwargs)
-        return self.base_layer(x, *args, **kwargs, merge_adapters=self._merged)
+        return self.base_layer(x, *args, **kwargs, merge_adapters=self.merge_adapters)
 
-    def _merged(self: Any, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor | None]:
+    def merge_adapters(self: Any, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor | None]:
         """With the roundings of peft's own `merge`."""
+        if self.disable_adapters or self.merged:
+            return weight, bias
         is_embedding = self.base_layer.layer_type.is_embedding
         for adapter in self.active_adapters:
             if adapter not in self.scaling:

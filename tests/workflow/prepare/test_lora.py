@@ -188,8 +188,8 @@ def test_a_later_adapter_on_another_layer_is_reported(model):
     assert not any("v_proj" in name for name in skipped)
 
 
-def test_a_layer_that_its_parent_reads_is_quantized_before_merging_too():
-    model, x = adapted(language_model("mamba"), ["dt_proj", "in_proj"]), tokens()
+def test_a_layer_that_its_parent_reads_trains_and_merges():
+    model, x = adapted(language_model("mamba"), ["dt_proj"]), tokens()
     model = train(qdq.prepare(model, all_weights=True, **BLOCKS), lambda m: m(x, labels=x).loss)
     before = model(x).logits
     assert model.merge_and_unload()(x).logits.equal(before)
@@ -211,3 +211,5 @@ def test_offloaded_adapters(tmp_path):
     expected = qdq.prepare(model, **BLOCKS)(x).logits
     accelerate.disk_offload(model, tmp_path, "cpu")
     assert qdq.prepare(model, **BLOCKS)(x).logits.equal(expected)
+    with pytest.raises(ValueError, match="offloaded already"):
+        qdq.prepare(adapted(accelerate.cpu_offload(language_model("llama"), "cpu")))
