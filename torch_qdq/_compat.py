@@ -127,6 +127,10 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
         _frames.set_strategy(function.__code__, _frames.Strategy(_frames.skip, _frames.skip))
 
 
+# Earlier compilers do not show `.T` and `.mT` to a function mode.
+COMPILES_FUNCTION_MODES = torch.__version__ >= (2, 14)
+
+
 def is_traced() -> bool:
     """Whether a tracer, a mode or a transform of this thread may stand between us and the data."""
     return bool(

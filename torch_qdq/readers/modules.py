@@ -4,8 +4,10 @@ import functools
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from torch_qdq._compat import COMPILES_FUNCTION_MODES
 from torch_qdq.graph import WeightedOp
 from torch_qdq.nn import QuantizedLayer
 from torch_qdq.nn.fake_quantize import load_refinements_anew
@@ -113,7 +115,8 @@ def reader_class(float_class: Any) -> type[WeightReader]:
 
     # transformers goes by these names to split, record and save a model.
     members = {"__module__": float_class.__module__, "__qualname__": float_class.__qualname__}
-    members |= {"float_class": float_class, "forward": forward}
+    compiled = forward if COMPILES_FUNCTION_MODES else torch.compiler.disable(forward)
+    members |= {"float_class": float_class, "forward": compiled}
     return type(float_class.__name__, (WeightReader, float_class), members)
 
 
