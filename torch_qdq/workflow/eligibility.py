@@ -104,7 +104,7 @@ def float_layers(model: nn.Module) -> Iterator[tuple[str, str]]:
                 yield name, reasons[module] or NEEDS_EMBEDDINGS
             else:
                 yield name, reasons[module] or BY_REQUEST
-        elif has_readers:
+        elif has_readers or all(each.obstacle for each in own_weights(module)):
             for weight in own_weights(module):
                 if (path := joined(name, weight.path)) not in prepared:
                     yield path, router if path in routing else _reason_for(weight)
