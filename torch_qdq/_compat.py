@@ -128,7 +128,7 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
 
 
 # Earlier compilers do not show `.T` and `.mT` to a function mode.
-COMPILES_FUNCTION_MODES = torch.torch_version.TorchVersion(torch.__version__) >= (2, 14)
+COMPILES_FUNCTION_MODES = torch.__version__ >= "2.14"  # Compared as versions.
 
 
 def is_traced() -> bool:
