@@ -196,7 +196,7 @@ def test_fp8_is_the_standard_operators_at_the_default_opset():
 
     x = torch.tensor([[0.3, -0.0, -1e-9, 99], [torch.nan, torch.inf, -torch.inf, 0.3]])
     model = export(function, x)
-    assert sorted(op_types(model)) == [*["DequantizeLinear"] * 2, *["QuantizeLinear"] * 2]
+    assert sorted(op_types(model)) == [*["DequantizeLinear"] * 2, "Max", *["QuantizeLinear"] * 2]
     assert_same_bits(run(model, x), function(x))
     with pytest.raises(torch.onnx.OnnxExporterError, match="'e4m3' needs an opset_version of 19"):
         export(function, x, opset_version=18)
