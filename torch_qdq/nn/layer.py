@@ -38,9 +38,8 @@ class QuantizedLayer(nn.Module):
         input = self.simulated_input(input)
         weight, bias = self.merged_parameters(merge_adapters)
         if self.has_reader and weight is self.weight:
-            weight = weight.view_as(
-                weight
-            )  # Or a `WeightReader` would take this product for its own.
+            # Or a `WeightReader` would take this product for its own.
+            weight = weight.view_as(weight)
         output = self.layer_type.compute(self, input, weight, bias, *args, **kwargs)
         return output if self.output_quantizer is None else self.output_quantizer(output)
 

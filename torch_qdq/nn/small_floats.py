@@ -24,8 +24,8 @@ from torch_qdq.ops.small_floats import (
     observed_scale,
 )
 from torch_qdq.ops.small_floats.onnx import FLOAT8_DTYPES
+from torch_qdq.ops.small_floats.scales import SCALE_ROUNDINGS
 
-SCALE_ROUNDINGS = "FLOOR", "RCEIL"
 _NVFP4_TOP = 6 * 448  # The largest element times the largest scale of a block.
 
 

@@ -104,11 +104,13 @@ def float_layers(model: nn.Module) -> Iterator[tuple[str, str]]:
                 yield name, reasons[module] or NEEDS_EMBEDDINGS
             else:
                 yield name, reasons[module] or BY_REQUEST
-        elif has_readers or all(each.obstacle for each in own_weights(module)):
-            for weight in own_weights(module):
+        elif not (weights := own_weights(module)):
+            continue
+        elif has_readers or all(each.obstacle for each in weights):
+            for weight in weights:
                 if (path := joined(name, weight.path)) not in prepared:
                     yield path, router if path in routing else _reason_for(weight)
-        elif weights := own_weights(module):
+        else:
             advice = "; see all_weights" * any(each.may_enter_products for each in weights)
             yield name, f"{type(module).__name__} is not a registered layer type{advice}"
 

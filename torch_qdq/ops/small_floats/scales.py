@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_qdq._checks import check_choice
 from torch_qdq.ops.small_floats.formats import FLOAT_FORMATS, MICROSCALED_FORMATS, FloatFormat
 
+SCALE_ROUNDINGS = "FLOOR", "RCEIL"
 LEAST_SCALE = torch.finfo(torch.float32).tiny
 _EXPONENT_MASK = 0x7F800000
 _MANTISSA_MASK = 0x007FFFFF
@@ -27,7 +28,7 @@ def block_scale(
 ) -> Tensor:
     """The float32 scale that `fake_quantize_microscaled` gives a block, the tensor's included."""
     check_choice("format", format, MICROSCALED_FORMATS)
-    check_choice("scale_rounding", scale_rounding, ("FLOOR", "RCEIL"))
+    check_choice("scale_rounding", scale_rounding, SCALE_ROUNDINGS)
     blocks, reach = MICROSCALED_FORMATS[format], reach.float()
     top = FLOAT_FORMATS[blocks.elements].top
     if blocks.scales is not None:
