@@ -6,7 +6,6 @@ oldest supported torch.
 
 import dataclasses
 import functools
-import importlib
 import sys
 from pathlib import Path
 
@@ -159,27 +158,6 @@ def test_state_dict_of_a_grouped_transposed_convolution(folder):
     assert stored["weight_quantizer.log_gain"] is gains
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        "ops.affine.quantize_affine",
-        "ops.onnx_options.onnx_without_nan",
-        "ops.table.make_table",
-        "nn.layer_types.register_layer",
-        "workflow.calibrate.calibrate",
-        "workflow.export.export_onnx",
-        "workflow.fold.fold_batch_norm",
-        "workflow.prepare.prepare",
-        "workflow.report.report",
-        "workflow.results.Report",
-        "workflow.settings.WeightSpec",
-    ],
-)
-def test_public_names_are_where_the_first_release_had_them(path):
-    module, _, name = f"torch_qdq.{path}".rpartition(".")
-    assert getattr(importlib.import_module(module), name) is getattr(qdq, name)
-
-
 @each_version
 def test_state_dict(folder):
     model, stored = every_module(), torch.load(folder / "state_dict.pt")
@@ -268,7 +246,8 @@ def store_graphs(folder):
 
 @torch.no_grad()
 def store_pickles(folder):
-    from torch_qdq.workflow.verify import Differences, Verification
+    from torch_qdq.export.comparison import Differences
+    from torch_qdq.export.onnx.check import Verification
 
     torch.manual_seed(0)
     x, models = torch.randn(6, 4), whole_models()

@@ -1,11 +1,18 @@
 """The quantize, dequantize, table and verify ops of integer runtimes, bit for bit."""
 
-from torch_qdq import _moved, nn, output_cache, pretrained, targets, testing
+from torch_qdq import _stored, nn, output_cache, targets, testing
+from torch_qdq.algorithms.calibration.calibrate import calibrate
+from torch_qdq.algorithms.refinement.refine import refine
+from torch_qdq.algorithms.sensitivity.choose import choose_precision
+from torch_qdq.algorithms.sensitivity.measure import report
+from torch_qdq.algorithms.sensitivity.report import Report
 from torch_qdq.export.litert.writer import export_litert
 from torch_qdq.export.onnx.writer import export_onnx
 from torch_qdq.integer.convert import convert
 from torch_qdq.integer.model import IntegerModel
+from torch_qdq.integrations import pretrained
 from torch_qdq.nn import register_layer
+from torch_qdq.nn.settings import ActivationSpec, WeightSpec
 from torch_qdq.ops.affine import (
     dequantize_affine,
     fake_quantize_affine,
@@ -19,21 +26,14 @@ from torch_qdq.ops.quantize_and_dequantize import quantize_and_dequantize
 from torch_qdq.ops.requantize import requantize
 from torch_qdq.ops.small_floats import fake_quantize_float, fake_quantize_microscaled
 from torch_qdq.ops.table import make_table, table
-from torch_qdq.targets import register_pattern, register_target
-from torch_qdq.workflow.calibration.calibrate import calibrate
-from torch_qdq.workflow.prepare import (
-    ActivationSpec,
-    WeightSpec,
+from torch_qdq.preparation import (
     fold_batch_norm,
     prepare,
     prepare_graph,
 )
-from torch_qdq.workflow.refinement.refine import refine
-from torch_qdq.workflow.sensitivity.choose import choose_precision
-from torch_qdq.workflow.sensitivity.measure import report
-from torch_qdq.workflow.sensitivity.report import Report
+from torch_qdq.targets import register_pattern, register_target
 
-_moved.keep_old_paths()
+_stored.register_old_names()
 pretrained.register_with_transformers()
 
 __version__ = "0.2.0.dev0"

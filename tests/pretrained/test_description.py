@@ -17,7 +17,7 @@ from saved_models import (
     saved,
     trained,
 )
-from torch_qdq.pretrained import names
+from torch_qdq.integrations.pretrained import names
 
 
 def test_common_settings_stand_once(tmp_path):

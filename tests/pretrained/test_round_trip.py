@@ -20,7 +20,7 @@ from saved_models import (
     saved,
     trained,
 )
-from torch_qdq.workflow.model_tree import quantized_layers
+from torch_qdq.nn.model_tree import quantized_layers
 
 OPTIONS = {
     "static": {},

@@ -8,7 +8,7 @@ from torch import nn
 import torch_qdq as qdq
 from held_models import language_model, tokens, transformers
 from models import assert_state_is, calibrate, perceptron, quantized_names, report, state_of
-from torch_qdq.workflow.refinement.products import watching_calls
+from torch_qdq.algorithms.refinement.products import watching_calls
 
 accelerate = pytest.importorskip("accelerate", reason="needs the examples extra")
 

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from torch_qdq._compat import tree_map_only
 from torch_qdq.graph import QuantizedGraph
-from torch_qdq.nn import NumericVerify
+from torch_qdq.integrations import adapters
+from torch_qdq.nn import NumericVerify, model_tree
 from torch_qdq.readers import QuantizedWeight, Read, listening
-from torch_qdq.workflow import adapters, model_tree
-from torch_qdq.workflow.batches import cloned, example_arguments
-from torch_qdq.workflow.modes import noting_calls
-from torch_qdq.workflow.outputs import named_outputs
+from torch_qdq.run.batches import cloned, example_arguments
+from torch_qdq.run.modes import noting_calls
+from torch_qdq.run.outputs import named_outputs
 
 
 class Simulation:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torch_qdq.nn import Quantizer, Table
-from torch_qdq.workflow.model_tree import quantized_layers, quantizers_of
+from torch_qdq.nn.model_tree import quantized_layers, quantizers_of
 
 # Takes a name, the exact tensor and the quantized one. Returns the tensor to go on with.
 Visit = Callable[[str, Tensor, Tensor], Tensor]

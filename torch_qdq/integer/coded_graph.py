@@ -8,13 +8,13 @@ import torch
 from torch import fx
 from torch.fx import Node
 
+from torch_qdq.graph.nodes import arguments_of, is_volatile, op_of
 from torch_qdq.graph.program import NAME, erase_unused
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.steps import Clamp, Dequantize, Lookup, Pad, Step
+from torch_qdq.nn.model_tree import joined
 from torch_qdq.targets import families
 from torch_qdq.targets.families import aten
-from torch_qdq.workflow.model_tree import joined
-from torch_qdq.workflow.prepare.graph.nodes import arguments_of, is_volatile, op_of
 
 STEP = "step"  # In the meta of a node that calls one.
 

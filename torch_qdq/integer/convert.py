@@ -14,9 +14,9 @@ from torch_qdq.integer.freeze import FrozenWeightedOp, freeze
 from torch_qdq.integer.lowering import Lowering
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Parameters
+from torch_qdq.nn import model_tree
+from torch_qdq.run.modes import plain_settings
 from torch_qdq.targets import TARGETS
-from torch_qdq.workflow import model_tree
-from torch_qdq.workflow.modes import plain_settings
 
 
 def convert(model: nn.Module) -> IntegerModel:

@@ -6,10 +6,10 @@ import torch
 from torch import fx, nn
 from torch.fx import Node
 
+from torch_qdq.graph import nodes
+from torch_qdq.graph.nodes import arguments_of, op_of
 from torch_qdq.graph.program import NAME
 from torch_qdq.nn import FakeQuantize
-from torch_qdq.workflow.prepare.graph import nodes
-from torch_qdq.workflow.prepare.graph.nodes import arguments_of, op_of
 
 _MUL = torch.ops.aten.mul.Tensor
 

@@ -13,12 +13,12 @@ from torch_qdq.graph import ElementwiseOp, QuantizedGraph, WeightedOp
 from torch_qdq.graph.program import Program, erase_unused, evaluate
 from torch_qdq.integer.factors import take_out_input_factors
 from torch_qdq.nn import FakeQuantize, FakeQuantizeFloat, QuantizedLayer, QuantizedTensor, Table
+from torch_qdq.nn.model_tree import copy_of, modules_of, prepared_layers, quantizers_of
 from torch_qdq.nn.parameters import integers, refined
 from torch_qdq.nn.small_floats import AnyFakeQuantize
 from torch_qdq.nn.transposed import by_channel, by_group
 from torch_qdq.ops.affine import dequantize_affine
 from torch_qdq.readers.modules import QuantizedWeight, as_rows
-from torch_qdq.workflow.model_tree import copy_of, modules_of, prepared_layers, quantizers_of
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from torch_qdq.graph import QuantizedGraph
+from torch_qdq.graph import QuantizedGraph, nodes
+from torch_qdq.graph.nodes import arguments_of, is_volatile, op_of
 from torch_qdq.graph.program import NAME, ROLE, erase_unused, evaluate
 from torch_qdq.integer.arithmetic import Arithmetic
 from torch_qdq.integer.coded_graph import CodedGraph, Codes
@@ -17,10 +18,8 @@ from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.kernels import KERNELS, Linear
 from torch_qdq.integer.steps import Constant, Embedding, Lookup, Quantize
 from torch_qdq.nn import FakeQuantize
+from torch_qdq.nn.model_tree import joined
 from torch_qdq.targets import families
-from torch_qdq.workflow.model_tree import joined
-from torch_qdq.workflow.prepare.graph import nodes
-from torch_qdq.workflow.prepare.graph.nodes import arguments_of, is_volatile, op_of
 
 _UNARY = families.ELEMENTWISE + families.aten("sigmoid tanh")
 

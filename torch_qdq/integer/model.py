@@ -12,9 +12,9 @@ from torch_qdq.graph.signature import Signature
 from torch_qdq.graph.structure import filled
 from torch_qdq.integer.steps import Step
 from torch_qdq.nn import QuantizedTensor
+from torch_qdq.nn.model_tree import joined
 from torch_qdq.nn.quantizer import keeping_dtype
-from torch_qdq.workflow.model_tree import joined
-from torch_qdq.workflow.outputs import unused_name
+from torch_qdq.run.outputs import unused_name
 
 # Takes a tensor's name, its step, what that reads and the codes. May return others to go on with.
 Visit = Callable[[str, Step, tuple[Any, ...], Tensor], Tensor | None]

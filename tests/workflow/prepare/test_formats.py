@@ -5,7 +5,7 @@ from torch.nn import functional
 
 import torch_qdq as qdq
 from models import Residual, calibrate, perceptron, quantized, quantized_graph, report
-from torch_qdq.workflow.prepare.settings import FORMATS
+from torch_qdq.nn.settings import FORMATS
 
 
 def test_fp8_layer_is_the_formula():

@@ -18,8 +18,8 @@ from models import (
     with_random_statistics,
 )
 from torch_qdq.graph import ElementwiseOp
+from torch_qdq.nn.model_tree import quantized_layers
 from torch_qdq.targets import CLAMPS, TARGETS, Kernel, Weight
-from torch_qdq.workflow.model_tree import quantized_layers
 
 IMAGES = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 ROWS = torch.randn(16, 8, generator=torch.Generator().manual_seed(0))

@@ -255,7 +255,7 @@ def test_transformers_layers():
 
 def test_import_leaves_out_optional_and_slow_packages():
     modules = run_python("-c", "import sys, torch_qdq; print(*sys.modules)").stdout.split()
-    assert "torch_qdq.workflow.prepare" in modules
+    assert "torch_qdq.preparation" in modules
     assert not {"transformers", "matplotlib", "onnx", "onnxscript", "torch._dynamo"} & set(modules)
 
 

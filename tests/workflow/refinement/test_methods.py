@@ -10,7 +10,7 @@ from torch import nn
 import torch_qdq as qdq
 from models import Forward, report, switched_off, with_random_statistics
 from refinable import KINDS, LanguageModel, prepared, refinements, tokens
-from torch_qdq.workflow.refinement import gptq
+from torch_qdq.algorithms.refinement import gptq
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 

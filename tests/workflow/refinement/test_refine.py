@@ -11,7 +11,7 @@ import torch_qdq as qdq
 from models import assert_state_is, calibrate, perceptron, quantized, report, state_of
 from refinable import KINDS, LanguageModel, prepared, refinements, tokens
 from support import assert_same_bits
-from torch_qdq.workflow.refinement import gptq, refine
+from torch_qdq.algorithms.refinement import gptq, refine
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 

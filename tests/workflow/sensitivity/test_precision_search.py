@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from torch_qdq.workflow.sensitivity.knapsack import pareto_front
-from torch_qdq.workflow.sensitivity.search import Search
+from torch_qdq.algorithms.sensitivity.knapsack import pareto_front
+from torch_qdq.algorithms.sensitivity.search import Search
 
 WIDTHS = 2, 4, 8
 

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch_qdq.export.litert.decompositions import leaves_of
 from torch_qdq.export.litert.graph import Graph, Operator, Value
 from torch_qdq.integer.model import IntegerModel
-from torch_qdq.workflow.model_tree import copy_of
+from torch_qdq.nn.model_tree import copy_of
 
 _SMALLER, _LARGER = 2, 3  # Not 1, as an axis of that size can go anywhere.
 _HUGE = 100_003

@@ -14,7 +14,7 @@ from torch_qdq.export.litert.signature import TAP, graph_of, is_delegated
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Quantize, Step
 from torch_qdq.ops.numeric_verify import numeric_verify
-from torch_qdq.workflow.outputs import named_outputs
+from torch_qdq.run.outputs import named_outputs
 
 _FLOAT_TOLERANCE = 1e-3  # For float ops, as a share of a tensor's range.
 

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate
 
 from torch_qdq._compat import schema_of
-from torch_qdq.workflow.prepare.graph.nodes import is_torch_op
+from torch_qdq.graph.nodes import is_torch_op
 
 
 def leaves_of(arguments: Any) -> list[Any]:

@@ -19,18 +19,18 @@ from torch_qdq.export.litert.call import Call
 from torch_qdq.export.litert.decompositions import decomposed, is_in_place, leaves_of
 from torch_qdq.export.litert.graph import Unsupported
 from torch_qdq.export.litert.steps import write_step
-from torch_qdq.graph.program import NAME, SUBPROGRAM, fetch
-from torch_qdq.integer.kernels import Kernel
-from torch_qdq.integer.model import IntegerModel
-from torch_qdq.integer.steps import Parameters, Step
-from torch_qdq.targets.families import aten
-from torch_qdq.workflow.prepare.graph.nodes import (
+from torch_qdq.graph.nodes import (
     arguments_of,
     has_tag,
     is_torch_op,
     op_of,
     operands_of,
 )
+from torch_qdq.graph.program import NAME, SUBPROGRAM, fetch
+from torch_qdq.integer.kernels import Kernel
+from torch_qdq.integer.model import IntegerModel
+from torch_qdq.integer.steps import Parameters, Step
+from torch_qdq.targets.families import aten
 
 _WRITERS = {
     op: writer

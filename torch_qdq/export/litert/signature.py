@@ -8,12 +8,12 @@ from torch_qdq.export.litert.builder import Builder, Operand, in_order
 from torch_qdq.export.litert.graph import DTYPES, Graph, Unsupported, Value
 from torch_qdq.export.litert.lowering import Lowering, Result
 from torch_qdq.graph import structure
+from torch_qdq.graph.nodes import op_of
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Quantize
+from torch_qdq.run.outputs import named_outputs, unused_name
 from torch_qdq.targets import TARGETS
-from torch_qdq.workflow.outputs import named_outputs, unused_name
-from torch_qdq.workflow.prepare.graph.nodes import op_of
 
 TAP = "tensor "  # Starts the name of an output that is there for the check.
 

@@ -16,9 +16,9 @@ from torch_qdq.export.litert.flatbuffer import serialized
 from torch_qdq.export.litert.signature import check_inputs, graph_of
 from torch_qdq.integer.convert import arithmetic_name, check_has_no_hooks, convert
 from torch_qdq.integer.model import IntegerModel
-from torch_qdq.workflow import model_tree
-from torch_qdq.workflow.batches import example_arguments
-from torch_qdq.workflow.modes import plain_settings
+from torch_qdq.nn import model_tree
+from torch_qdq.run.batches import example_arguments
+from torch_qdq.run.modes import plain_settings
 
 
 def export_litert(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_qdq._integration.onnx.values import ONNX_DTYPES, Shape
 from torch_qdq.export.onnx.placeholders import DOMAIN, Item
-from torch_qdq.workflow.outputs import unused_name
+from torch_qdq.run.outputs import unused_name
 
 RUNTIME_DOMAIN = "com.microsoft"
 FLOAT8 = ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT8E5M2

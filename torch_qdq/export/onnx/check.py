@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torch_qdq.export.comparison import Differences, compare
 from torch_qdq.export.simulation import Simulation
-from torch_qdq.workflow.model_tree import quantized_layers, quantizers_of
+from torch_qdq.nn.model_tree import quantized_layers, quantizers_of
 
 # Shares of a tensor's largest value, as large as the errors of float32 sums.
 _NUDGES = 5e-7, -5e-7, 1e-6, -1e-6, 1.5e-6, -1.5e-6, 2e-6, -2e-6

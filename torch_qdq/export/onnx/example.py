@@ -12,8 +12,8 @@ from torch_qdq.export.simulation import Simulation
 from torch_qdq.graph import QuantizedGraph
 from torch_qdq.graph.signature import Signature
 from torch_qdq.graph.structure import Path, shown
-from torch_qdq.workflow.batches import cloned
-from torch_qdq.workflow.prepare.graph import sizes
+from torch_qdq.preparation.graph import sizes
+from torch_qdq.run.batches import cloned
 
 
 def arguments_to_trace(simulation: Simulation, dynamic_shapes: Any) -> Any:

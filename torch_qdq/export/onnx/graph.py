@@ -10,7 +10,7 @@ from torch_qdq.export.onnx.factors import fold_factors
 from torch_qdq.export.onnx.lowering import lower
 from torch_qdq.export.onnx.placeholders import Item
 from torch_qdq.export.onnx.runtime_guards import guard
-from torch_qdq.workflow.outputs import unused_name
+from torch_qdq.run.outputs import unused_name
 
 
 def finish(

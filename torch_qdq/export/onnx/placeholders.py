@@ -16,8 +16,8 @@ from torch_qdq.graph.ops import FixedGrid
 from torch_qdq.integer.freeze import FrozenElementwiseOp, StoredParameters
 from torch_qdq.integer.grid import Grid as Grid
 from torch_qdq.nn import FakeQuantize, QuantizedLayer
+from torch_qdq.nn.model_tree import joined, modules_of, quantized_layers, quantizers_of
 from torch_qdq.nn.transposed import by_group
-from torch_qdq.workflow.model_tree import joined, modules_of, quantized_layers, quantizers_of
 
 DOMAIN = "torch_qdq"
 _STORED = "weight_codes", "weight_scale", "weight_zero_point", "bias_codes", "bias_scale"

@@ -17,12 +17,12 @@ from torch_qdq.export.onnx.example import arguments_to_trace, naming_bad_shapes
 from torch_qdq.export.simulation import Simulation
 from torch_qdq.export.taps import tapping
 from torch_qdq.integer.freeze import freeze
+from torch_qdq.nn.model_tree import refuse_small_floats
 from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan, require_onnx
 from torch_qdq.ops.small_floats.onnx import FLOAT8_DTYPES
-from torch_qdq.workflow.batches import cloned
-from torch_qdq.workflow.model_tree import refuse_small_floats
-from torch_qdq.workflow.modes import plain_settings
-from torch_qdq.workflow.outputs import named_outputs
+from torch_qdq.run.batches import cloned
+from torch_qdq.run.modes import plain_settings
+from torch_qdq.run.outputs import named_outputs
 
 OPSET_VERSION = 21  # The first with blocks, and with 4-bit and 16-bit codes.
 

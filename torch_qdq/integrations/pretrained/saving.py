@@ -1,0 +1,147 @@
+"""Makes a prepared model's `save_pretrained` write how the model is quantized."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from torch_qdq.integrations.pretrained import description, keys
+from torch_qdq.nn import Quantizer, model_tree
+from torch_qdq.nn.layer_types import qualified_name
+
+_NOT_DESCRIBED = "from_pretrained will not quantize the model that save_pretrained writes, as {}"
+
+
+class Saving(nn.Module):
+    """`prepare` gives a model a subclass of one of these and of its own class, under the same name.
+
+    A method on the instance would be a reference cycle, which would keep dropped models in memory.
+    """
+
+    plain_class: Any
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # The class is made at run time, and so may be the one under it, which can pickle itself.
+        return _with_saving, (object.__new__(self.plain_class),), self.__getstate__()
+
+
+class _SavingModel(Saving):
+    def save_pretrained(
+        self: Any,
+        save_directory: Any,
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """As in transformers. The config also says how the model is quantized."""
+        state = _as_stored(self, self.state_dict() if state_dict is None else state_dict)
+        with _configured(self.config, _quantization_config(self)):
+            return self.plain_class.save_pretrained(
+                self, save_directory, is_main_process, state, *args, **kwargs
+            )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Trainer resumes by passing the weights file to load_state_dict.
+        for key in list(state_dict):
+            if key.startswith(prefix) and (own_key := keys.revealed(key)):
+                state_dict[prefix + own_key] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class _SavingAdapters(Saving):
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+        """As in peft, which writes the adapters alone."""
+        if model_tree.quantized_layers(self):
+            reason = "peft writes the adapters alone, without ranges; call merge_and_unload first"
+            warnings.warn(_NOT_DESCRIBED.format(reason), stacklevel=2)
+        return self.plain_class.save_pretrained(self, *args, **kwargs)
+
+
+# By name, so that neither package needs an import.
+_MIXINS = {
+    "transformers.modeling_utils.PreTrainedModel": _SavingModel,
+    "peft.peft_model.PeftModel": _SavingAdapters,
+}
+
+
+def extend_save_pretrained(model: nn.Module) -> None:
+    """For the models of transformers and peft within it, once their classes change no more."""
+    modules: Any = model.modules()
+    savable = [each for each in modules if _mixin_for(each.__class__)]
+    if savable:
+        description.record_quantizers(model)
+    for each in savable:
+        _with_saving(each)
+
+
+def _with_saving(model: Any) -> nn.Module:
+    if not isinstance(model, Saving):
+        model.__class__ = _saving_class(model.__class__)
+    return model
+
+
+@functools.cache
+def _mixin_for(cls: Any) -> type[Saving] | None:
+    return next(filter(None, (_MIXINS.get(qualified_name(each)) for each in cls.__mro__)), None)
+
+
+@functools.cache
+def _saving_class(plain_class: Any) -> type[Saving]:
+    # transformers goes by these names to split, record and save a model.
+    members = {"__module__": plain_class.__module__, "__qualname__": plain_class.__qualname__}
+    bases: Any = _mixin_for(plain_class), plain_class
+    return type(plain_class.__name__, bases, members | {"plain_class": plain_class})
+
+
+def _quantization_config(model: Any) -> Any:
+    """What config.json is to have. None leaves it out."""
+    present = getattr(model.config, "quantization_config", None)
+    if isinstance(present, dict) and present.get("quant_method") == description.METHOD:
+        present = None  # Left from a folder that was opened in float.
+    if not model_tree.quantized_layers(model):
+        return present
+    if present is not None:
+        reason: str | None = "its config has another method's quantization_config"
+    elif not (reason := description.obstacle(model)):
+        return description.describe(model)
+    warnings.warn(_NOT_DESCRIBED.format(reason), stacklevel=3)
+    return present
+
+
+@contextlib.contextmanager
+def _configured(config: Any, quantization_config: Any) -> Iterator[None]:
+    """Only while saving, because the layers may change and other models may share the config."""
+    name, attributes = "quantization_config", vars(config)
+    before = {name: attributes.pop(name)} if name in attributes else {}
+    if quantization_config is not None:
+        attributes[name] = quantization_config
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
+        attributes.update(before)
+
+
+def _as_stored(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers refuses tensors that share memory, unless the model declares them as tied."""
+    aliases = {
+        f"{alias}.{key}"
+        for module, (_, *others) in model_tree.names_by_module(model).items()
+        if isinstance(module, Quantizer)
+        for alias in others
+        for key in module.state_dict()
+    }
+    own_keys = description.quantizer_keys(model)
+    ours = {
+        key: tensor.clone() if ".refinement." in key else tensor
+        for key, tensor in state.items()
+        if key in own_keys
+    }
+    theirs = {key: each for key, each in state.items() if not (key in ours or key in aliases)}
+    if ours and not keys.survive_saving(model, ours):
+        ours = {keys.disguised(key): tensor for key, tensor in ours.items()}
+    return theirs | ours

@@ -1,0 +1,125 @@
+"""Which float layers can be quantized, and why the others cannot."""
+
+import copy
+import glob
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from torch_qdq._groups import has_axis
+from torch_qdq.graph import QuantizedGraph
+from torch_qdq.integrations.adapters import merged_modules
+from torch_qdq.integrations.offloading import has_replaced_forward
+from torch_qdq.nn import QuantizedLayer
+from torch_qdq.nn.layer_types import layer_type_of, qualified_name, registered_base
+from torch_qdq.nn.model_tree import joined, modules_of, prepared_layers
+from torch_qdq.preparation.own_weights import OwnWeight, own_weights, routers
+from torch_qdq.preparation.patterns import NameIndex
+from torch_qdq.readers import QuantizedWeight, WeightReader
+
+# The reasons to stay in float that prepare's options may have caused.
+BY_REQUEST = "left in float by request"
+NEEDS_EMBEDDINGS = "it needs embeddings=True"
+ADDED_LATER = "prepare has not seen it, as when it is added or swapped in later"
+
+_TRANSFORMERS_ACTIVATIONS = [
+    "FastGELUActivation",
+    "GELUActivation",
+    "GELUTanh",
+    "NewGELUActivation",
+    "PytorchGELUTanh",
+    "QuickGELUActivation",
+    "SiLUActivation",
+]
+_TABLE_ACTIVATIONS = {
+    *map(qualified_name, [nn.Sigmoid, nn.Tanh, nn.GELU, nn.SiLU, nn.ELU]),
+    *(f"transformers.activations.{name}" for name in _TRANSFORMERS_ACTIVATIONS),
+}
+
+
+def weight_of(layer: Any) -> Any:
+    """Computing a parametrized weight can change state, as spectral_norm does."""
+    if nn.utils.parametrize.is_parametrized(layer, "weight"):
+        return copy.deepcopy(layer.parametrizations.weight)()
+    return getattr(layer, "weight", None)
+
+
+def is_table_activation(module: object) -> bool:
+    return qualified_name(type(module)) in _TABLE_ACTIVATIONS
+
+
+def is_embedding(module: nn.Module) -> bool:
+    return registered_base(type(module)) is not None and layer_type_of(type(module)).is_embedding
+
+
+def obstacles(model: nn.Module, *, all_weights: bool = False) -> dict[nn.Module, str | None]:
+    """For each float layer of a known type, why it cannot be quantized, or None if it can."""
+    read_by_parent = {each.out_proj for each in modules_of(model, nn.MultiheadAttention).values()}
+    found: dict[nn.Module, str | None] = {}
+    for module in model.modules():
+        base = registered_base(type(module))
+        if base is None or isinstance(module, QuantizedLayer):
+            continue
+        weight, axis = weight_of(module), layer_type_of(base).channel_axis
+        if module in read_by_parent and not all_weights:
+            found[module] = (
+                "MultiheadAttention reads its weight and never calls it; see all_weights"
+            )
+        elif type(module).forward is not base.forward or has_replaced_forward(module):  # type: ignore[attr-defined]
+            found[module] = f"{type(module).__name__} has a forward of its own; see register_layer"
+        elif not (isinstance(weight, Tensor) and weight.is_floating_point()):
+            found[module] = "it has no floating-point weight"
+        elif not has_axis(weight.dim(), axis):
+            found[module] = f"its weight has no axis {axis}"
+        elif is_embedding(module) and (module.sparse or module.max_norm is not None):
+            found[module] = "it has sparse gradients or a max_norm"
+        else:
+            found[module] = None
+    return found
+
+
+def float_layers(model: nn.Module) -> Iterator[tuple[str, str]]:
+    """The name of each layer, weight or op that stays in float, and why."""
+    has_readers, prepared = bool(modules_of(model, WeightReader)), prepared_layers(model)
+    reasons = obstacles(model, all_weights=has_readers)
+    # Models of format 0.1 do not record what prepare saw.
+    knows_layers = any("prepared_with" in vars(each) for each in prepared.values())
+    index = NameIndex(name for name, _ in (*model.named_modules(), *model.named_parameters()))
+    routing = {name for each in routers(model) for name in index.matching(glob.escape(each))}
+    router = "it is a router, which takes an override that names it"
+    passed = merged_modules(model)
+    for name, module in model.named_modules():
+        if isinstance(module, QuantizedGraph):
+            passed.update(module.modules())
+            yield from ((joined(name, op), reason) for op, reason in module.float_ops)
+        elif module in passed or isinstance(module, QuantizedLayer):
+            continue
+        elif module in reasons and not _has_quantized_weights(module):
+            if knows_layers and "prepared_with" not in vars(module):
+                yield name, ADDED_LATER
+            elif has_readers and name in routing:
+                yield name, router
+            elif is_embedding(module):
+                yield name, reasons[module] or NEEDS_EMBEDDINGS
+            else:
+                yield name, reasons[module] or BY_REQUEST
+        elif not (weights := own_weights(module)):
+            continue
+        elif has_readers or all(each.obstacle for each in weights):
+            for weight in weights:
+                if (path := joined(name, weight.path)) not in prepared:
+                    yield path, router if path in routing else _reason_for(weight)
+        else:
+            advice = "; see all_weights" * any(each.may_enter_products for each in weights)
+            yield name, f"{type(module).__name__} is not a registered layer type{advice}"
+
+
+def _has_quantized_weights(module: nn.Module) -> bool:
+    return any(isinstance(each, QuantizedWeight) for each in module.children())
+
+
+def _reason_for(weight: OwnWeight) -> str:
+    if not weight.may_enter_products:
+        return "it seems to enter no product; if it does, name it in overrides"
+    return weight.obstacle or BY_REQUEST

@@ -1,0 +1,41 @@
+"""Words the warnings of what `prepare` leaves in float without being asked to."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from torch_qdq.nn.settings import Settings
+from torch_qdq.preparation import eligibility
+from torch_qdq.preparation.candidates import Candidates, module_of
+from torch_qdq.preparation.own_weights import OwnWeight
+
+_MOST_IN_FLOAT = 0.1  # Of the weights.
+
+
+def gaps(
+    found: Candidates, wanted: Mapping[Any, Settings], quantized: Collection[Any], all_weights: bool
+) -> Iterator[str]:
+    """`wanted` has all that the options ask for."""
+    holders = set(map(module_of, quantized))
+    if reasons := [
+        f"{found.names[each][0]!r} ({reason})"
+        for each, reason in found.obstacles.items()
+        if each in wanted and each not in holders
+    ]:
+        yield f"These layers stay in float: {', '.join(reasons)}"
+
+    sizes = {each: _count_weights(each) for each in (*found.layers, *found.loose)}
+    missed = [w for w in found.loose if w in wanted and wanted[w].weights and w not in quantized]
+    share = sum(sizes[each] for each in missed) / max(sum(sizes.values()), 1)
+    if share > _MOST_IN_FLOAT:
+        largest = found.names[max(missed, key=sizes.__getitem__)][0]
+        advice = "all_weights=True quantizes those that a module reads by itself"
+        yield (
+            f"{share:.0%} of the weights stay in float, embeddings aside, such as {largest!r}; "
+            f"{'report lists the reasons' if all_weights else advice}"
+        )
+
+
+def _count_weights(candidate: Any) -> int:
+    if isinstance(candidate, OwnWeight):
+        return candidate.tensor.numel() * candidate.may_enter_products
+    return 0 if eligibility.is_embedding(candidate) else eligibility.weight_of(candidate).numel()

@@ -1,0 +1,132 @@
+"""Puts the calls of a plan into a graph."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from torch_qdq.graph.nodes import (
+    MODULE,
+    arguments_of,
+    is_volatile,
+    op_of,
+    operands_of,
+    set_argument,
+)
+from torch_qdq.graph.program import NAME, ROLE, VOLATILE, Program, erase_unused, fetch
+from torch_qdq.nn.model_tree import joined
+from torch_qdq.preparation.graph.matching import Group
+from torch_qdq.preparation.graph.naming import OpName
+from torch_qdq.preparation.graph.placement import Plan
+
+
+def annotate(
+    graph: fx.Graph, groups: Iterable[Group], moves: set[Node], names: dict[Node, OpName]
+) -> None:
+    """Notes what `convert` needs to know. `groups` are those that run on codes."""
+    for node in graph.nodes:
+        if node.op == "call_function":
+            own = joined(node.meta[MODULE], op_of(node).rpartition(".")[2])
+            node.meta[NAME] = str(names.get(node, own))
+        if node in moves:
+            node.meta[ROLE] = "move"
+    for group in groups:
+        for node in *group.nodes, group.result:
+            node.meta[NAME] = str(names[group.main])
+        if group.is_table or len(group.nodes) == 1:
+            group.main.meta[ROLE] = "kernel"
+
+
+def add_quantizers(plan: Plan, counterparts: Mapping[Node, Node]) -> None:
+    """Edits the graph that `counterparts` maps the plan's nodes to. It may lack some of them."""
+    reads = []
+    for (planned, operand), path in plan.reads.items():
+        reader = counterparts.get(planned)
+        if reader is not None and len(operands_of(reader)) == len(operands_of(planned)):
+            reads.append((reader, operands_of(reader)[operands_of(planned).index(operand)], path))
+    quantized: dict[tuple[Node, str], Node] = {}
+    for reader, operand, path in reads:
+        if (operand, path) not in quantized or is_volatile(operand):
+            # A tensor that changes in place is quantized as it is when it is read.
+            place = reader if is_volatile(operand) else _after(operand)
+            with reader.graph.inserting_before(place):
+                quantized[operand, path] = reader.graph.call_module(path, (operand,))
+            position = operands_of(reader).index(operand)
+            role = f"input{position + 1}" if position else "input"
+            quantized[operand, path].meta[NAME] = joined(reader.meta.get(NAME, ""), role)
+        reader.replace_input_with(operand, quantized[operand, path])
+
+    for group, path in plan.weighted.items():
+        if (node := counterparts.get(group.main)) is not None and group.kernel.weight is not None:
+            _add_parameters(node, group.kernel.weight.name, path)
+
+    for planned, path in plan.outputs.items():
+        if (node := counterparts.get(planned)) is not None:
+            with node.graph.inserting_after(node):
+                output = node.graph.call_module(path, (node,))
+            output.meta = {NAME: node.meta.get(NAME), VOLATILE: is_volatile(node)}
+            node.replace_all_uses_with(output, lambda user, output=output: user is not output)  # type: ignore[misc]
+
+
+def _after(node: Node) -> Node:
+    node = node.next
+    while node.op == "placeholder":
+        node = node.next
+    return node
+
+
+def _add_parameters(node: Node, weight_name: str, path: str) -> None:
+    graph, arguments = node.graph, arguments_of(node)
+    with graph.inserting_before(node):
+        pair = graph.call_module(path, (arguments[weight_name], arguments.get("bias")))
+        for index, name in enumerate([weight_name, "bias"]):
+            if arguments.get(name) is not None:
+                set_argument(node, name, graph.call_function(operator.getitem, (pair, index)))
+
+
+def outline_tables(plan: Plan, model: nn.Module, fixed: set[Node]) -> None:
+    """Moves each function of one element into its op, so that an export can tabulate it."""
+    for group, path in plan.tables.items():
+        read = (each for node in group.nodes for each in node.all_input_nodes)
+        operands = sorted(
+            (each for each in dict.fromkeys(read) if each not in group.nodes),
+            key=fixed.__contains__,
+        )
+        function, last = fx.Graph(), group.nodes[-1]
+        copies = {each: function.placeholder(each.name) for each in operands}
+        for node in group.nodes:
+            copies[node] = function.node_copy(node, copies.__getitem__)
+        function.output(copies[last])
+        fetch(model, path).function = Program(function)
+        with last.graph.inserting_before(last):
+            call = last.graph.call_module(path, tuple(operands))
+        last.replace_all_uses_with(call, propagate_meta=True)
+        for node in reversed(group.nodes):
+            node.graph.erase_node(node)
+
+
+def follow_parameters(graph: fx.Graph, model: nn.Module) -> None:
+    """Tracing spells out the model's device and dtype, which `to()` must be able to change."""
+    floats = ((name, each) for name, each in model.named_parameters() if each.is_floating_point())
+    name, parameter = next(floats, (None, None))
+    if name is None or parameter is None:
+        return
+    with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
+        holder = graph.get_attr(name)
+        current = {
+            getattr(parameter, attribute): graph.call_function(getattr, (holder, attribute))
+            for attribute in ("device", "dtype")
+        }
+
+    def followed(argument: Any) -> Any:
+        is_literal = isinstance(argument, torch.device | torch.dtype)
+        return current.get(argument, argument) if is_literal else argument
+
+    for node in graph.nodes:
+        if hasattr(node.target, "overloadpacket"):
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), followed)
+    erase_unused(list(current.values()))

@@ -1,0 +1,183 @@
+"""Decides which groups run on codes, and gives each tensor between them one quantizer."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from torch import nn
+from torch.fx import Node
+
+from torch_qdq.graph import ElementwiseOp, QuantizedOp, WeightedOp
+from torch_qdq.graph.nodes import arguments_of, example, is_volatile
+from torch_qdq.graph.ops import FixedGrid
+from torch_qdq.nn import FakeQuantize
+from torch_qdq.nn.settings import Settings
+from torch_qdq.nn.small_floats import AnyFakeQuantize
+from torch_qdq.preparation import quantizers
+from torch_qdq.preparation.eligibility import BY_REQUEST
+from torch_qdq.preparation.graph.matching import Group, Matching
+from torch_qdq.preparation.graph.naming import OpName
+from torch_qdq.preparation.graph.precision import is_product
+from torch_qdq.targets.families import REARRANGEMENTS
+
+
+@dataclass
+class Plan:
+    """What to call where, by the modules' paths."""
+
+    outputs: dict[Node, str] = field(default_factory=dict)
+    reads: dict[tuple[Node, Node], str] = field(default_factory=dict)  # By reader and operand.
+    weighted: dict[Group, str] = field(default_factory=dict)
+    tables: dict[Group, str] = field(default_factory=dict)
+
+
+def _is_static(settings: Settings) -> bool:
+    return settings.activations is not None and settings.activations.has_fixed_codes
+
+
+def left_in_float(matching: Matching, settings: dict[Group, Settings]) -> dict[Group, str]:
+    """The groups that have a kernel and yet do not use it, and why."""
+    reasons = {}
+    for group, each in settings.items():
+        if not (each.activations or (each.weights and group.kernel.weight)):
+            reasons[group] = BY_REQUEST
+        elif group.kernel.weight is None and each.activations and each.activations.format:
+            reasons[group] = "only an op with a weight takes small floats"
+        elif group.kernel.weight is None and not _is_static(each):
+            reasons[group] = "its integer kernel needs static ranges"
+
+    # Between float ops, a kernel with no product to speed up would only add two roundings.
+    groups = [
+        each for each in matching.groups if each not in reasons and _is_static(settings[each])
+    ]
+    useful: set[Group] = set()
+    giving_codes: set[Node] = set()
+    for group in groups:
+        sources = (matching.source_of(operand) for _, operand in group.inputs)
+        if group.kernel.weight or is_product(group.main) or not giving_codes.isdisjoint(sources):
+            useful.add(group)
+            giving_codes.update([] if group.kernel.can_return_floats else [group.result])
+    taking_codes: set[Node] = set()
+    for group in reversed(groups):
+        readers = matching.readers_of(group.result)
+        if group in useful or any(each.op == "output" or each in taking_codes for each in readers):
+            taking_codes.update(group.nodes)
+        else:
+            reasons[group] = "it lies between float ops"
+    return reasons
+
+
+class Placement:
+    """Adds a `QuantizedOp` to the model for each group of `settings`."""
+
+    def __init__(
+        self, matching: Matching, settings: dict[Group, Settings], names: dict[Node, OpName]
+    ) -> None:
+        self._matching, self._settings, self._names = matching, settings, names
+        self._producers = {group.result: group for group in settings if _is_static(settings[group])}
+        self._ties: dict[Hashable, Hashable] = {}
+        self._quantizers: dict[Hashable, tuple[AnyFakeQuantize, str]] = {}
+        self._inputs = {
+            group: {read: self._tensor(group, *read) for read in group.inputs if each.activations}
+            for group, each in settings.items()
+        }
+        read = {tensor for each in self._inputs.values() for tensor in each.values()}
+        self._outputs = {
+            group: result
+            for result, group in self._producers.items()
+            if result in read or not group.kernel.can_return_floats
+        }
+        for group, result in self._outputs.items():
+            for tensor in self._inputs[group].values() if group.kernel.grid == "tied" else ():
+                self._ties[self._grid_of(tensor)] = self._ties[result] = self._grid_of(result)
+        self._widest: dict[Hashable, Settings] = {}
+        for group, each in sorted(settings.items(), key=lambda item: _bits(item[1])):
+            for tensor in *self._inputs[group].values(), self._outputs.get(group):
+                self._widest[self._grid_of(tensor)] = each
+
+    def carry_out(self, model: nn.Module) -> Plan:
+        plan = Plan()
+        for group in self._settings:
+            name, weight = self._names[group.main], group.kernel.weight
+            cls = WeightedOp if weight else ElementwiseOp if group.is_table else QuantizedOp
+            op = cls(stands_for_parent=name.stands_for_parent)
+            with example(group.result).device:
+                self._add_inputs(group, op, plan)
+                if isinstance(op, WeightedOp):
+                    self._add_weight(group, op, plan)
+                if group in self._outputs:
+                    plan.outputs[group.result] = self._add(group, op, "output", group.result)
+            if group.is_table:
+                plan.tables[group] = name.path
+            parent = model.get_submodule(name.modules[0])
+            parent.add_module(name.attribute, op.train(parent.training))
+        return plan
+
+    def _tensor(self, group: Group, reader: Node, operand: Node) -> Hashable:
+        """What a group reads: another group's result, or a float that it has to quantize."""
+        settings, source = self._settings[group], self._matching.source_of(operand)
+        producer = self._producers.get(source) if _is_static(settings) else None
+        if is_volatile(source):
+            return reader, operand
+        if producer and not (
+            group.kernel.grid == "tied" and isinstance(producer.kernel.grid, tuple)
+        ):
+            return source
+        if not _is_static(settings):
+            return operand, settings.activations, _channel_axis(group)
+        return self._matching.source_of(operand, REARRANGEMENTS), "read"
+
+    def _grid_of(self, tensor: Hashable) -> Hashable:
+        while self._ties.get(tensor, tensor) != tensor:
+            tensor = self._ties[tensor]
+        return tensor
+
+    def _add_inputs(self, group: Group, op: QuantizedOp, plan: Plan) -> None:
+        paths: dict[Hashable, str] = {}
+        for read, tensor in self._inputs[group].items():
+            if tensor not in paths:
+                role = f"input{len(paths) + 1}" if paths else "input"
+                paths[tensor] = self._add(group, op, role, tensor)
+            if tensor not in self._producers:
+                plan.reads[read] = paths[tensor]
+
+    def _add_weight(self, group: Group, op: WeightedOp, plan: Plan) -> None:
+        role, arguments = group.kernel.weight, arguments_of(group.main)
+        assert role is not None
+        weight, groups = example(arguments[role.name]), 1
+        if role.is_transposed_convolution:
+            groups = arguments["groups"]
+        op.is_convolution = weight.dim() > 2
+        quantizer = quantizers.weight_quantizer(
+            self._settings[group], weight, role.channel_axis, groups
+        )
+        if quantizer is not None:
+            plan.weighted[group] = self._names[group.main].path
+            op.add_quantizer("weight", self._labelled(quantizer, group, "weight"), is_owner=True)
+
+    def _add(self, group: Group, op: QuantizedOp, role: str, tensor: Hashable) -> str:
+        """Returns the path of the tensor's quantizer, which its first op owns."""
+        grid = self._grid_of(tensor)
+        is_owner = grid not in self._quantizers
+        if is_owner:
+            quantizer = quantizers.activation_quantizer(self._widest[grid], _channel_axis(group))
+            assert quantizer is not None
+            if role == "output" and isinstance(group.kernel.grid, tuple):
+                assert isinstance(quantizer, FakeQuantize)
+                quantizer = FixedGrid(quantizer, *group.kernel.grid)
+            path = f"{self._names[group.main].path}.{role}_quantizer"
+            self._quantizers[grid] = self._labelled(quantizer, group, role), path
+        op.add_quantizer(role, self._quantizers[grid][0], is_owner=is_owner)
+        return self._quantizers[grid][1]
+
+    def _labelled(self, quantizer: AnyFakeQuantize, group: Group, role: str) -> AnyFakeQuantize:
+        quantizer.label = f"The {role} quantizer of layer {str(self._names[group.main])!r}"
+        return quantizer
+
+
+def _bits(settings: Settings) -> int:
+    return 0 if settings.activations is None else settings.activations.num_bits
+
+
+def _channel_axis(group: Group) -> int | None:
+    weight = group.weight
+    return None if weight is None else quantizers.channel_axis_of_activations(example(weight))

@@ -1,0 +1,234 @@
+"""`prepare_graph`, step by step."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from torch_qdq._checks import check_choice
+from torch_qdq.graph import structure
+from torch_qdq.graph.model import Trace, graph_class
+from torch_qdq.graph.nodes import MODULE, fixed_nodes
+from torch_qdq.graph.program import Program
+from torch_qdq.graph.signature import Signature
+from torch_qdq.integrations.pretrained.saving import extend_save_pretrained
+from torch_qdq.nn import Quantizer, model_tree
+from torch_qdq.nn.settings import (
+    ActivationSpec,
+    Settings,
+    WeightSpec,
+    checked_options,
+)
+from torch_qdq.preparation.graph import editing, sizes, training
+from torch_qdq.preparation.graph.matching import Group, Matching
+from torch_qdq.preparation.graph.mutation import remove_mutation
+from torch_qdq.preparation.graph.naming import OpName, is_layer, name_ops
+from torch_qdq.preparation.graph.placement import Placement, Plan, left_in_float
+from torch_qdq.preparation.graph.precision import needing_floats
+from torch_qdq.preparation.graph.rewrites import rewrite
+from torch_qdq.preparation.graph.tracing import Traced, trace
+from torch_qdq.preparation.overrides import Overrides, changes_by_layer, overridden
+from torch_qdq.run.batches import example_arguments
+from torch_qdq.targets import TARGETS
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def prepare_graph(
+    model: M,
+    example_args: Any,
+    *,
+    target: str = "onnxruntime",
+    weights: int | str | WeightSpec | None = 8,
+    activations: int | str | ActivationSpec | None = 8,
+    learn_ranges: bool = False,
+    overrides: Overrides | None = None,
+    dynamic_shapes: Any = None,
+) -> M:
+    """Returns a copy of the model with a quantizer on each tensor that the target keeps as codes.
+
+    The copy has the model's class, attributes and parameters, and runs a graph that `torch.export`
+    has traced. BatchNorm is folded. Call `calibrate` before running it.
+
+    Args:
+        model: A float model, which is left as it was.
+        example_args: One batch, as for `calibrate`. Later calls must pass the same arguments.
+        target: "onnxruntime", "litert", "litert-reference" or a registered one.
+        weights: A bit width, a format such as "e4m3" or "mxfp4", a `WeightSpec`, or None for float.
+        activations: The same, with an `ActivationSpec`.
+        learn_ranges: Gives each range a parameter for the optimizer.
+        overrides: As for `prepare`. An op that is no layer has a name such as "layer1.0.add".
+            A tensor between ops of different widths gets the widest.
+        dynamic_shapes: The sizes that may vary, as for `torch.export.export`, or with names for
+            `Dim`s. By default the first size of each input may, where the model allows it.
+
+    Raises:
+        RuntimeError: If the model cannot be traced. `prepare` takes such models.
+    """
+    model_tree.check_float_model(model, "prepare_graph")
+    if placed := model_tree.modules_of(model, Quantizer):
+        raise ValueError(f"model has a quantizer already, {next(iter(placed))!r}; use prepare")
+    check_choice("target", target, TARGETS)
+    options = {"weights": weights, "activations": activations, "learn_ranges": learn_ranges}
+    defaults = Settings(TARGETS[target], outputs=True, tables=True, **checked_options(options))
+    arguments = example_arguments(model, example_args)
+
+    # Otherwise a caller's inference mode would give a model that cannot be trained.
+    with torch.inference_mode(False):
+        result: Any = model_tree.copy_of(model)
+        signature, in_eval, trace_again = _trace_in_eval_mode(result, arguments, dynamic_shapes)
+        in_training = _trace_in_train_mode(result, trace_again, in_eval)
+        for traced in filter(None, [in_eval, in_training]):
+            for name, constant in traced.constants.items():
+                result.register_buffer(name, constant, persistent=False)
+            remove_mutation(traced.graph)
+            rewrite(traced.graph, result)
+        plan, float_ops = _plan(result, in_eval, defaults, {} if overrides is None else overrides)
+        float_ops += _layers_not_reached(model, in_eval)
+        result.eval_trace, result.train_trace = _carry_out(plan, result, in_eval, in_training)
+    result.traced_signature, result.target_name, result.float_ops = signature, target, float_ops
+    vars(result).pop("forward", None)
+    result.__class__ = graph_class(result.__class__)
+    extend_save_pretrained(result)
+    return result
+
+
+def _trace_in_eval_mode(
+    model: nn.Module, arguments: Any, dynamic_shapes: Any
+) -> tuple[Signature, Traced, Callable[[], Traced]]:
+    signature, tensors = Signature.of(model.forward), {}
+    for path, value in signature.given(*arguments).items():
+        if isinstance(value, Tensor):
+            tensors[path] = value
+        elif isinstance(value, structure.CONSTANTS):
+            signature.constants[path] = value
+        else:
+            raise TypeError(
+                "example_args may hold tensors, numbers and strings, in tuples, dicts and "
+                f"dataclasses, but {structure.shown(path)} is a {type(value).__name__}"
+            )
+    if not tensors:
+        raise ValueError("example_args must hold a tensor")
+    dims = sizes.free_batch(tensors)
+    if dynamic_shapes is not None:
+        dims = sizes.requested(dynamic_shapes, signature.by_name(*arguments), tensors)
+
+    given = list(tensors.values())
+    widened = list(map(sizes.widened, given, dims))
+    attempts = [widened, given] if [*map(id, widened)] != [*map(id, given)] else [given]
+    with training.in_mode(model, training=False):
+        for inputs in attempts:
+            run = partial(trace, model, structure.template_of(arguments), inputs, dims)
+            try:
+                traced = run()
+            except Exception as error:
+                if inputs is not given:
+                    continue
+                raise RuntimeError(
+                    f"model cannot be traced with example_args: {_summary(error)}\n"
+                    "torch_qdq.prepare quantizes a model layer by layer, and does not trace it."
+                ) from error
+            # A model that needs its size of 1 has been traced with a wrong one.
+            if all(map(_admits, traced.shapes, given)):
+                break
+    signature.tensors = dict(zip(tensors, traced.shapes, strict=True))
+    return signature, traced, run
+
+
+def _admits(shape: list[Any], tensor: Tensor) -> bool:
+    return all(least <= size for (least, _), size in zip(shape, tensor.shape, strict=True))
+
+
+def _trace_in_train_mode(
+    model: nn.Module, trace_again: Callable[[], Traced], in_eval: Traced
+) -> Traced | None:
+    try:
+        with training.in_mode(model, training=True):
+            traced = trace_again()
+        if not sizes.covers(traced.shapes, in_eval.shapes):
+            raise ValueError("it fixes a size that is free in eval mode, as len(x) does")
+        return traced
+    except Exception as error:
+        warnings.warn(
+            "model cannot be traced in train mode, so train() will switch on its dropout and "
+            f"nothing else: {_summary(error)}",
+            stacklevel=3,
+        )
+        return None
+
+
+def _summary(error: Exception) -> str:
+    return str(error).strip().partition("\n\n")[0] or type(error).__name__
+
+
+def _plan(
+    model: nn.Module, traced: Traced, defaults: Settings, overrides: Overrides
+) -> tuple[Plan, list[tuple[str, str]]]:
+    """Adds the quantized ops to the model. Also returns each op that stays in float, and why."""
+    target = defaults.target
+    matching = Matching(traced.graph, target, needing_floats(traced.graph, model, target))
+    if not matching.groups:
+        raise ValueError("model has no op that the target can run on codes")
+    weights = {group.main: group.weight for group in matching.groups}
+    ops = [node for node in traced.graph.nodes if node in weights or node in matching.refused]
+    names = name_ops(model, {node: weights.get(node) for node in ops})
+
+    aliases: dict[Any, list[str]] = {node: names[node].aliases for node in ops}
+    aliases |= model_tree.names_by_module(model)
+    aliases |= {group: _aliases(group, names, model) for group in matching.groups}
+    changes = changes_by_layer(overrides, aliases, matching.groups)
+    settings = {group: overridden(defaults, changes[group]) for group in matching.groups}
+
+    reasons = dict(matching.refused)
+    for group, reason in left_in_float(matching, settings).items():
+        reasons[group.main] = reason
+        del settings[group]
+    float_ops = [(str(names[node]), reasons[node]) for node in ops if node in reasons]
+    editing.annotate(traced.graph, settings, matching.moves, names)
+    return Placement(matching, settings, names).carry_out(model), float_ops
+
+
+def _aliases(group: Group, names: dict[Node, OpName], model: nn.Module) -> list[str]:
+    """A group of several nodes also answers to the layers that ran them."""
+    modules = {node.meta[MODULE] for node in group.nodes} - {"", group.main.meta[MODULE]}
+    layers = [name for name in modules if is_layer(model.get_submodule(name))]
+    return [*names[group.main].aliases, *layers]
+
+
+def _layers_not_reached(model: nn.Module, traced: Traced) -> list[tuple[str, str]]:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    read = {id(parameters.get(node.target)) for node in traced.graph.find_nodes(op="get_attr")}
+    return [
+        (name, "it is not used for example_args, or only in train mode")
+        for name, module in model.named_modules()
+        if any(each.dim() > 1 and id(each) not in read for each in module.parameters(recurse=False))
+    ]
+
+
+def _carry_out(
+    plan: Plan, model: nn.Module, in_eval: Traced, in_training: Traced | None
+) -> tuple[Trace, Trace]:
+    pairs, fixed = None, fixed_nodes(in_eval.graph)
+    if in_training is not None:
+        pairs = training.counterparts(in_eval.graph, in_training.graph)
+        editing.add_quantizers(plan, pairs)
+        if missing := [
+            repr(path) for group, path in plan.weighted.items() if group.main not in pairs
+        ]:
+            warnings.warn(
+                f"These ops are missing or differ in train mode, and are quantized only in eval "
+                f"mode: {', '.join(missing)}",
+                stacklevel=3,
+            )
+    editing.add_quantizers(plan, {node: node for node in in_eval.graph.nodes})
+    editing.outline_tables(plan, model, fixed)
+    training.follow_modules(in_eval.graph, pairs)
+    traces = []
+    for traced in filter(None, [in_eval, in_training]):
+        editing.follow_parameters(traced.graph, model)
+        traces.append(Trace(Program(traced.graph), traced.outputs))
+    return traces[0], traces[-1]

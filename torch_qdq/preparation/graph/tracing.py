@@ -1,0 +1,152 @@
+"""Traces a model with `torch.export`, into a graph that reads the model's own state."""
+
+import operator
+import pickle
+import random
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx import Node
+
+from torch_qdq.graph import structure
+from torch_qdq.graph.nodes import LINE, MODULE, op_of
+from torch_qdq.graph.program import SUBPROGRAM, Program
+from torch_qdq.graph.signature import Bounds
+from torch_qdq.preparation.graph.sizes import bounds_of
+from torch_qdq.run.outputs import unused_name
+
+_WRAPPED = "model"  # The attribute of `_FlatCall`.
+
+
+@dataclass
+class Traced:
+    graph: fx.Graph
+    outputs: Any  # The template of what the model returns.
+    shapes: list[list[Bounds]]  # Of the inputs.
+    constants: dict[str, Tensor]  # That the graph needs as buffers of the model.
+
+
+class _FlatCall(nn.Module):
+    """Takes and returns plain lists, so that torch need not know the model's containers."""
+
+    def __init__(self, model: nn.Module, arguments: Any, on_output: Callable[[Any], None]) -> None:
+        super().__init__()
+        self.model, self.arguments, self.on_output = model, arguments, on_output
+
+    def forward(self, tensors: list[Tensor]) -> list[Any]:
+        args, kwargs = structure.filled(self.arguments, iter(tensors))
+        before = _host_generators()
+        try:
+            # Its own hooks stay, and run around the graph.
+            output = self.model.forward(*args, **kwargs)
+        except RuntimeError as error:
+            # For that type torch may print the whole graph so far, which would bury our message.
+            raise ValueError(str(error)) from error
+        if self.model.training and _host_generators() != before:
+            raise ValueError("it draws from Python's or NumPy's generator, which a graph cannot do")
+        found = structure.leaves(output, ("output",))
+        for path, value in found.items():
+            if not isinstance(value, structure.TRACED + structure.CONSTANTS):
+                raise TypeError(
+                    f"{structure.shown(path)} is a {type(value).__name__}, but must be a tensor, "
+                    "tuple, dict or dataclass. To leave out a cache, pass use_cache=False"
+                )
+        self.on_output(structure.template_of(output))
+        return [each for each in found.values() if isinstance(each, structure.TRACED)]
+
+
+def _host_generators() -> bytes:
+    numpy = sys.modules.get("numpy.random")
+    return pickle.dumps((random.getstate(), numpy and numpy.get_state()))
+
+
+def trace(model: nn.Module, arguments: Any, tensors: list[Tensor], dims: list[Any]) -> Traced:
+    """`arguments` is the template of `(args, kwargs)`, and `dims` has each tensor's free sizes."""
+    outputs: list[Any] = []
+    flat = _FlatCall(model, arguments, lambda template: outputs.append(template))
+    inputs = [each.detach().clone() for each in tensors]  # One passed twice would be one input.
+    with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+        try:
+            exported = torch.export.export(flat, (inputs,), dynamic_shapes=(dims,), strict=False)
+        except Exception as error:
+            if "Constraints violated" not in str(error):
+                raise
+            reason = f"its code fixes or limits a size that dynamic_shapes leaves free. {error}"
+            raise ValueError(reason) from error
+
+    traced = Traced(fx.Graph(), outputs[-1], [], {})
+    placeholders = exported.graph.find_nodes(op="placeholder")
+    given = []
+    for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
+        if spec.target is None:
+            given.append(traced.graph.placeholder(node.name))
+            shape = node.meta["val"].shape
+            traced.shapes.append([bounds_of(each, exported.range_constraints) for each in shape])
+        elif spec.kind.name in ("PARAMETER", "BUFFER"):
+            given.append(traced.graph.get_attr(spec.target.removeprefix(f"{_WRAPPED}.")))
+        else:
+            name = f"{'train' if model.training else 'eval'}_constant_{len(traced.constants)}"
+            name = unused_name(name, dir(model))
+            traced.constants[name] = exported.constants[spec.target].detach()
+            given.append(traced.graph.get_attr(name))
+        given[-1].meta = {"val": node.meta["val"], MODULE: "", LINE: ""}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    traced.graph.output(_inline(exported.graph_module, given, traced.graph, modules))
+    for node in traced.graph.find_nodes(op="get_attr"):
+        if not node.users:
+            traced.graph.erase_node(node)
+    return traced
+
+
+def _inline(source: Any, inputs: list[Any], graph: fx.Graph, modules: dict[str, nn.Module]) -> Any:
+    """Copies a GraphModule's nodes to the end of `graph`, and returns its results."""
+    copies = dict(zip(source.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in source.graph.nodes:
+        if node.op in ("placeholder", "get_attr") or op_of(node) == "aten._assert_tensor_metadata":
+            continue
+        if op_of(node) == "wrap_with_set_grad_enabled":
+            enabled, region, *args = node.args
+            inputs = [copies[each] if enabled else _detached(copies[each]) for each in args]
+            copies[node] = list(_inline(getattr(source, region.target), inputs, graph, modules))
+            continue
+        for each in node.all_input_nodes:
+            if each.op == "get_attr":
+                copies[each] = graph.get_attr(each.name)
+                copies[each].meta[SUBPROGRAM] = _subprogram(getattr(source, each.target), modules)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        if node.op == "output":
+            return args[0]
+        if node.target is operator.getitem and isinstance(args[0], list):
+            copies[node] = args[0][args[1]]
+        else:
+            copies[node] = graph.call_function(node.target, args, kwargs)
+            copies[node].meta = _meta_of(node, modules)
+
+
+def _subprogram(source: fx.GraphModule, modules: dict[str, nn.Module]) -> Program:
+    graph = fx.Graph()
+    inputs = [graph.placeholder(each.name) for each in source.graph.find_nodes(op="placeholder")]
+    graph.output(_inline(source, inputs, graph, modules))
+    return Program(graph)
+
+
+def _detached(node: Node) -> Node:
+    if not isinstance(node.meta.get("val"), Tensor):
+        return node
+    detached = node.graph.call_function(torch.ops.aten.detach.default, (node,))
+    detached.meta = dict(node.meta)
+    return detached
+
+
+def _meta_of(node: Node, modules: dict[str, nn.Module]) -> dict[str, Any]:
+    callers = (path for path, _ in reversed(node.meta.get("nn_module_stack", {}).values()))
+    names = (path.removeprefix(f"{_WRAPPED}.") for path in callers)
+    return {
+        "val": node.meta.get("val"),
+        MODULE: next((name for name in names if name in modules), ""),
+        LINE: (node.meta.get("stack_trace") or "").rpartition("File ")[2],
+    }

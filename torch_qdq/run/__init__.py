@@ -1,0 +1,1 @@
+"""Runs a model on batches: its modes and state, padding, data flow, damage and ranks."""

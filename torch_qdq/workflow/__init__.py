@@ -1,1 +1,0 @@
-"""Whole models: prepare them, calibrate them, and find their sensitive layers."""
