@@ -1,4 +1,4 @@
-"""Puts the calls of a plan into a graph."""
+"""Puts the calls of quantizers and quantized ops into a graph."""
 
 import operator
 from collections.abc import Iterable, Mapping
@@ -21,7 +21,7 @@ from torch_qdq.graph.program import NAME, ROLE, VOLATILE, Program, erase_unused,
 from torch_qdq.nn.model_tree import joined
 from torch_qdq.preparation.graph.matching import Group
 from torch_qdq.preparation.graph.naming import OpName
-from torch_qdq.preparation.graph.placement import Plan
+from torch_qdq.preparation.graph.placement import Insertions
 
 
 def annotate(
@@ -41,10 +41,10 @@ def annotate(
             group.main.meta[ROLE] = "kernel"
 
 
-def add_quantizers(plan: Plan, counterparts: Mapping[Node, Node]) -> None:
-    """Edits the graph that `counterparts` maps the plan's nodes to. It may lack some of them."""
+def add_quantizers(insertions: Insertions, counterparts: Mapping[Node, Node]) -> None:
+    """Edits the graph that `counterparts` maps the planned nodes to. It may lack some of them."""
     reads = []
-    for (planned, operand), path in plan.reads.items():
+    for (planned, operand), path in insertions.reads.items():
         reader = counterparts.get(planned)
         if reader is not None and len(operands_of(reader)) == len(operands_of(planned)):
             reads.append((reader, operands_of(reader)[operands_of(planned).index(operand)], path))
@@ -60,11 +60,11 @@ def add_quantizers(plan: Plan, counterparts: Mapping[Node, Node]) -> None:
             quantized[operand, path].meta[NAME] = joined(reader.meta.get(NAME, ""), role)
         reader.replace_input_with(operand, quantized[operand, path])
 
-    for group, path in plan.weighted.items():
+    for group, path in insertions.weighted.items():
         if (node := counterparts.get(group.main)) is not None and group.kernel.weight is not None:
             _add_parameters(node, group.kernel.weight.name, path)
 
-    for planned, path in plan.outputs.items():
+    for planned, path in insertions.outputs.items():
         if (node := counterparts.get(planned)) is not None:
             with node.graph.inserting_after(node):
                 output = node.graph.call_module(path, (node,))
@@ -88,9 +88,9 @@ def _add_parameters(node: Node, weight_name: str, path: str) -> None:
                 set_argument(node, name, graph.call_function(operator.getitem, (pair, index)))
 
 
-def outline_tables(plan: Plan, model: nn.Module, fixed: set[Node]) -> None:
+def outline_tables(insertions: Insertions, model: nn.Module, fixed: set[Node]) -> None:
     """Moves each function of one element into its op, so that an export can tabulate it."""
-    for group, path in plan.tables.items():
+    for group, path in insertions.tables.items():
         read = (each for node in group.nodes for each in node.all_input_nodes)
         operands = sorted(
             (each for each in dict.fromkeys(read) if each not in group.nodes),

@@ -21,7 +21,7 @@ from torch_qdq.targets.families import REARRANGEMENTS
 
 
 @dataclass
-class Plan:
+class Insertions:
     """What to call where, by the modules' paths."""
 
     outputs: dict[Node, str] = field(default_factory=dict)
@@ -94,23 +94,23 @@ class Placement:
             for tensor in *self._inputs[group].values(), self._outputs.get(group):
                 self._widest[self._grid_of(tensor)] = each
 
-    def carry_out(self, model: nn.Module) -> Plan:
-        plan = Plan()
+    def carry_out(self, model: nn.Module) -> Insertions:
+        insertions = Insertions()
         for group in self._settings:
             name, weight = self._names[group.main], group.kernel.weight
             cls = WeightedOp if weight else ElementwiseOp if group.is_table else QuantizedOp
             op = cls(stands_for_parent=name.stands_for_parent)
             with example(group.result).device:
-                self._add_inputs(group, op, plan)
+                self._add_inputs(group, op, insertions)
                 if isinstance(op, WeightedOp):
-                    self._add_weight(group, op, plan)
+                    self._add_weight(group, op, insertions)
                 if group in self._outputs:
-                    plan.outputs[group.result] = self._add(group, op, "output", group.result)
+                    insertions.outputs[group.result] = self._add(group, op, "output", group.result)
             if group.is_table:
-                plan.tables[group] = name.path
+                insertions.tables[group] = name.path
             parent = model.get_submodule(name.modules[0])
             parent.add_module(name.attribute, op.train(parent.training))
-        return plan
+        return insertions
 
     def _tensor(self, group: Group, reader: Node, operand: Node) -> Hashable:
         """What a group reads: another group's result, or a float that it has to quantize."""
@@ -131,16 +131,16 @@ class Placement:
             tensor = self._ties[tensor]
         return tensor
 
-    def _add_inputs(self, group: Group, op: QuantizedOp, plan: Plan) -> None:
+    def _add_inputs(self, group: Group, op: QuantizedOp, insertions: Insertions) -> None:
         paths: dict[Hashable, str] = {}
         for read, tensor in self._inputs[group].items():
             if tensor not in paths:
                 role = f"input{len(paths) + 1}" if paths else "input"
                 paths[tensor] = self._add(group, op, role, tensor)
             if tensor not in self._producers:
-                plan.reads[read] = paths[tensor]
+                insertions.reads[read] = paths[tensor]
 
-    def _add_weight(self, group: Group, op: WeightedOp, plan: Plan) -> None:
+    def _add_weight(self, group: Group, op: WeightedOp, insertions: Insertions) -> None:
         role, arguments = group.kernel.weight, arguments_of(group.main)
         assert role is not None
         weight, groups = example(arguments[role.name]), 1
@@ -151,7 +151,7 @@ class Placement:
             self._settings[group], weight, role.channel_axis, groups
         )
         if quantizer is not None:
-            plan.weighted[group] = self._names[group.main].path
+            insertions.weighted[group] = self._names[group.main].path
             op.add_quantizer("weight", self._labelled(quantizer, group, "weight"), is_owner=True)
 
     def _add(self, group: Group, op: QuantizedOp, role: str, tensor: Hashable) -> str:

@@ -27,7 +27,7 @@ from torch_qdq.preparation.graph import editing, sizes, training
 from torch_qdq.preparation.graph.matching import Group, Matching
 from torch_qdq.preparation.graph.mutation import remove_mutation
 from torch_qdq.preparation.graph.naming import OpName, is_layer, name_ops
-from torch_qdq.preparation.graph.placement import Placement, Plan, left_in_float
+from torch_qdq.preparation.graph.placement import Insertions, Placement, left_in_float
 from torch_qdq.preparation.graph.precision import needing_floats
 from torch_qdq.preparation.graph.rewrites import rewrite
 from torch_qdq.preparation.graph.tracing import Traced, trace
@@ -87,9 +87,11 @@ def prepare_graph(
                 result.register_buffer(name, constant, persistent=False)
             remove_mutation(traced.graph)
             rewrite(traced.graph, result)
-        plan, float_ops = _plan(result, in_eval, defaults, {} if overrides is None else overrides)
+        insertions, float_ops = _plan(
+            result, in_eval, defaults, {} if overrides is None else overrides
+        )
         float_ops += _layers_not_reached(model, in_eval)
-        result.eval_trace, result.train_trace = _carry_out(plan, result, in_eval, in_training)
+        result.eval_trace, result.train_trace = _carry_out(insertions, result, in_eval, in_training)
     result.traced_signature, result.target_name, result.float_ops = signature, target, float_ops
     vars(result).pop("forward", None)
     result.__class__ = graph_class(result.__class__)
@@ -167,7 +169,7 @@ def _summary(error: Exception) -> str:
 
 def _plan(
     model: nn.Module, traced: Traced, defaults: Settings, overrides: Overrides
-) -> tuple[Plan, list[tuple[str, str]]]:
+) -> tuple[Insertions, list[tuple[str, str]]]:
     """Adds the quantized ops to the model. Also returns each op that stays in float, and why."""
     target = defaults.target
     matching = Matching(traced.graph, target, needing_floats(traced.graph, model, target))
@@ -210,22 +212,22 @@ def _layers_not_reached(model: nn.Module, traced: Traced) -> list[tuple[str, str
 
 
 def _carry_out(
-    plan: Plan, model: nn.Module, in_eval: Traced, in_training: Traced | None
+    insertions: Insertions, model: nn.Module, in_eval: Traced, in_training: Traced | None
 ) -> tuple[Trace, Trace]:
     pairs, fixed = None, fixed_nodes(in_eval.graph)
     if in_training is not None:
         pairs = training.counterparts(in_eval.graph, in_training.graph)
-        editing.add_quantizers(plan, pairs)
+        editing.add_quantizers(insertions, pairs)
         if missing := [
-            repr(path) for group, path in plan.weighted.items() if group.main not in pairs
+            repr(path) for group, path in insertions.weighted.items() if group.main not in pairs
         ]:
             warnings.warn(
                 f"These ops are missing or differ in train mode, and are quantized only in eval "
                 f"mode: {', '.join(missing)}",
                 stacklevel=3,
             )
-    editing.add_quantizers(plan, {node: node for node in in_eval.graph.nodes})
-    editing.outline_tables(plan, model, fixed)
+    editing.add_quantizers(insertions, {node: node for node in in_eval.graph.nodes})
+    editing.outline_tables(insertions, model, fixed)
     training.follow_modules(in_eval.graph, pairs)
     traces = []
     for traced in filter(None, [in_eval, in_training]):
