@@ -14,9 +14,9 @@ from torch_qdq.nn.settings import Settings
 from torch_qdq.nn.small_floats import AnyFakeQuantize
 from torch_qdq.preparation import quantizers
 from torch_qdq.preparation.eligibility import BY_REQUEST
+from torch_qdq.preparation.graph.masks import is_product
 from torch_qdq.preparation.graph.matching import Group, Matching
 from torch_qdq.preparation.graph.naming import OpName
-from torch_qdq.preparation.graph.precision import is_product
 from torch_qdq.targets.families import REARRANGEMENTS
 
 

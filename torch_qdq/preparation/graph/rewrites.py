@@ -9,8 +9,8 @@ from torch.fx import Node
 from torch_qdq.graph import nodes
 from torch_qdq.graph.folding import folded, norm_as_affine
 from torch_qdq.graph.nodes import FOLDED, LABEL, add_call, example, op_of
-from torch_qdq.graph.program import VOLATILE, evaluate
-from torch_qdq.preparation.graph.precision import has_sentinel
+from torch_qdq.graph.program import VOLATILE
+from torch_qdq.preparation.graph.masks import Masks
 from torch_qdq.targets.families import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, aten
 
 _ATEN = torch.ops.aten
@@ -26,14 +26,19 @@ def rewrite(graph: fx.Graph, model: nn.Module) -> None:
         if node not in fixed:
             _as_linear(node, fixed)
             _as_mean(node)
-    fixed = nodes.fixed_nodes(graph)
+    fixed, masks = nodes.fixed_nodes(graph), Masks(graph, model)
+    masking = {
+        node
+        for node in filter(nodes.is_float, graph.nodes)
+        if masks.begin_at(node, is_foldable=True)
+    }
     for node in list(graph.nodes):
         if (
             op_of(node) in _LAYERS
             and node not in fixed
             and fixed.issuperset(node.all_input_nodes[1:])
         ):
-            _fold_readers(node, fixed, model)
+            _fold_readers(node, fixed, masking)
     for node in list(graph.nodes):
         if _is_fixed_norm(node, fixed) and node not in fixed and example(node).dim() <= 5:
             _as_depthwise(node)
@@ -65,15 +70,15 @@ def _as_mean(node: Node) -> None:
         nodes.replace(node, mean)
 
 
-def _fold_readers(layer: Node, fixed: set[Node], model: nn.Module) -> None:
+def _fold_readers(layer: Node, fixed: set[Node], masking: set[Node]) -> None:
     rank, weight = example(layer).dim(), example(nodes.arguments_of(layer)["weight"])
     if weight.dim() < 2:
         return
     axis = rank - 1 if op_of(layer) == "aten.linear" else rank - weight.dim() + 1
-    while (reader := nodes.only_reader(layer)) is not None:
+    while (reader := nodes.only_reader(layer)) is not None and reader not in masking:
         if _is_fixed_norm(reader, fixed) and axis == 1:
             affine = _affine_of_norm(reader)
-        elif (found := _affine_of_arithmetic(reader, layer, axis, fixed, model)) is not None:
+        elif (found := _affine_of_arithmetic(reader, layer, axis, fixed)) is not None:
             affine = found
         else:
             return
@@ -106,9 +111,7 @@ def _affine_of_norm(norm: Node) -> Affine:
     return gain, shift
 
 
-def _affine_of_arithmetic(
-    node: Node, layer: Node, axis: int, fixed: set[Node], model: nn.Module
-) -> Affine | None:
+def _affine_of_arithmetic(node: Node, layer: Node, axis: int, fixed: set[Node]) -> Affine | None:
     """For a product or a sum with a number, or with a parameter for each channel."""
     if op_of(node) not in ("aten.mul", "aten.add") or node.kwargs or len(node.args) != 2:
         return None
@@ -120,7 +123,7 @@ def _affine_of_arithmetic(
         sizes = dict(enumerate(value.shape, output.dim() - value.dim()))
         if sizes.pop(axis, 1) not in (1, output.size(axis)) or set(sizes.values()) - {1}:
             return None
-    if example(node).dtype != example(layer).dtype or has_sentinel(evaluate(model, other)):
+    if example(node).dtype != example(layer).dtype:
         return None
     return (other, None) if op_of(node) == "aten.mul" else (None, other)
 
