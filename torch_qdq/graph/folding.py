@@ -31,7 +31,7 @@ def folded(
     zeros = weight.new_zeros(channels, dtype=torch.promote_types(weight.dtype, torch.float32))
 
     def by_channel(value: Tensor | float) -> Tensor:
-        return zeros + (value.flatten().to(zeros.dtype) if isinstance(value, Tensor) else value)
+        return zeros + (value.flatten().to(zeros) if isinstance(value, Tensor) else value)
 
     if gain is not None:
         gain = by_channel(gain)

@@ -45,9 +45,8 @@ def convert(model: nn.Module) -> IntegerModel:
         result.float_ops = [*model.float_ops, *lowering.float_ops]
         _move_state(graph, frozen, result)
         result.trace = replace(frozen.eval_trace, program=Program(graph))
-        return result.to(
-            next(model.buffers(), next(model.parameters(), result.anchor)).device
-        ).eval()
+        # Not the first buffer, which may be a constant that the model's code makes on the CPU.
+        return result.to([result.anchor, *model.buffers(), *model.parameters()][-1].device).eval()
 
 
 def arithmetic_name(target: str) -> str:
