@@ -88,9 +88,23 @@ class Program:
 
 
 def fetch(owner: Any, path: str) -> Any:
-    for name in path.split("."):
-        owner = getattr(owner, name)
-    return owner
+    found, names = owner, path.split(".")
+    for depth, name in enumerate(names):
+        try:
+            found = getattr(found, name)
+        except AttributeError:
+            if not isinstance(owner, nn.Module):
+                raise
+            raise RuntimeError(
+                f"Layer {'.'.join(names[:depth]) or name!r} was replaced or removed after "
+                f"prepare_graph, and the graph needs {path!r}. Change the float model, and call "
+                "prepare_graph again"
+            ) from None
+    return found
+
+
+def autocast_type(device: torch.device) -> str:
+    return "cpu" if device.type == "meta" else device.type
 
 
 def evaluate(model: nn.Module, argument: Any) -> Any:

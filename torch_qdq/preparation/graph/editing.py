@@ -2,12 +2,9 @@
 
 import operator
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-import torch
 from torch import fx, nn
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
 from torch_qdq.graph.nodes import (
     MODULE,
@@ -17,7 +14,7 @@ from torch_qdq.graph.nodes import (
     operands_of,
     set_argument,
 )
-from torch_qdq.graph.program import NAME, ROLE, VOLATILE, Program, erase_unused, fetch
+from torch_qdq.graph.program import NAME, ROLE, VOLATILE, Program, fetch
 from torch_qdq.nn.model_tree import joined
 from torch_qdq.preparation.graph.matching import Group
 from torch_qdq.preparation.graph.naming import OpName
@@ -107,26 +104,3 @@ def outline_tables(insertions: Insertions, model: nn.Module, fixed: set[Node]) -
         last.replace_all_uses_with(call, propagate_meta=True)
         for node in reversed(group.nodes):
             node.graph.erase_node(node)
-
-
-def follow_parameters(graph: fx.Graph, model: nn.Module) -> None:
-    """Tracing spells out the model's device and dtype, which `to()` must be able to change."""
-    floats = ((name, each) for name, each in model.named_parameters() if each.is_floating_point())
-    name, parameter = next(floats, (None, None))
-    if name is None or parameter is None:
-        return
-    with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
-        holder = graph.get_attr(name)
-        current = {
-            getattr(parameter, attribute): graph.call_function(getattr, (holder, attribute))
-            for attribute in ("device", "dtype")
-        }
-
-    def followed(argument: Any) -> Any:
-        is_literal = isinstance(argument, torch.device | torch.dtype)
-        return current.get(argument, argument) if is_literal else argument
-
-    for node in graph.nodes:
-        if hasattr(node.target, "overloadpacket"):
-            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), followed)
-    erase_unused(list(current.values()))

@@ -13,7 +13,6 @@ from torch_qdq._checks import check_choice
 from torch_qdq.graph import structure
 from torch_qdq.graph.model import Trace, graph_class
 from torch_qdq.graph.nodes import MODULE, fixed_nodes
-from torch_qdq.graph.program import Program
 from torch_qdq.graph.signature import Signature
 from torch_qdq.integrations.pretrained.saving import extend_save_pretrained
 from torch_qdq.nn import Quantizer, model_tree
@@ -23,7 +22,7 @@ from torch_qdq.nn.settings import (
     WeightSpec,
     checked_options,
 )
-from torch_qdq.preparation.graph import editing, sizes, training
+from torch_qdq.preparation.graph import editing, following, sizes, training
 from torch_qdq.preparation.graph.matching import Group, Matching
 from torch_qdq.preparation.graph.mutation import remove_mutation
 from torch_qdq.preparation.graph.naming import OpName, is_layer, name_ops
@@ -82,7 +81,9 @@ def prepare_graph(
         result: Any = model_tree.copy_of(model)
         signature, in_eval, trace_again = _trace_in_eval_mode(result, arguments, dynamic_shapes)
         in_training = _trace_in_train_mode(result, trace_again, in_eval)
-        for traced in filter(None, [in_eval, in_training]):
+        traces = list(filter(None, [in_eval, in_training]))
+        following.observe_dtypes(result, [each.graph for each in traces], trace_again)
+        for traced in traces:
             for name, constant in traced.constants.items():
                 result.register_buffer(name, constant, persistent=False)
             remove_mutation(traced.graph)
@@ -101,7 +102,7 @@ def prepare_graph(
 
 def _trace_in_eval_mode(
     model: nn.Module, arguments: Any, dynamic_shapes: Any
-) -> tuple[Signature, Traced, Callable[[], Traced]]:
+) -> tuple[Signature, Traced, Callable[..., Traced]]:
     signature, tensors = Signature.of(model.forward), {}
     for path, value in signature.given(*arguments).items():
         if isinstance(value, Tensor):
@@ -231,6 +232,5 @@ def _carry_out(
     training.follow_modules(in_eval.graph, pairs)
     traces = []
     for traced in filter(None, [in_eval, in_training]):
-        editing.follow_parameters(traced.graph, model)
-        traces.append(Trace(Program(traced.graph), traced.outputs))
+        traces.append(Trace(following.following_program(traced.graph, model), traced.outputs))
     return traces[0], traces[-1]

@@ -1,25 +1,29 @@
 """Traces a model with `torch.export`, into a graph that reads the model's own state."""
 
+import contextlib
 import operator
 import pickle
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
+from torch.overrides import TorchFunctionMode
 
 from torch_qdq.graph import structure
 from torch_qdq.graph.nodes import LINE, MODULE, op_of
-from torch_qdq.graph.program import SUBPROGRAM, Program
+from torch_qdq.graph.program import SUBPROGRAM
 from torch_qdq.graph.signature import Bounds
 from torch_qdq.preparation.graph.sizes import bounds_of
 from torch_qdq.run.outputs import unused_name
 
 _WRAPPED = "model"  # The attribute of `_FlatCall`.
+_CASTS = "to", "type", "type_as", "float", "double", "half", "bfloat16"
+_CAST_OPS = "aten.to", "aten.type_as", "aten._assert_tensor_metadata"
 
 
 @dataclass
@@ -28,6 +32,16 @@ class Traced:
     outputs: Any  # The template of what the model returns.
     shapes: list[list[Bounds]]  # Of the inputs.
     constants: dict[str, Tensor]  # That the graph needs as buffers of the model.
+
+
+class _SeparateCasts(TorchFunctionMode):
+    """Casts an alias. A cast that does nothing returns its input, so the trace would have all later
+    readers of that input read the cast, which is wrong once the model has another dtype."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in _CASTS and args[0].is_floating_point():
+            args = torch.ops.aten.alias.default(args[0]), *args[1:]
+        return func(*args, **(kwargs or {}))
 
 
 class _FlatCall(nn.Module):
@@ -41,8 +55,8 @@ class _FlatCall(nn.Module):
         args, kwargs = structure.filled(self.arguments, iter(tensors))
         before = _host_generators()
         try:
-            # Its own hooks stay, and run around the graph.
-            output = self.model.forward(*args, **kwargs)
+            with _SeparateCasts():  # Its own hooks stay, and run around the graph.
+                output = self.model.forward(*args, **kwargs)
         except RuntimeError as error:
             # For that type torch may print the whole graph so far, which would bury our message.
             raise ValueError(str(error)) from error
@@ -64,8 +78,36 @@ def _host_generators() -> bytes:
     return pickle.dumps((random.getstate(), numpy and numpy.get_state()))
 
 
-def trace(model: nn.Module, arguments: Any, tensors: list[Tensor], dims: list[Any]) -> Traced:
-    """`arguments` is the template of `(args, kwargs)`, and `dims` has each tensor's free sizes."""
+@contextlib.contextmanager
+def _as_if_cast(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """With no values, and so no memory."""
+    attributes = (each for module in model.modules() for each in vars(module).values())
+    tensors = *model.parameters(), *model.buffers(), *attributes
+    floats = {t: t.data for t in tensors if isinstance(t, Tensor) and t.is_floating_point()}
+    try:
+        for tensor in floats:
+            tensor.data = tensor.new_zeros((), dtype=dtype).expand(tensor.shape)
+        yield
+    finally:
+        for tensor, data in floats.items():
+            tensor.data = data
+
+
+def trace(
+    model: nn.Module,
+    arguments: Any,
+    tensors: list[Tensor],
+    dims: list[Any],
+    dtype: torch.dtype | None = None,
+) -> Traced:
+    """`arguments` is the template of `(args, kwargs)`, and `dims` has each tensor's free sizes.
+
+    With a `dtype`, it only shows what the model would do in that. Fixed sizes make that faster.
+    """
+    if dtype is not None:
+        tensors = [each.to(dtype) if each.is_floating_point() else each for each in tensors]
+        with _as_if_cast(model, dtype):
+            return trace(model, arguments, tensors, [None] * len(dims))
     outputs: list[Any] = []
     flat = _FlatCall(model, arguments, lambda template: outputs.append(template))
     inputs = [each.detach().clone() for each in tensors]  # One passed twice would be one input.
@@ -122,16 +164,22 @@ def _inline(source: Any, inputs: list[Any], graph: fx.Graph, modules: dict[str, 
             return args[0]
         if node.target is operator.getitem and isinstance(args[0], list):
             copies[node] = args[0][args[1]]
+        elif op_of(node) == "aten.alias" and _is_for_cast(node):
+            copies[node] = args[0]
         else:
             copies[node] = graph.call_function(node.target, args, kwargs)
             copies[node].meta = _meta_of(node, modules)
 
 
-def _subprogram(source: fx.GraphModule, modules: dict[str, nn.Module]) -> Program:
+def _is_for_cast(alias: Node) -> bool:
+    return all(op_of(user) in _CAST_OPS for user in alias.users)
+
+
+def _subprogram(source: fx.GraphModule, modules: dict[str, nn.Module]) -> fx.Graph:
     graph = fx.Graph()
     inputs = [graph.placeholder(each.name) for each in source.graph.find_nodes(op="placeholder")]
     graph.output(_inline(source, inputs, graph, modules))
-    return Program(graph)
+    return graph
 
 
 def _detached(node: Node) -> Node:
