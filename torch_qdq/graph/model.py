@@ -1,5 +1,6 @@
 """The user's model, with a quantized graph in place of its `forward`."""
 
+import contextlib
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from torch import nn
 from torch_qdq.graph.program import Program
 from torch_qdq.graph.signature import Signature
 from torch_qdq.graph.structure import filled
+from torch_qdq.graph.submodules import refuse_direct_calls
 from torch_qdq.nn.fake_quantize import load_refinements_anew
 
 
@@ -46,6 +48,12 @@ class QuantizedGraph(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         load_refinements_anew(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # For format 0.2. Unpickling may come here while the model or a submodule is still empty.
+        with contextlib.suppress(AttributeError):
+            refuse_direct_calls(self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.

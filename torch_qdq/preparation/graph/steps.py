@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,8 +13,9 @@ from torch.fx import Node
 from torch_qdq._checks import check_choice
 from torch_qdq.graph import structure
 from torch_qdq.graph.model import Trace, graph_class
-from torch_qdq.graph.nodes import MODULE, fixed_nodes
+from torch_qdq.graph.nodes import MODULE, fixed_nodes, op_of
 from torch_qdq.graph.signature import Signature
+from torch_qdq.graph.submodules import refuse_direct_calls
 from torch_qdq.integrations.pretrained.saving import extend_save_pretrained
 from torch_qdq.nn import Quantizer, model_tree
 from torch_qdq.nn.settings import (
@@ -30,9 +32,9 @@ from torch_qdq.preparation.graph.placement import Insertions, Placement, left_in
 from torch_qdq.preparation.graph.precision import needing_floats
 from torch_qdq.preparation.graph.rewrites import rewrite
 from torch_qdq.preparation.graph.tracing import Traced, trace
-from torch_qdq.preparation.overrides import Overrides, changes_by_layer, overridden
+from torch_qdq.preparation.overrides import Change, Overrides, changes_by_layer, overridden
 from torch_qdq.run.batches import example_arguments
-from torch_qdq.targets import TARGETS
+from torch_qdq.targets import TARGETS, families
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -96,6 +98,7 @@ def prepare_graph(
     result.traced_signature, result.target_name, result.float_ops = signature, target, float_ops
     vars(result).pop("forward", None)
     result.__class__ = graph_class(result.__class__)
+    refuse_direct_calls(result)
     extend_save_pretrained(result)
     return result
 
@@ -184,7 +187,10 @@ def _plan(
     aliases |= model_tree.names_by_module(model)
     aliases |= {group: _aliases(group, names, model) for group in matching.groups}
     changes = changes_by_layer(overrides, aliases, matching.groups)
-    settings = {group: overridden(defaults, changes[group]) for group in matching.groups}
+    settings = {
+        group: _settings_of(group, str(names[group.main]), defaults, changes[group])
+        for group in matching.groups
+    }
 
     reasons = dict(matching.refused)
     for group, reason in left_in_float(matching, settings).items():
@@ -193,6 +199,35 @@ def _plan(
     float_ops = [(str(names[node]), reasons[node]) for node in ops if node in reasons]
     editing.annotate(traced.graph, settings, matching.moves, names)
     return Placement(matching, settings, names).carry_out(model), float_ops
+
+
+def _settings_of(group: Group, name: str, defaults: Settings, changes: list[Change]) -> Settings:
+    """Also makes the kernel return codes, if `outputs` asks for them."""
+    settings = overridden(defaults, changes)
+    asked: dict[str, Any] = {}
+    for change in changes:
+        # None switches `tables` off along with the activations, and a width brings back both.
+        if isinstance(change, dict) and change.get("activations", True):
+            asked |= change
+    is_function = group.is_table or op_of(group.main) in families.ELEMENTWISE + families.aten(
+        "sigmoid tanh"
+    )
+    if is_function and asked.get("tables") is False:
+        return replace(settings, activations=None)
+    has_codes = settings.activations is not None and settings.activations.has_fixed_codes
+    if asked.get("outputs") and (has_codes or group.kernel.weight):
+        if not has_codes:
+            raise ValueError(
+                f"overrides has outputs=True for {name!r}, but a graph quantizes outputs only "
+                "with static integer activations"
+            )
+        group.kernel = replace(group.kernel, can_return_floats=False)
+    elif asked.get("outputs") is False and has_codes and not group.kernel.can_return_floats:
+        raise ValueError(
+            f"overrides has outputs=False for {name!r}, whose integer kernel can only return "
+            "codes. Use None to leave the op in float"
+        )
+    return settings
 
 
 def _aliases(group: Group, names: dict[Node, OpName], model: nn.Module) -> list[str]:
