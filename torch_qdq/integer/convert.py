@@ -11,7 +11,7 @@ from torch_qdq.graph.program import NAME, SUBPROGRAM, Program, fetch
 from torch_qdq.integer.arithmetic import ARITHMETIC
 from torch_qdq.integer.coded_graph import STEP
 from torch_qdq.integer.freeze import FrozenWeightedOp, freeze
-from torch_qdq.integer.lowering import Lowering
+from torch_qdq.integer.lowering import IntegerRewriter
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Parameters
 from torch_qdq.nn import model_tree
@@ -39,10 +39,10 @@ def convert(model: nn.Module) -> IntegerModel:
     with plain_settings():
         frozen = freeze(model_tree.float32_copy_on_cpu(model))
         graph = frozen.eval_trace.program.graph()
-        lowering = Lowering(frozen, graph, arithmetic)
-        lowering.run()
+        rewriter = IntegerRewriter(frozen, graph, arithmetic)
+        rewriter.run()
         result = IntegerModel(model.traced_signature, model.target_name)
-        result.float_ops = [*model.float_ops, *lowering.float_ops]
+        result.float_ops = [*model.float_ops, *rewriter.float_ops]
         _move_state(graph, frozen, result)
         result.trace = replace(frozen.eval_trace, program=Program(graph))
         return result.to(

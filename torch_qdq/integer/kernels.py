@@ -20,7 +20,7 @@ from torch_qdq.targets import families
 from torch_qdq.targets.families import aten
 
 
-class Kernel(Step):
+class KernelStep(Step):
     """Stands for the float op `op`, and takes its options by name."""
 
     kind: str
@@ -51,7 +51,7 @@ class Kernel(Step):
         return sums.float() * ratio_of(self.inputs[0].scale, scale, 1, torch.float32)
 
 
-class Linear(Kernel):
+class Linear(KernelStep):
     """`weight` has torch's shape, and the other buffers a value for each output channel.
 
     A symmetric weight has no `zero_point`.
@@ -128,7 +128,7 @@ class TransposedConvolution(Linear):
         return by_channel(weight, self.groups).transpose(0, 1).flatten(1)
 
 
-class Mul(Kernel):
+class Mul(KernelStep):
     kind = "mul"
 
     def compute(self, a: Tensor, b: Tensor) -> Tensor:
@@ -152,7 +152,7 @@ class MatMul(Mul):
         return self.arithmetic.matmul(sums, first, second, self.output)
 
 
-class Add(Kernel):
+class Add(KernelStep):
     kind = "add"
     sign = 1
 
@@ -164,7 +164,7 @@ class Sub(Add):
     sign = -1
 
 
-class Mean(Kernel):
+class Mean(KernelStep):
     kind = "mean"
 
     def compute(
@@ -174,7 +174,7 @@ class Mean(Kernel):
         return self.arithmetic.mean(codes.sum(dim, keepdim), count, self.inputs[0], self.grid)
 
 
-class AveragePool(Kernel):
+class AveragePool(KernelStep):
     kind = "average_pool"
 
     def compute(self, codes: Tensor, **options: Any) -> Tensor:
@@ -182,14 +182,14 @@ class AveragePool(Kernel):
         return self.arithmetic.average_pool(pool, codes, self.inputs[0], self.grid)
 
 
-class Softmax(Kernel):
+class Softmax(KernelStep):
     kind = "softmax"
 
     def compute(self, codes: Tensor, dim: int, dtype: Any = None) -> Tensor:
         return self.arithmetic.softmax(codes, self.inputs[0], dim)
 
 
-class Resize(Kernel):
+class Resize(KernelStep):
     kind = "resize"
 
     def compute(self, codes: Tensor, **options: Any) -> Tensor:
@@ -198,7 +198,7 @@ class Resize(Kernel):
         return self.arithmetic.resize(codes, sizes, options["align_corners"])
 
 
-KERNELS: dict[str, type[Kernel]] = {
+KERNELS: dict[str, type[KernelStep]] = {
     op: kernel
     for ops, kernel in {
         aten("linear"): Linear,

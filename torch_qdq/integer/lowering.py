@@ -28,7 +28,7 @@ class _NoKernel(Exception):
     """Says why an op has to run in float."""
 
 
-class Lowering:
+class IntegerRewriter:
     """Takes the nodes in order. `float_ops` has the kernels that had to stay in float, and why."""
 
     def __init__(self, frozen: QuantizedGraph, graph: fx.Graph, arithmetic: Arithmetic) -> None:

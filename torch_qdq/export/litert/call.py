@@ -8,11 +8,11 @@ from torch import Tensor
 
 from torch_qdq.export.litert.builder import Builder
 from torch_qdq.integer.grid import Grid
-from torch_qdq.integer.kernels import Kernel
+from torch_qdq.integer.kernels import KernelStep
 
 
 @dataclass(frozen=True)
-class Call:
+class OpToWrite:
     """An argument that depends on the model's inputs is an `Operand`. Others are as in torch.
 
     Attributes:
@@ -28,7 +28,7 @@ class Call:
     options: dict[str, Any]
     result: Any
     applied_to: Callable[[Tensor], Any]
-    kernel: Kernel | None = None
+    kernel: KernelStep | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,7 +43,7 @@ class Call:
         return values * (count // len(values))
 
 
-Writer = Callable[[Builder, Call], Any]  # Returns NotImplemented to have the op decomposed.
+Writer = Callable[[Builder, OpToWrite], Any]  # Returns NotImplemented to have the op decomposed.
 
 
 def writers(table: dict[tuple[str, ...], Writer]) -> dict[str, Writer]:

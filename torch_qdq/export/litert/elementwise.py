@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_qdq.export.litert.builder import Builder, Operand
-from torch_qdq.export.litert.call import Call, writers
+from torch_qdq.export.litert.call import OpToWrite, writers
 from torch_qdq.integer.grid import Grid
 from torch_qdq.targets.families import aten
 
@@ -89,7 +89,7 @@ def clamped(add: Builder, x: Operand, grid: Grid, *, may_fuse: bool = False) -> 
     return x
 
 
-def _unary(add: Builder, call: Call) -> Any:
+def _unary(add: Builder, call: OpToWrite) -> Any:
     builtin = builtin_for(call.op, call.options)
     if builtin is None:
         return NotImplemented
@@ -112,7 +112,7 @@ def _on_integers(add: Builder, code: str, x: Operand) -> Operand:
     return broadcast(add, "MINIMUM", x, typed(1)) if code == "SIGN" else x
 
 
-def _binary(add: Builder, call: Call) -> Any:
+def _binary(add: Builder, call: OpToWrite) -> Any:
     dtype = call.result.dtype
     if dtype == torch.bool and call.op in _LOGIC:
         code, operands = _LOGIC[call.op], [add.operand(each, dtype) for each in call.args[:2]]
@@ -129,7 +129,7 @@ def _binary(add: Builder, call: Call) -> Any:
     return broadcast(add, code, a, b, grid=call.grid, **options)
 
 
-def _comparison(add: Builder, call: Call) -> Operand:
+def _comparison(add: Builder, call: OpToWrite) -> Operand:
     examples: Any = [
         torch.empty([1] * each.rank, dtype=each.value.dtype) if isinstance(each, Operand) else each
         for each in call.args
@@ -139,14 +139,14 @@ def _comparison(add: Builder, call: Call) -> Operand:
     return broadcast(add, _COMPARISONS[call.op], *operands, dtype=torch.bool)
 
 
-def _where(add: Builder, call: Call) -> Any:
+def _where(add: Builder, call: OpToWrite) -> Any:
     if not call.args[1:]:
         return NotImplemented
     choices = (add.operand(each, call.result.dtype) for each in call.args[1:])
     return broadcast(add, "SELECT_V2", add.operand(call.args[0]), *choices)
 
 
-def _clamp(add: Builder, call: Call) -> Operand:
+def _clamp(add: Builder, call: OpToWrite) -> Operand:
     typed = functools.partial(add.operand, dtype=call.result.dtype)
     x = typed(call.args[0])
     for code, name in ("MAXIMUM", "min"), ("MINIMUM", "max"):
@@ -155,7 +155,7 @@ def _clamp(add: Builder, call: Call) -> Operand:
     return x
 
 
-def _cast(add: Builder, call: Call) -> Any:
+def _cast(add: Builder, call: OpToWrite) -> Any:
     """Codes stay as they are: they become floats only for ops that torch lacks for integers."""
     return (
         NotImplemented

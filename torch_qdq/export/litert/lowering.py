@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate
 
 from torch_qdq.export.litert import elementwise, moves, pools, products, reductions
 from torch_qdq.export.litert.builder import Builder, Operand
-from torch_qdq.export.litert.call import Call
+from torch_qdq.export.litert.call import OpToWrite
 from torch_qdq.export.litert.decompositions import decomposed, is_in_place, leaves_of
 from torch_qdq.export.litert.graph import Unsupported
 from torch_qdq.export.litert.steps import write_step
@@ -27,7 +27,7 @@ from torch_qdq.graph.nodes import (
     operands_of,
 )
 from torch_qdq.graph.program import NAME, SUBPROGRAM, fetch
-from torch_qdq.integer.kernels import Kernel
+from torch_qdq.integer.kernels import KernelStep
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Parameters, Step
 from torch_qdq.targets.families import aten
@@ -52,7 +52,7 @@ class Result:
     written: Any
 
 
-class Lowering:
+class Recorder:
     """`tensors` has each of the model's quantized tensors that is computed in the file."""
 
     def __init__(self, model: IntegerModel, add: Builder) -> None:
@@ -114,7 +114,7 @@ class Lowering:
             raise Unsupported
         if writer := _WRITERS.get(op_of(node)):
             named: Any = fx.map_arg(arguments_of(node), lambda each: results[each].written)
-            call = Call(op_of(node), [*named.values()], named, example, applied_to)
+            call = OpToWrite(op_of(node), [*named.values()], named, example, applied_to)
             if (result := writer(self._add, call)) is not NotImplemented:
                 return Result(example, result)
         return Result(example, self._decomposed(node, results, args, kwargs, outer))
@@ -129,16 +129,18 @@ class Lowering:
     def _step(
         self, step: Step, args: list[Any], options: Any, example: Any, applied_to: Any
     ) -> Operand:
-        if isinstance(step, Kernel):
+        if isinstance(step, KernelStep):
             op = step.op.rpartition(".")[0]
-            result = _WRITERS[op](self._add, Call(op, args, options, example, applied_to, step))
+            result = _WRITERS[op](
+                self._add, OpToWrite(op, args, options, example, applied_to, step)
+            )
         else:
             result = write_step(self._add, step, *args)
         if step.output is None:
             self.codes_behind[result] = args[0]
             return result
         result = elementwise.clamped(
-            self._add, result, step.output, may_fuse=isinstance(step, Kernel)
+            self._add, result, step.output, may_fuse=isinstance(step, KernelStep)
         )
         self.tensors[self._names[step]] = result
         return result

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq.export.litert.builder import Builder, Operand, in_order
-from torch_qdq.export.litert.call import Call, writers
+from torch_qdq.export.litert.call import OpToWrite, writers
 from torch_qdq.export.litert.elementwise import broadcast
 from torch_qdq.targets.families import aten
 
@@ -43,11 +43,11 @@ def gathered(add: Builder, x: Operand, axis: int, indices: Operand) -> Operand:
     return add.op("GATHER", [add.as_in_torch(x), add.as_in_torch(indices)], like, axis=axis)
 
 
-def _reshape(add: Builder, call: Call) -> Any:
+def _reshape(add: Builder, call: OpToWrite) -> Any:
     return NotImplemented if "dtype" in call.options else add.reshape(call.args[0], call.shape)
 
 
-def _selection(add: Builder, call: Call) -> Any:
+def _selection(add: Builder, call: OpToWrite) -> Any:
     """Runs the op on each element's coordinates, which shows where it takes its results from."""
     x = call.args[0]
     if not isinstance(x, Operand):
@@ -87,7 +87,7 @@ def _selected(add: Builder, x: Operand, sources: Sequence[Tensor]) -> Operand:
     return x
 
 
-def _nearest(add: Builder, call: Call) -> Any:
+def _nearest(add: Builder, call: OpToWrite) -> Any:
     x = call.args[0]
     # For other factors, the kernels do not all round a position as torch does.
     factors = [new / size for size, new in zip(x.shape, call.shape, strict=True)]
@@ -99,13 +99,13 @@ def _nearest(add: Builder, call: Call) -> Any:
     return add.op("RESIZE_NEAREST_NEIGHBOR", [add.stored(x, like.order), call.shape[2:]], like)
 
 
-def _pad(add: Builder, call: Call) -> Any:
+def _pad(add: Builder, call: OpToWrite) -> Any:
     if call.options.get("mode", "constant") != "constant":
         return _selection(add, call)
     return padded(add, call.args[0], pairs_of(call.options["pad"]), call.options["value"])
 
 
-def _concatenation(add: Builder, call: Call) -> Operand:
+def _concatenation(add: Builder, call: OpToWrite) -> Operand:
     axis = call.options["dim"] % len(call.shape)
     parts = [add.operand(each, call.result.dtype) for each in call.args[0]]
     if call.op == "aten.stack":
@@ -119,11 +119,11 @@ def _concatenation(add: Builder, call: Call) -> Operand:
     return add.op("CONCATENATION", inputs, like, axis=leader.place_of(axis))
 
 
-def _embedding(add: Builder, call: Call) -> Operand:
+def _embedding(add: Builder, call: OpToWrite) -> Operand:
     return gathered(add, add.operand(call.args[0]), 0, add.operand(call.args[1]))
 
 
-def _index(add: Builder, call: Call) -> Any:
+def _index(add: Builder, call: OpToWrite) -> Any:
     given = call.args[1] if call.op == "aten.index" else [call.options["index"]]
     if not any(isinstance(each, Operand) for each in given):
         return _selection(add, call)

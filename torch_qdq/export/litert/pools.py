@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_qdq.export.litert.builder import Builder, Operand
-from torch_qdq.export.litert.call import Call, writers
+from torch_qdq.export.litert.call import OpToWrite, writers
 from torch_qdq.export.litert.elementwise import broadcast
 from torch_qdq.export.litert.limits import check_sums, most_steps
 from torch_qdq.export.litert.products import Weights, fully_connected
@@ -25,7 +25,7 @@ from torch_qdq.targets.families import aten
 from torch_qdq.targets.litert import POOLS, refuse_pool, refuse_resize
 
 
-def _windows(call: Call, shape: tuple[int, ...]) -> list[Window] | None:
+def _windows(call: OpToWrite, shape: tuple[int, ...]) -> list[Window] | None:
     """None if they differ in size."""
     sizes, rank = call.args[0].shape, int(call.op[-2])
     if "kernel_size" in call.options:
@@ -47,7 +47,7 @@ def _pooled(
     )
 
 
-def _max_pool(add: Builder, call: Call) -> Any:
+def _max_pool(add: Builder, call: OpToWrite) -> Any:
     """An adaptive one also returns indices, which LiteRT does not have."""
     x, is_adaptive = call.args[0], "adaptive" in call.op
     shape = tuple(call.result[0].shape) if is_adaptive else call.shape
@@ -78,7 +78,7 @@ def _members(size: int, count: int, window: Window | None) -> list[list[int]]:
     return [[each for each in taps if 0 <= each < size] for taps in positions]
 
 
-def _average_pool(add: Builder, call: Call) -> Operand:
+def _average_pool(add: Builder, call: OpToWrite) -> Operand:
     windows = _windows(call, call.shape)
     if windows is None or call.op not in POOLS or refuse_pool({"": call.args[0], **call.options}):
         return _separable(add, call)
@@ -89,7 +89,7 @@ def _average_pool(add: Builder, call: Call) -> Operand:
     return add.reshape(pooled, call.shape)
 
 
-def _resize(add: Builder, call: Call) -> Operand:
+def _resize(add: Builder, call: OpToWrite) -> Operand:
     if refuse_resize(call.options):
         return _separable(add, call)
     x, aligns = as_images(add, call.args[0], len(call.shape) - 2), call.options["align_corners"]
@@ -99,7 +99,7 @@ def _resize(add: Builder, call: Call) -> Operand:
     return add.reshape(add.op("RESIZE_BILINEAR", inputs, like, **options), call.shape)
 
 
-def _separable(add: Builder, call: Call) -> Operand:
+def _separable(add: Builder, call: OpToWrite) -> Operand:
     """A float op that is a matrix along each axis. Its answer to impulses gives the matrices."""
     x, rank = call.args[0], int(call.op.removesuffix("_aa")[-2])
     sizes = x.shape[-rank:]

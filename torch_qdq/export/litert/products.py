@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq.export.litert.builder import Builder, Operand, in_order
-from torch_qdq.export.litert.call import Call, writers
+from torch_qdq.export.litert.call import OpToWrite, writers
 from torch_qdq.export.litert.graph import Unsupported, Value
 from torch_qdq.export.litert.limits import check_sums, most_steps
 from torch_qdq.export.litert.moves import padded
@@ -38,7 +38,7 @@ class Weights:
     output: Grid | None = None
 
     @staticmethod
-    def of(add: Builder, call: Call) -> "Weights | None":
+    def of(add: Builder, call: OpToWrite) -> "Weights | None":
         """None if they depend on the model's inputs."""
         if isinstance(kernel := call.kernel, Linear):
             if kernel.inputs[0].dtype == torch.int8:
@@ -86,7 +86,7 @@ def fully_connected(add: Builder, x: Operand, weights: Weights, axis: int = -1) 
     return add.op("FULLY_CONNECTED", inputs, like, keepNumDims=True, **weights.options())
 
 
-def _linear(add: Builder, call: Call) -> Any:
+def _linear(add: Builder, call: OpToWrite) -> Any:
     weights, x = Weights.of(add, call), add.operand(call.args[0])
     if weights is None or weights.data.dim() != 2:
         return NotImplemented
@@ -94,7 +94,7 @@ def _linear(add: Builder, call: Call) -> Any:
     return add.reshape(fully_connected(add, rows, weights), call.shape)
 
 
-def _matmul(add: Builder, call: Call) -> Operand:
+def _matmul(add: Builder, call: OpToWrite) -> Operand:
     a, b = map(add.operand, call.args)
     a = a if a.rank > 1 else add.reshape(a, (1, *a.shape))
     b = b if b.rank > 1 else add.reshape(b, (*b.shape, 1))
@@ -106,7 +106,7 @@ def _matmul(add: Builder, call: Call) -> Operand:
     return add.reshape(add.op("BATCH_MATMUL", inputs, like, grid=call.grid), call.shape)
 
 
-def _convolution(add: Builder, call: Call) -> Operand:
+def _convolution(add: Builder, call: OpToWrite) -> Operand:
     weights, x = Weights.of(add, call), add.operand(call.args[0])
     if weights is None:
         raise Unsupported("with a weight that depends on the input")

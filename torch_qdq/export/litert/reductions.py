@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_qdq.export.litert.builder import Builder, Operand, in_order
-from torch_qdq.export.litert.call import Call, writers
+from torch_qdq.export.litert.call import OpToWrite, writers
 from torch_qdq.export.litert.limits import check_sums, most_steps
 from torch_qdq.export.litert.moves import padded
 from torch_qdq.targets.families import aten
@@ -25,7 +25,7 @@ _REDUCTIONS = {
 }
 
 
-def _reduction(add: Builder, call: Call) -> Operand:
+def _reduction(add: Builder, call: OpToWrite) -> Operand:
     dtype = torch.bool if call.op in aten("any all") else call.result.dtype
     x, dim = _with_an_axis(add, add.operand(call.args[0], dtype)), call.options.get("dim")
     axes = [each % x.rank for each in ([dim] if isinstance(dim, int) else dim or range(x.rank))]
@@ -55,7 +55,7 @@ def _with_an_axis(add: Builder, x: Operand) -> Operand:
     return x if x.rank else add.reshape(x, [1])
 
 
-def _softmax(add: Builder, call: Call) -> Operand:
+def _softmax(add: Builder, call: OpToWrite) -> Operand:
     x = _with_an_axis(add, add.operand(call.args[0], call.result.dtype))
     like = replace(x, order=x.ending_in(call.options["dim"]))
     inputs = [add.stored(x, like.order)]
@@ -64,13 +64,13 @@ def _softmax(add: Builder, call: Call) -> Operand:
     return add.reshape(add.op("SOFTMAX", inputs, like, grid=call.grid, beta=1.0), call.shape)
 
 
-def _cumsum(add: Builder, call: Call) -> Operand:
+def _cumsum(add: Builder, call: OpToWrite) -> Operand:
     x = _with_an_axis(add, add.operand(call.args[0], call.result.dtype))
     axis = torch.tensor(x.place_of(call.options["dim"]), dtype=torch.int32)
     return add.reshape(add.op("CUMSUM", [add.stored(x), axis], x), call.shape)
 
 
-def _position(add: Builder, call: Call) -> Any:
+def _position(add: Builder, call: OpToWrite) -> Any:
     x, dim = call.args[0], call.options["dim"]
     x = add.reshape(x, [torch.Size(x.shape).numel()]) if dim is None else _with_an_axis(add, x)
     axis = (dim or 0) % x.rank

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torch_qdq.export.litert.builder import Builder, Operand, in_order
 from torch_qdq.export.litert.graph import DTYPES, Graph, Unsupported, Value
-from torch_qdq.export.litert.lowering import Lowering, Result
+from torch_qdq.export.litert.lowering import Recorder, Result
 from torch_qdq.graph import structure
 from torch_qdq.graph.nodes import op_of
 from torch_qdq.integer.grid import Grid
@@ -44,7 +44,7 @@ def graph_of(
 ) -> Graph:
     """`has_taps` makes each quantized tensor a further output."""
     add = Builder(is_delegated=is_delegated(model))
-    lowering, given = Lowering(model, add), []
+    recorder, given = Recorder(model, add), []
     placeholders = model.trace.program.graph().find_nodes(op="placeholder")
     for name, node, tensor in zip(input_names(model), placeholders, inputs, strict=True):
         value = Value(tuple(tensor.shape), tensor.dtype)
@@ -54,16 +54,16 @@ def graph_of(
         add.graph.inputs[name] = value
         given.append(Result(tensor, in_order(value)))
 
-    for name, result in _named(model, lowering.run(given)).items():
+    for name, result in _named(model, recorder.run(given)).items():
         add.name = name
         try:
-            _add_output(add, name, _output(add, lowering, name, result, integer_io))
+            _add_output(add, name, _output(add, recorder, name, result, integer_io))
         except Unsupported as error:
             raise NotImplementedError(
                 f"model has an output that cannot be written for LiteRT, {name!r}: it needs an op "
                 f"{error}"
             ) from None
-    for name, codes in lowering.tensors.items() if has_taps else ():
+    for name, codes in recorder.tensors.items() if has_taps else ():
         _add_output(add, TAP + name, add.as_in_torch(codes))
     add.graph.remove_unused()
     return add.graph
@@ -93,9 +93,9 @@ def _named(model: IntegerModel, results: list[Result]) -> dict[str, Result]:
     return {name: by_copy[id(each)] for name, each in outputs.items()}
 
 
-def _output(add: Builder, lowering: Lowering, name: str, result: Result, integer_io: bool) -> Value:
+def _output(add: Builder, recorder: Recorder, name: str, result: Result, integer_io: bool) -> Value:
     x: Operand = add.operand(result.written)
-    codes = lowering.codes_behind.get(x)
+    codes = recorder.codes_behind.get(x)
     if codes is not None and codes.value.grid is not None:
         value = add.as_in_torch(codes)  # Codes are cheaper to transpose.
         if integer_io:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_qdq.export.litert.builder import Builder, Operand
-from torch_qdq.export.litert.call import Call
+from torch_qdq.export.litert.call import OpToWrite
 from torch_qdq.export.litert.moves import padded
 
 CHANNELS_LAST = 0, 2, 3, 1
@@ -42,7 +42,7 @@ class Window:
 
 
 def windows_of(
-    call: Call, sizes: Sequence[int], counts: Sequence[int], kernel: Sequence[int]
+    call: OpToWrite, sizes: Sequence[int], counts: Sequence[int], kernel: Sequence[int]
 ) -> list[Window]:
     """`sizes` and `counts` may be whole shapes."""
     rank, padding = len(kernel), call.options["padding"]

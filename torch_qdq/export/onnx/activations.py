@@ -11,7 +11,8 @@ import torch
 from onnxscript import ir
 
 from torch_qdq.export.onnx.builder import Builder, constant_of, only_reader, rank_of
-from torch_qdq.export.onnx.placeholders import Grid, Lookup
+from torch_qdq.export.onnx.placeholders import Lookup
+from torch_qdq.integer.grid import Grid
 
 # Quantizing before these gives the same codes as after them, and takes no more work.
 _COMMUTING = {

@@ -12,12 +12,12 @@ from torch_qdq.export.onnx.placeholders import (
     Bias,
     Dynamic,
     Float8Weight,
-    Grid,
     Item,
     Weight,
 )
 from torch_qdq.export.onnx.products import Products
 from torch_qdq.export.onnx.weights import Weights
+from torch_qdq.integer.grid import Grid
 
 
 def lower(model: ir.Model, items: list[Item], weight_dtype: torch.dtype | None) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch_qdq.graph import QuantizedOp
 from torch_qdq.graph.ops import FixedGrid
 from torch_qdq.integer.freeze import FrozenElementwiseOp, StoredParameters
-from torch_qdq.integer.grid import Grid as Grid
+from torch_qdq.integer.grid import Grid
 from torch_qdq.nn import FakeQuantize, QuantizedLayer
 from torch_qdq.nn.model_tree import joined, modules_of, quantized_layers, quantizers_of
 from torch_qdq.nn.transposed import by_group
