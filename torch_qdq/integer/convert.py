@@ -27,6 +27,11 @@ def convert(model: nn.Module) -> IntegerModel:
     Args:
         model: From `prepare_graph`, calibrated, and in float32. It is left as it was.
     """
+    result = convert_on_cpu(model)
+    return result.to(next(model.buffers(), next(model.parameters(), result.anchor)).device)
+
+
+def convert_on_cpu(model: nn.Module) -> IntegerModel:
     model = model_tree.unwrapped(model)
     if not isinstance(model, QuantizedGraph):
         raise TypeError(
@@ -45,9 +50,7 @@ def convert(model: nn.Module) -> IntegerModel:
         result.float_ops = [*model.float_ops, *rewriter.float_ops]
         _move_state(graph, frozen, result)
         result.trace = replace(frozen.eval_trace, program=Program(graph))
-        return result.to(
-            next(model.buffers(), next(model.parameters(), result.anchor)).device
-        ).eval()
+        return result.eval()
 
 
 def arithmetic_name(target: str) -> str:

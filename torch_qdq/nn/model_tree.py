@@ -46,17 +46,23 @@ def joined(*names: str) -> str:
     return ".".join(filter(None, names))
 
 
-def copy_of(model: M, *, shares_parameters: bool = False) -> M:
+def copy_of(model: M, *, shares_parameters: bool = False, on_cpu: bool = False) -> M:
+    """With `on_cpu`, a tensor goes straight there, and takes no more memory on its device."""
     # weight_norm and pruning keep a computed weight, which deepcopy refuses.
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    memo = {
+    values = (value for module in model.modules() for value in vars(module).values())
+    attributes = [each for each in values if isinstance(each, Tensor)]
+    memo: dict[int, Any] = {
         id(each): each.detach().clone()
         for each in attributes
-        if isinstance(each, Tensor) and not each.is_leaf
+        if not each.is_leaf and (each.is_cpu or not on_cpu)
     }
     memo |= {id(each): each for each in offloading.stores_of(model)}
     if shares_parameters:
         memo |= {id(each): each for each in model.parameters()}
+    for each in (*model.parameters(), *model.buffers(), *attributes) if on_cpu else ():
+        if not each.is_cpu:
+            moved, is_parameter = each.detach().cpu(), isinstance(each, nn.Parameter)
+            memo[id(each)] = nn.Parameter(moved, each.requires_grad) if is_parameter else moved
     return copy.deepcopy(model, memo)
 
 
@@ -69,8 +75,7 @@ def float32_copy_on_cpu(model: M) -> M:
             raise TypeError(
                 f"model must be float32, but {name!r} is {parameter.dtype}; call float()"
             )
-    is_on_cpu = all(each.is_cpu for each in model.parameters())
-    return copy_of(model, shares_parameters=is_on_cpu).cpu().eval()
+    return copy_of(model, shares_parameters=True, on_cpu=True).eval()
 
 
 def change_class(module: Any, new_class_for: Callable[[Any], type]) -> None:

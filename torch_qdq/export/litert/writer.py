@@ -14,7 +14,7 @@ from torch_qdq.export.litert.batch import with_free_batch
 from torch_qdq.export.litert.check import Agreement, Check
 from torch_qdq.export.litert.flatbuffer import serialized
 from torch_qdq.export.litert.signature import check_inputs, graph_of
-from torch_qdq.integer.convert import arithmetic_name, check_has_no_hooks, convert
+from torch_qdq.integer.convert import arithmetic_name, check_has_no_hooks, convert_on_cpu
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.nn import model_tree
 from torch_qdq.run.batches import example_arguments
@@ -54,7 +54,9 @@ def export_litert(
     with plain_settings():
         check_has_no_hooks(model)
         is_converted = isinstance(model, IntegerModel)
-        integer: Any = (model_tree.copy_of(model) if is_converted else convert(model)).cpu()
+        integer: Any = (
+            model_tree.copy_of(model, on_cpu=True) if is_converted else convert_on_cpu(model)
+        )
         if arithmetic_name(integer.target_name) not in ("xnnpack", "litert-reference"):
             raise ValueError(
                 "model must be prepared with target='litert' or target='litert-reference', "
