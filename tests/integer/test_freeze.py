@@ -33,6 +33,7 @@ def test_same_bits_without_the_float_weights(options):
     frozen = freeze(model)
     assert_state_is(model, state)
     for layer in frozen[0][0], frozen[0][2], frozen[1]:
-        assert layer.weight_codes.dtype == torch.int8
-        layer.weight = None
+        assert layer.stored_weight.codes.dtype == torch.int8
+        assert layer.stored_weight.num_bits == layer.weight_quantizer.num_bits
+        layer.weight = layer.bias = None
     assert_same_bits(frozen(x), expected)

@@ -99,7 +99,8 @@ def _move_state(graph: fx.Graph, frozen: QuantizedGraph, result: IntegerModel) -
             op = frozen.get_submodule(node.target)
             if not isinstance(op, FrozenWeightedOp):
                 raise ValueError(f"model has a table, {names[op]!r}, whose output has no grid")
-            node.target = result.add_step(model_tree.joined(names[op], "weight"), Parameters(op))
+            step = Parameters(op.stored_weight, op.stored_bias)
+            node.target = result.add_step(model_tree.joined(names[op], "weight"), step)
         elif node.op == "get_attr" and SUBPROGRAM not in node.meta:
             value = fetch(frozen, node.target)
             if not isinstance(value, Tensor):  # A dropout's mode.

@@ -15,51 +15,28 @@ from torch_qdq.integer.factors import take_out_input_factors
 from torch_qdq.nn import FakeQuantize, FakeQuantizeFloat, QuantizedLayer, QuantizedTensor, Table
 from torch_qdq.nn.model_tree import copy_of, modules_of, prepared_layers, quantizers_of
 from torch_qdq.nn.parameters import integers, refined
-from torch_qdq.nn.small_floats import AnyFakeQuantize
-from torch_qdq.nn.transposed import by_channel, by_group
-from torch_qdq.ops.affine import dequantize_affine
 from torch_qdq.readers.modules import QuantizedWeight, as_rows
 
 M = TypeVar("M", bound=nn.Module)
+StoredBias = QuantizedTensor | Tensor | None  # A plain tensor if it stays in float.
 
 
 class StoredParameters(nn.Module):
-    """Computes from the buffers of its codes, and no longer reads the float weight.
+    """Computes from its codes, and no longer reads the float parameters."""
 
-    `weight_codes` has the output channels along `weight_grouping["axis"]` unless it has blocks.
-    The bias's buffers are None if it stays in float.
-    """
+    stored_weight: QuantizedTensor
+    stored_bias: StoredBias
 
-    weight_quantizer: AnyFakeQuantize | None
-    weight_codes: Tensor
-    weight_scale: Tensor
-    weight_zero_point: Tensor
-    weight_grouping: dict[str, Any]
-    weight_groups: int
-    bias_codes: Tensor | None
-    bias_scale: Tensor | None
-
-    def store(self, weight: QuantizedTensor, bias: QuantizedTensor | None) -> None:
-        self.register_buffer("weight_codes", by_channel(weight.codes, weight.groups))
-        self.register_buffer("weight_scale", weight.scale)
-        self.register_buffer("weight_zero_point", weight.zero_point)
-        self.weight_grouping = {"axis": weight.axis, "block_size": weight.block_size}
-        self.weight_groups = weight.groups
-        self.register_buffer("bias_codes", None if bias is None else bias.codes)
-        self.register_buffer("bias_scale", None if bias is None else bias.scale)
-
-    @property
-    def num_bits(self) -> int:
-        assert self.weight_quantizer is not None
-        return self.weight_quantizer.num_bits
+    def store(self, weight: QuantizedTensor, bias: StoredBias) -> None:
+        self.stored_weight = weight
+        self.stored_bias = bias.detach() if isinstance(bias, Tensor) else bias
 
     def simulated_parameters(self) -> tuple[Tensor, Tensor | None]:
-        stored = self.weight_codes, self.weight_scale, self.weight_zero_point
-        weight = QuantizedTensor(*stored, **self.weight_grouping).dequantize()
-        weight = by_group(weight, self.weight_groups)
-        if self.bias_codes is None or self.bias_scale is None:
-            return weight, getattr(self, "bias", None)
-        return weight, dequantize_affine(self.bias_codes, self.bias_scale, axis=0)
+        return self.stored_weight.dequantize(), floats_of(self.stored_bias)
+
+
+def floats_of(bias: StoredBias) -> Tensor | None:
+    return bias.dequantize() if isinstance(bias, QuantizedTensor) else bias
 
 
 class FrozenLayer(StoredParameters, QuantizedLayer):
@@ -93,10 +70,8 @@ def freeze(model: M) -> M:
         weight, bias = layer.integer_parameters()
         if weight is not None:
             in_float = getattr(layer, "bias", None)
-            _, new_bias = refined(layer.weight, in_float, layer.weight_quantizer)
-            if new_bias is not None and new_bias is not in_float:
-                layer.bias = nn.Parameter(new_bias)
-            mixed_in(layer, FrozenLayer).store(weight, bias)
+            _, in_float = refined(layer.weight, in_float, layer.weight_quantizer)
+            mixed_in(layer, FrozenLayer).store(weight, bias or in_float)
     for name, own in prepared_layers(frozen).items():
         if isinstance(own, QuantizedWeight) and own.summed_axes is not None:
             rows = as_rows(frozen.get_parameter(name), own.summed_axes)
@@ -129,9 +104,8 @@ def _freeze_graph(model: QuantizedGraph) -> None:
             weight, bias = evaluate(model, node.args)
             codes, bias_codes = integers(weight, bias, op.weight_quantizer, op.input_quantizer)
             if codes is not None:
-                mixed_in(op, FrozenWeightedOp).store(codes, bias_codes)
                 _, bias = refined(weight, bias, op.weight_quantizer)
-                op.register_buffer("bias", bias if bias is None else bias.detach())
+                mixed_in(op, FrozenWeightedOp).store(codes, bias_codes or bias)
                 node.args = ()
         elif isinstance(op, ElementwiseOp):
             constants = evaluate(model, node.args[1:])

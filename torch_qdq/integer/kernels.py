@@ -11,10 +11,11 @@ from torch import Tensor
 from torch_qdq.graph.program import fetch
 from torch_qdq.integer.arithmetic import Arithmetic
 from torch_qdq.integer.arithmetic.base import ratio_of
-from torch_qdq.integer.freeze import StoredParameters
+from torch_qdq.integer.freeze import StoredBias
 from torch_qdq.integer.grid import Grid
-from torch_qdq.integer.steps import Step, zero_point_of
+from torch_qdq.integer.steps import Step, WeightedStep
 from torch_qdq.integer.sums import exact_sums, largest_sum
+from torch_qdq.nn import QuantizedTensor
 from torch_qdq.nn.transposed import by_channel, by_group
 from torch_qdq.targets import families
 from torch_qdq.targets.families import aten
@@ -51,28 +52,18 @@ class KernelStep(Step):
         return sums.float() * ratio_of(self.inputs[0].scale, scale, 1, torch.float32)
 
 
-class Linear(KernelStep):
-    """`weight` has torch's shape, and the other buffers a value for each output channel.
-
-    A symmetric weight has no `zero_point`.
-    """
+class Linear(KernelStep, WeightedStep):
+    """`weight` has torch's shape, and the other buffers a value for each output channel."""
 
     kind = "linear"
-    weight: Tensor
-    scale: Tensor
-    zero_point: Tensor | None
     bias: Tensor
 
-    def store(self, stored: StoredParameters, groups: int) -> None:
-        self.groups, self.num_bits = groups, stored.num_bits
-        self.register_buffer("weight", by_group(stored.weight_codes, stored.weight_groups))
-        channels, zero_point = len(self._rows(self.weight)), zero_point_of(stored)
-        self.register_buffer("scale", stored.weight_scale.expand(channels).contiguous())
-        zero_point = None if zero_point is None else zero_point.expand(channels).contiguous()
-        self.register_buffer("zero_point", zero_point)
+    def store(self, weight: QuantizedTensor, bias: StoredBias, groups: int) -> None:
+        self.groups, self.has_float_bias = groups, isinstance(bias, Tensor)
+        channels = len(self._rows(weight.codes))
+        self.hold(weight, [channels])
         zeros = torch.zeros(channels, dtype=torch.int32)
-        self.register_buffer("bias", zeros if stored.bias_codes is None else stored.bias_codes)
-        self.has_float_bias = stored.bias_codes is None and stored.bias is not None
+        self.register_buffer("bias", bias.codes if isinstance(bias, QuantizedTensor) else zeros)
         self.bound = largest_sum(self.inputs[0], self._rows(self._steps()))
 
     def refusal(self) -> str | None:

@@ -155,9 +155,9 @@ class IntegerRewriter:
         operands = [self._codes_of(options.pop(name)) for name in names]
         kernel = cls(str(node.target), self._arithmetic, [each.grid for each in operands], output)
         if isinstance(kernel, Linear) and stored is not None:
-            if stored.num_bits > 8:
+            if stored.stored_weight.num_bits > 8:
                 raise _NoKernel("the runtime has no integer kernel for weights past 8 bits")
-            kernel.store(stored, options.get("groups", 1))
+            kernel.store(stored.stored_weight, stored.stored_bias, options.get("groups", 1))
         if reason := kernel.refusal():
             raise _NoKernel(reason)
         return self._graph.add(node, kernel, *(each.node for each in operands), **options)
@@ -165,8 +165,8 @@ class IntegerRewriter:
     def _embedding(self, node: Node, grid: Grid | None, clamped: Grid | None) -> Node:
         graph, (weight, indices, *_) = self._graph, node.args
         if grid is None or clamped is None:
-            return graph.add(node, Embedding(self._stored(weight)), indices)
-        rows = Constant(self._stored(weight).simulated_parameters()[0], grid)
+            return graph.add(node, Embedding(self._stored(weight).stored_weight), indices)
+        rows = Constant(self._stored(weight).stored_weight.dequantize(), grid)
         table = graph.add(node, rows, name=joined(node.meta[NAME], "rows"))
         found = graph.call(node, node.target, table, indices)
         return graph.clamped(node, Codes(found, grid), clamped).node
@@ -189,7 +189,7 @@ class IntegerRewriter:
         stored = self._module_of(next(iter(weight.args), None))
         if not isinstance(stored, FrozenWeightedOp):
             raise _NoKernel("its weight is in float")
-        if stored.weight_grouping["block_size"] is not None:
+        if stored.stored_weight.block_size is not None:
             raise _NoKernel("its weight has blocks")
         return stored
 

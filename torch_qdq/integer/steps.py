@@ -1,5 +1,6 @@
 """The steps of an integer model that are the same in every runtime."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_qdq.integer.freeze import StoredParameters
+from torch_qdq.integer.freeze import StoredBias, floats_of
 from torch_qdq.integer.grid import Grid
 from torch_qdq.nn import QuantizedTensor
-from torch_qdq.nn.transposed import by_group
 from torch_qdq.ops.table import table
 
 
@@ -131,28 +131,35 @@ class Lookup(Step):
         return self.entries.take(codes.long())
 
 
-def zero_point_of(stored: StoredParameters) -> Tensor | None:
-    """None for a symmetric weight, whose step then has no such entry in its state."""
-    assert stored.weight_quantizer is not None
-    return None if stored.weight_quantizer.symmetric else stored.weight_zero_point
-
-
-class Parameters(Step):
-    """The floats of a quantized weight and its bias, for an op that runs in float."""
+class WeightedStep(Step):
+    """Has a weight as buffers, so that it is in the state. A symmetric one has no `zero_point`."""
 
     weight: Tensor
     scale: Tensor
     zero_point: Tensor | None
+
+    def hold(self, weight: QuantizedTensor, shape: Sequence[int]) -> None:
+        """`shape` is that of the scales and zero points, which it repeats if there is only one."""
+        self.num_bits = weight.num_bits
+        self.register_buffer("weight", weight.codes)
+        zero_point = None if weight.symmetric else weight.zero_point
+        for name, each in ("scale", weight.scale), ("zero_point", zero_point):
+            repeated = None if each is None else each.flatten().expand(math.prod(shape))
+            self.register_buffer(
+                name, None if repeated is None else repeated.reshape(shape).clone()
+            )
+
+
+class Parameters(WeightedStep):
+    """The floats of a quantized weight and its bias, for an op that runs in float."""
+
     bias: Tensor | None
 
-    def __init__(self, stored: StoredParameters) -> None:
+    def __init__(self, weight: QuantizedTensor, bias: StoredBias) -> None:
         super().__init__([], None)
-        self.register_buffer("weight", by_group(stored.weight_codes, stored.weight_groups))
-        self.register_buffer("scale", stored.weight_scale)
-        self.register_buffer("zero_point", zero_point_of(stored))
-        self.register_buffer("bias", stored.simulated_parameters()[1])
-        self.grouping = {**stored.weight_grouping, "groups": stored.weight_groups}
-        self.num_bits = stored.num_bits
+        self.hold(weight, weight.scale.shape)
+        self.register_buffer("bias", floats_of(bias))
+        self.grouping = {name: getattr(weight, name) for name in ("axis", "block_size", "groups")}
 
     def compute(self) -> tuple[Tensor, Tensor | None]:
         zero_point = self.zero_point
@@ -162,20 +169,12 @@ class Parameters(Step):
         return weight.dequantize(), self.bias
 
 
-class Embedding(Step):
+class Embedding(WeightedStep):
     """Only the rows that are looked up become floats."""
 
-    weight: Tensor
-    scale: Tensor
-    zero_point: Tensor | None
-
-    def __init__(self, stored: StoredParameters) -> None:
+    def __init__(self, weight: QuantizedTensor) -> None:
         super().__init__([], None)
-        self.register_buffer("weight", stored.weight_codes)
-        for name, each in ("scale", stored.weight_scale), ("zero_point", zero_point_of(stored)):
-            column = None if each is None else each.expand(len(self.weight))[:, None].clone()
-            self.register_buffer(name, column)
-        self.num_bits = stored.num_bits
+        self.hold(weight, [len(weight.codes), 1])
 
     def compute(self, indices: Tensor) -> Tensor:
         steps = F.embedding(indices, self.weight)

@@ -76,6 +76,8 @@ def integers(
         scale,
         (torch.zeros_like(scale) if zero_point is None else zero_point).to(codes.dtype),
         groups=weights.groups,
+        num_bits=weights.num_bits,
+        symmetric=weights.symmetric,
         **weights.grouping(weight),
     )
     if bias is None or bias_scale is None:
@@ -83,7 +85,8 @@ def integers(
     codes = quantize_affine(
         bias, bias_scale, dtype=torch.int32, axis=0, round_mode=weights.round_mode
     )
-    return integer_weight, QuantizedTensor(codes, bias_scale, torch.zeros_like(codes), axis=0)
+    zeros = torch.zeros_like(codes)
+    return integer_weight, QuantizedTensor(codes, bias_scale, zeros, axis=0, symmetric=True)
 
 
 def grids(

@@ -19,6 +19,9 @@ class QuantizedTensor:
         axis: With `block_size`, as for `dequantize_affine`.
         groups: Over 1 only for the weight of a grouped transposed convolution. `scale` has a
             value for each output channel, of which `axis` spans only those of one group.
+        num_bits: The width that the codes fit. By default, that of their dtype.
+        symmetric: Whether the grid is of a kind whose zero points are always 0.
+        name: What a file calls the tensor. Only an export sets it.
     """
 
     codes: Tensor
@@ -27,6 +30,12 @@ class QuantizedTensor:
     axis: int | None = None
     block_size: int | None = None
     groups: int = 1
+    num_bits: int = 0
+    symmetric: bool = False
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "num_bits", self.num_bits or 8 * self.codes.itemsize)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if self.codes.is_floating_point():

@@ -137,7 +137,9 @@ class FakeQuantizeFloat(SmallFloatQuantizer):
         scale, grouping = self.grid(input)[0].detach(), self.grouping(input)
         ratio = input.detach().float() / spread(scale, input, **grouping)
         codes = fake_quantize_float(ratio, 1.0, format=self.format).to(FLOAT8_DTYPES[self.format])
-        return QuantizedTensor(codes, scale, codes.new_zeros(scale.shape), **grouping)
+        return QuantizedTensor(
+            codes, scale, codes.new_zeros(scale.shape), symmetric=True, **grouping
+        )
 
     def _element_scales(self, input: Tensor) -> Tensor:
         return spread(self.grid(input)[0], input, **self.grouping(input))

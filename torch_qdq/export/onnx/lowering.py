@@ -7,17 +7,11 @@ from onnxscript import ir
 from torch_qdq.export.onnx import dynamic
 from torch_qdq.export.onnx.activations import Activations
 from torch_qdq.export.onnx.builder import Builder
-from torch_qdq.export.onnx.placeholders import (
-    DOMAIN,
-    Bias,
-    Dynamic,
-    Float8Weight,
-    Item,
-    Weight,
-)
+from torch_qdq.export.onnx.placeholders import DOMAIN, Bias, Dynamic, Item
 from torch_qdq.export.onnx.products import Products
 from torch_qdq.export.onnx.weights import Weights
 from torch_qdq.integer.grid import Grid
+from torch_qdq.nn import QuantizedTensor
 
 
 def lower(model: ir.Model, items: list[Item], weight_dtype: torch.dtype | None) -> bool:
@@ -44,10 +38,9 @@ def lower(model: ir.Model, items: list[Item], weight_dtype: torch.dtype | None) 
     passes.RemoveUnusedNodesPass()(model)
     for node in list(model.graph.all_nodes()):
         add.place, item = node, add.item_of(node.outputs[0])
-        if isinstance(item, Weight):
-            add.replace(node.outputs[0], weights.widened(item))
-        elif isinstance(item, Float8Weight):
-            add.replace(node.outputs[0], weights.float8(item))
+        if isinstance(item, QuantizedTensor):
+            write = weights.float8 if item.codes.is_floating_point() else weights.widened
+            add.replace(node.outputs[0], write(item))
         elif isinstance(item, Bias):
             add.replace(node.outputs[0], weights.bias(item))
     passes.RemoveUnusedNodesPass()(model)

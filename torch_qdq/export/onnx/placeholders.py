@@ -4,7 +4,8 @@ The exporter's time grows with the nodes that it sees, and it has no 4-bit tenso
 written also depends on their neighbours, which shows only in the ONNX graph.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,12 +16,11 @@ from torch_qdq.graph import QuantizedOp
 from torch_qdq.graph.ops import FixedGrid
 from torch_qdq.integer.freeze import FrozenElementwiseOp, StoredParameters
 from torch_qdq.integer.grid import Grid
-from torch_qdq.nn import FakeQuantize, QuantizedLayer
+from torch_qdq.nn import FakeQuantize, QuantizedLayer, QuantizedTensor
 from torch_qdq.nn.model_tree import joined, modules_of, quantized_layers, quantizers_of
-from torch_qdq.nn.transposed import by_group
+from torch_qdq.nn.transposed import by_channel, by_group
 
 DOMAIN = "torch_qdq"
-_STORED = "weight_codes", "weight_scale", "weight_zero_point", "bias_codes", "bias_scale"
 
 
 @dataclass(frozen=True)
@@ -34,30 +34,9 @@ class Dynamic:
 
 
 @dataclass(frozen=True, eq=False)
-class Weight:
-    name: str
-    codes: Tensor
-    scale: Tensor
-    zero_point: Tensor
-    num_bits: int
-    axis: int | None
-    block_size: int | None
-
-
-@dataclass(frozen=True, eq=False)
-class Float8Weight:
-    name: str
-    codes: Tensor
-    scale: Tensor
-    axis: int | None
-    block_size: int | None
-
-
-@dataclass(frozen=True, eq=False)
 class Bias:
     name: str
-    values: Tensor  # Floats, or codes if there is a scale.
-    scale: Tensor | None
+    values: QuantizedTensor | Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +47,7 @@ class Lookup:
     values: Tensor
 
 
-Item = Grid | Dynamic | Weight | Float8Weight | Bias | Lookup
+Item = Grid | Dynamic | QuantizedTensor | Bias | Lookup  # A bare tensor is a weight.
 
 
 def install(frozen: nn.Module, *, has_unsigned_activations: bool) -> list[Item]:
@@ -87,12 +66,7 @@ def install(frozen: nn.Module, *, has_unsigned_activations: bool) -> list[Item]:
                     _make_unsigned(quantizer)
     for name, layer in layers.items():
         if isinstance(layer, StoredParameters):
-            weight, bias = _parameters_of(name, layer)
-            indices = added(weight), None if bias is None else added(bias)
-            vars(layer)["simulated_parameters"] = partial(_parameters, items, layer, *indices)
-            for buffer in [each for each, _ in layer.named_buffers(recurse=False)]:
-                if buffer in _STORED:
-                    delattr(layer, buffer)  # Each would cost the exporter as much as a node.
+            vars(layer)["simulated_parameters"] = _parameters_of(name, layer, added)
         elif isinstance(layer, FrozenElementwiseOp) and (lookup := _lookup_of(layer)):
             layer.forward = partial(_like, added(lookup))  # type: ignore[method-assign]
     for quantizer in modules_of(frozen, FakeQuantize).values():
@@ -135,17 +109,17 @@ def _lookup_of(op: FrozenElementwiseOp) -> Lookup | None:
     return Lookup(grid, op(grid.values_of(grid.every_code())).flatten())
 
 
-def _parameters_of(name: str, layer: StoredParameters) -> tuple[Weight | Float8Weight, Bias | None]:
-    stored = joined(name, "weight"), layer.weight_codes, layer.weight_scale
-    grouping, bias = layer.weight_grouping, getattr(layer, "bias", None)
-    weight = (
-        Float8Weight(*stored, **grouping)
-        if layer.weight_codes.is_floating_point()
-        else Weight(*stored, layer.weight_zero_point, layer.num_bits, **grouping)
-    )
-    if layer.bias_codes is not None:
-        return weight, Bias(joined(name, "bias"), layer.bias_codes, layer.bias_scale)
-    return weight, None if bias is None else Bias(joined(name, "bias"), bias.detach(), None)
+def _parameters_of(
+    name: str, layer: StoredParameters, added: Callable[[Item], int]
+) -> Callable[[], tuple[Tensor, Tensor | None]]:
+    weight, bias, groups = layer.stored_weight, layer.stored_bias, layer.stored_weight.groups
+    codes = by_channel(weight.codes, groups)  # A file has the scales along one axis.
+    index = added(replace(weight, codes=codes, groups=1, name=joined(name, "weight")))
+    of_weight, of_bias = partial(_placeholder, index, [], codes.shape), None
+    if bias is not None:
+        shape = (bias if isinstance(bias, Tensor) else bias.codes).shape
+        of_bias = partial(_placeholder, added(Bias(joined(name, "bias"), bias)), [], shape)
+    return lambda: (by_group(of_weight(), groups), None if of_bias is None else of_bias())
 
 
 def _placeholder(index: int, inputs: list[Tensor], shape: Any) -> Tensor:
@@ -166,12 +140,3 @@ def _like(index: int, input: Tensor) -> Tensor:
 def _quantized(index: int, forward: Any, input: Tensor, grid: Any = None) -> Tensor:
     is_plain = grid is None and input.dtype == torch.float32 and input.dim() > 0
     return _like(index, input) if is_plain else forward(input, grid)
-
-
-def _parameters(
-    items: list[Any], layer: StoredParameters, weight: int, bias: int | None
-) -> tuple[Tensor, Tensor | None]:
-    return (
-        by_group(_placeholder(weight, [], items[weight].codes.shape), layer.weight_groups),
-        None if bias is None else _placeholder(bias, [], items[bias].values.shape),
-    )

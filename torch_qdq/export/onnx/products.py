@@ -9,8 +9,9 @@ from onnxscript import ir
 from torch_qdq.export.onnx.activations import Activations, Codes
 from torch_qdq.export.onnx.builder import RUNTIME_DOMAIN, Builder, only_reader, rank_of
 from torch_qdq.export.onnx.dynamic import RowCodes, TensorCodes
-from torch_qdq.export.onnx.placeholders import Bias, Float8Weight, Weight
+from torch_qdq.export.onnx.placeholders import Bias
 from torch_qdq.export.onnx.weights import Weights, as_rows, shared_zero_point
+from torch_qdq.nn import QuantizedTensor
 
 
 class Products:
@@ -22,7 +23,11 @@ class Products:
 
     def convolution(self, node: Any) -> None:
         weight = self._add.item_of(node.inputs[1])
-        if not isinstance(weight, Weight) or weight.block_size is not None:
+        if (
+            not isinstance(weight, QuantizedTensor)
+            or weight.codes.is_floating_point()
+            or weight.block_size
+        ):
             return
         if shared_zero_point(weight.zero_point) is None:
             return  # Older runtimes would fuse it into a QLinearConv, which then refuses to run.
@@ -41,7 +46,9 @@ class Products:
         """A MatMul or a Gemm, with the sum of its bias if that follows."""
         options = {name: each.value for name, each in node.attributes.items()}
         weight, axis = self._weight(node.inputs[1], 0 if options.pop("transB", 0) else 1)
-        rows = as_rows(weight, axis) if isinstance(weight, Weight) else weight
+        rows = (
+            weight if weight is None or weight.codes.is_floating_point() else as_rows(weight, axis)
+        )
         if rows is None or options.pop("transA", 0) or set(options.values()) - {1}:
             return
         input, output, bias = node.inputs[0], node.outputs[0], [*node.inputs, None][2]
@@ -51,7 +58,7 @@ class Products:
             if isinstance(item, Bias):
                 output, bias = reader.outputs[0], self._weights.bias(item)
 
-        if isinstance(rows, Float8Weight):
+        if rows.codes.is_floating_point():
             self._add.replace(output, self._float8(input, rows, axis, bias))
             return
         has_kernel, dynamic = rows.block_size is None, self.dynamic.get(input)
@@ -68,7 +75,7 @@ class Products:
     def embedding(self, node: Any) -> None:
         """Only the rows that are looked up become floats."""
         weight, axis = self._weight(node.inputs[0], 0)
-        rows = as_rows(weight, axis) if isinstance(weight, Weight) else None
+        rows = None if weight is None else as_rows(weight, axis)
         if rows is None or node.attributes.get_int("axis", 0):
             return
         add, weights, indices, width = self._add, self._weights, node.inputs[1], rows.codes.size(1)
@@ -100,16 +107,16 @@ class Products:
             steps = add.op("Sub", steps, shared.float())
         add.replace(node.outputs[0], add.op("Mul", steps, looked_up(weights.scale_matrix(rows))))
 
-    def _weight(self, value: Any, output_axis: int) -> tuple[Weight | Float8Weight | None, int]:
+    def _weight(self, value: Any, output_axis: int) -> tuple[QuantizedTensor | None, int]:
         """The matrix behind any transposes, and its own axis of outputs."""
         while value.producer() is not None and value.producer().op_type == "Transpose":
             is_swap = value.producer().attributes.get_ints("perm", (1, 0))[0] == 1
             value, output_axis = value.producer().inputs[0], output_axis ^ is_swap
         weight = self._add.item_of(value)
-        is_matrix = isinstance(weight, Weight | Float8Weight) and weight.codes.dim() == 2
+        is_matrix = isinstance(weight, QuantizedTensor) and weight.codes.dim() == 2
         return weight if is_matrix else None, output_axis  # type: ignore[return-value]
 
-    def _float8(self, input: ir.Value, weight: Float8Weight, axis: int, bias: Any) -> ir.Value:
+    def _float8(self, input: ir.Value, weight: QuantizedTensor, axis: int, bias: Any) -> ir.Value:
         """Without a float bias, older runtimes would fuse this into an integer kernel, and fail."""
         add, rank, outputs = self._add, rank_of(input), weight.codes.size(axis)
         matrix = input if rank == 2 else add.op("Flatten", input, axis=rank - 1)
@@ -117,7 +124,7 @@ class Products:
         product = add.op("Gemm", matrix, self._weights.float8(weight), bias, transB=1 - axis)
         return product if rank == 2 else self._unflattened(product, input, outputs)
 
-    def _static(self, input: ir.Value, codes: Codes, rows: Weight, bias: Any) -> ir.Value:
+    def _static(self, input: ir.Value, codes: Codes, rows: QuantizedTensor, bias: Any) -> ir.Value:
         """Only Gemm's integer kernel takes a bias, and only of a matrix."""
         add, rank, matrix = self._add, rank_of(input), input
         if rank != 2:
@@ -132,21 +139,21 @@ class Products:
         sizes = add.op("Concat", add.op("Shape", input, end=-1), [outputs], axis=0)
         return add.op("Reshape", product, sizes, allowzero=1)
 
-    def _columns(self, rows: Weight) -> tuple[ir.Value, ir.Value]:
+    def _columns(self, rows: QuantizedTensor) -> tuple[ir.Value, ir.Value]:
         """The codes, with a column for each output, and their zero points."""
         add, (codes, zero_point) = self._add, self._weights.codes(rows)
         shared = shared_zero_point(zero_point)
         stored = add.stored(f"{rows.name}_zero_point", zero_point if shared is None else shared)
         return add.op("Transpose", codes, perm=[1, 0]), stored
 
-    def _per_tensor(self, input: TensorCodes, rows: Weight) -> ir.Value:
+    def _per_tensor(self, input: TensorCodes, rows: QuantizedTensor) -> ir.Value:
         """The runtime fuses these standard ops into DynamicQuantizeMatMul."""
         add, (columns, zero_point) = self._add, self._columns(rows)
         sums = add.op("MatMulInteger", input.codes, columns, input.zero_point, zero_point)
         scale = add.op("Mul", input.scale, self._weights.scale(rows))
         return add.op("Mul", add.cast(sums, torch.float32), scale)
 
-    def _per_token(self, tokens: RowCodes, rows: Weight) -> ir.Value:
+    def _per_token(self, tokens: RowCodes, rows: QuantizedTensor) -> ir.Value:
         """The kernel takes one zero point for all tokens, so the rest is added after it."""
         add, (columns, zero_point) = self._add, self._columns(rows)
         common = tokens.zero_points if isinstance(tokens.zero_points, int) else 128
@@ -162,7 +169,7 @@ class Products:
             product = add.op("Gemm", add.op("Mul", steps, tokens.scales), sums, product)
         return self._unflattened(product, tokens.source, len(rows.codes))
 
-    def _weight_only(self, input: ir.Value, rows: Weight) -> ir.Value:
+    def _weight_only(self, input: ir.Value, rows: QuantizedTensor) -> ir.Value:
         add, weights, blocks = self._add, self._weights, self._weights.blocks(rows)
         if blocks is None:
             return add.op("MatMul", input, add.op("Transpose", weights.widened(rows), perm=[1, 0]))

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from torch_qdq._integration.onnx.values import Value
 from torch_qdq.export.onnx.builder import Builder
-from torch_qdq.export.onnx.placeholders import Bias, Float8Weight, Weight
+from torch_qdq.export.onnx.placeholders import Bias
+from torch_qdq.nn import QuantizedTensor
 from torch_qdq.ops.onnx_steps import spread
 
 # Without VNNI, x86 adds pairs of uint8 times int8 in 16 bits. Twice 255 times this still fits.
@@ -29,7 +30,7 @@ class Blocks:
     size: int
 
 
-def as_rows(weight: Weight, output_axis: int) -> Weight | None:
+def as_rows(weight: QuantizedTensor, output_axis: int) -> QuantizedTensor | None:
     """A signed matrix of at most 8 bits, with a row for each output. None for any other."""
     if weight.codes.dim() != 2 or weight.codes.dtype != torch.int8:
         return None
@@ -55,7 +56,9 @@ class Weights:
         self.may_saturate = False
         self._add, self._dtype = builder, dtype
 
-    def codes(self, weight: Weight, *, is_summed_in_pairs: bool = True) -> tuple[ir.Value, Tensor]:
+    def codes(
+        self, weight: QuantizedTensor, *, is_summed_in_pairs: bool = True
+    ) -> tuple[ir.Value, Tensor]:
         """Returns them, and the zero points that go with the type that they were given."""
         codes, zero_point = weight.codes, weight.zero_point.to(weight.codes.dtype)
         if codes.dtype == torch.int8:
@@ -70,7 +73,7 @@ class Weights:
                 self.may_saturate |= not is_safe
         return self._compact(weight, "codes", codes), zero_point
 
-    def _compact(self, weight: Weight, part: str, codes: Tensor) -> ir.Value:
+    def _compact(self, weight: QuantizedTensor, part: str, codes: Tensor) -> ir.Value:
         name = f"{weight.name}_{part}"
         if weight.num_bits > 4:
             return self._add.stored(name, codes)
@@ -78,18 +81,18 @@ class Weights:
         nibbles = ir.DataType.INT4 if codes.dtype == torch.int8 else ir.DataType.UINT4
         return self._add.cast(self._add.stored(name, codes, nibbles), codes.dtype)
 
-    def scale(self, weight: Weight | Float8Weight) -> ir.Value:
+    def scale(self, weight: QuantizedTensor) -> ir.Value:
         scale = weight.scale.reshape(()) if weight.axis is None else weight.scale
         return self._add.stored(f"{weight.name}_scale", scale)
 
-    def dequantized(self, weight: Weight, *, is_summed_in_pairs: bool = True) -> ir.Value:
+    def dequantized(self, weight: QuantizedTensor, *, is_summed_in_pairs: bool = True) -> ir.Value:
         codes, zero_point = self.codes(weight, is_summed_in_pairs=is_summed_in_pairs)
         zero_point = zero_point.reshape(()) if weight.axis is None else zero_point
         grid = self.scale(weight), self._add.stored(f"{weight.name}_zero_point", zero_point)
         axis = {} if weight.axis is None else {"axis": weight.axis % weight.codes.dim()}
         return self._add.op("DequantizeLinear", codes, *grid, **axis)
 
-    def widened(self, weight: Weight) -> ir.Value:
+    def widened(self, weight: QuantizedTensor) -> ir.Value:
         """The same floats by arithmetic, which the runtime does once, as it loads the file.
 
         If it saw DequantizeLinear before a MatMul, it would round the other operand to 8 bits.
@@ -108,7 +111,7 @@ class Weights:
             steps -= float(shared)
         return (steps * spread_over(add.stored(f"{weight.name}_scale", weight.scale))).handle
 
-    def float8(self, weight: Float8Weight) -> ir.Value:
+    def float8(self, weight: QuantizedTensor) -> ir.Value:
         grouping = {} if weight.axis is None else {"axis": weight.axis % weight.codes.dim()}
         grouping |= {"block_size": weight.block_size} if weight.block_size else {}
         codes = self._add.stored(f"{weight.name}_codes", weight.codes)
@@ -117,13 +120,13 @@ class Weights:
         return self._add.op("DequantizeLinear", codes, self.scale(weight), zero_point, **grouping)
 
     def bias(self, bias: Bias) -> ir.Value:
-        if bias.scale is None:
+        if isinstance(bias.values, Tensor):
             return self._add.stored(bias.name, bias.values)
-        codes = self._add.stored(f"{bias.name}_codes", bias.values)
-        scale = self._add.stored(f"{bias.name}_scale", bias.scale.squeeze(0))
+        codes = self._add.stored(f"{bias.name}_codes", bias.values.codes)
+        scale = self._add.stored(f"{bias.name}_scale", bias.values.scale.squeeze(0))
         return self._add.op("DequantizeLinear", codes, scale, axis=0)
 
-    def blocks(self, rows: Weight) -> Blocks | None:
+    def blocks(self, rows: QuantizedTensor) -> Blocks | None:
         """None if MatMulNBits has no such blocks, or if it would only be slower than floats."""
         inputs, bits = rows.codes.size(1), 4 if rows.num_bits <= 4 else 8
         size = math.gcd(rows.block_size or math.gcd(inputs, _BLOCK_FOR_A_ROW), _BLOCKS[-1])
@@ -133,7 +136,7 @@ class Weights:
             return None
         return self.packed(rows, size, bits)
 
-    def packed(self, rows: Weight, size: int, bits: int) -> Blocks:
+    def packed(self, rows: QuantizedTensor, size: int, bits: int) -> Blocks:
         codes = functional.pad(rows.codes, (0, -rows.codes.size(1) % size))
         data, zero_point = (
             each.view(torch.uint8) + (1 << bits - 1) for each in (codes, rows.zero_point)
@@ -142,7 +145,7 @@ class Weights:
         data = data[..., 0::2] | data[..., 1::2] << 4 if bits == 4 else data
         return Blocks(self._add.stored(f"{rows.name}_codes", data), zero_point, bits, size)
 
-    def packed_zero_points(self, rows: Weight, blocks: Blocks) -> ir.Value:
+    def packed_zero_points(self, rows: QuantizedTensor, blocks: Blocks) -> ir.Value:
         """As MatMulNBits takes them. The runtime works them out once, as it loads the file."""
         add, matrix = self._add, self.zero_point_matrix(rows, blocks.zero_point)
         if blocks.bits == 8:
@@ -151,11 +154,11 @@ class Weights:
         high = add.op("BitShift", high, torch.tensor(4).byte(), direction="LEFT")
         return add.op("BitwiseOr", low, high)
 
-    def at_inputs(self, matrix: ir.Value, rows: Weight, step: int) -> ir.Value:
+    def at_inputs(self, matrix: ir.Value, rows: QuantizedTensor, step: int) -> ir.Value:
         """From rows with a value for each block, the value of every `step`th input."""
         return matrix if step == rows.block_size else self._at(matrix, rows, 0, step)
 
-    def _at(self, matrix: ir.Value, rows: Weight, start: int, step: int) -> ir.Value:
+    def _at(self, matrix: ir.Value, rows: QuantizedTensor, start: int, step: int) -> ir.Value:
         """As many values as from a `start` of 0. Those past the row's end are its last."""
         add, inputs = self._add, rows.codes.size(1)
         places = add.op("Range", *torch.tensor([start, start + inputs, step]))
@@ -163,14 +166,14 @@ class Weights:
         blocks = add.op("Div", places, torch.tensor(rows.block_size or inputs))
         return add.op("Gather", matrix, blocks, axis=-1)
 
-    def scale_matrix(self, rows: Weight) -> ir.Value:
+    def scale_matrix(self, rows: QuantizedTensor) -> ir.Value:
         return self._add.stored(f"{rows.name}_scale", _by_block(rows.scale, rows))
 
-    def zero_point_matrix(self, rows: Weight, zero_point: Tensor) -> ir.Value:
+    def zero_point_matrix(self, rows: QuantizedTensor, zero_point: Tensor) -> ir.Value:
         return self._compact(rows, "zero_point", _by_block(zero_point, rows))
 
 
-def _by_block(parameter: Tensor, rows: Weight) -> Tensor:
+def _by_block(parameter: Tensor, rows: QuantizedTensor) -> Tensor:
     """`[outputs, blocks]`, also if a row is one block."""
     matrix = parameter if rows.block_size else parameter.reshape(-1, 1)
     return matrix.expand(len(rows.codes), -1)
