@@ -9,7 +9,7 @@ from torch import fx
 from torch.fx import Node
 
 from torch_qdq.graph.nodes import arguments_of, is_volatile, op_of
-from torch_qdq.graph.program import NAME, erase_unused
+from torch_qdq.graph.program import NAME
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.steps import Clamp, Dequantize, Lookup, Pad, Step
 from torch_qdq.nn.model_tree import joined
@@ -41,7 +41,7 @@ class CodedGraph:
     def __init__(self, graph: fx.Graph) -> None:
         self.graph = graph
         self.codes: dict[Any, Codes] = {}
-        self._replaced: list[Node] = []
+        self.replaced: list[Node] = []
 
     def add(self, place: Node, step: Step, *args: Any, name: str | None = None, **kw: Any) -> Node:
         with self.graph.inserting_before(place):
@@ -59,18 +59,18 @@ class CodedGraph:
         if isinstance(new, Codes):
             codes, name = new, joined(new.node.meta[NAME], "floats")
             new = self.add(old, Dequantize([codes.grid], None), codes.node, name=name)
-            self._replaced.append(new)
+            self.replaced.append(new)
             if not is_volatile(old):
                 self.codes[new] = codes
         old.replace_all_uses_with(new)
-        self._replaced.append(old)
+        self.replaced.append(old)
 
     def carry(self, move: Node) -> None:
         """For a move of floats that have codes."""
         codes = self.moved(move, self.codes[move.args[0]])
         if _has_several_results(move):
             self.codes[move] = codes
-            self._replaced += [move, codes.node]
+            self.replaced += [move, codes.node]
         else:
             self.replace(move, codes)
 
@@ -101,9 +101,6 @@ class CodedGraph:
             return codes
         lookup = Lookup(codes.grid, grid, torch.clone, ("aten.clone", {}))
         return Codes(self.add(place, lookup, codes.node, name=name), grid)
-
-    def erase_replaced(self) -> None:
-        erase_unused(self._replaced)
 
 
 def _has_several_results(node: Node) -> bool:

@@ -58,7 +58,7 @@ class IntegerRewriter:
                 graph.carry(node)
             elif op_of(node) == "aten.sym_size" and first in graph.codes:
                 node.update_arg(0, graph.codes[first].node)
-        graph.erase_replaced()
+        erase_unused(graph.replaced)
 
     def _module_of(self, node: Any) -> Any:
         is_call = isinstance(node, Node) and node.op == "call_module"

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, fx
 
-from torch_qdq.export.litert.decompositions import leaves_of
+from torch_qdq._compat import tree_leaves
 from torch_qdq.export.litert.graph import Graph, Operator, Value
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.nn.model_tree import copy_of
@@ -57,8 +57,8 @@ def _sizes(model: IntegerModel, inputs: list[Tensor]) -> list[float]:
     graph = model.trace.program.graph()
     interpreter = fx.Interpreter(model, garbage_collect_values=False, graph=graph)
     interpreter.run(*inputs)
-    results = leaves_of([*interpreter.env.values()])
-    numbers = leaves_of([each.shape if isinstance(each, Tensor) else each for each in results])
+    results = tree_leaves([*interpreter.env.values()])
+    numbers = tree_leaves([[*each.shape] if isinstance(each, Tensor) else each for each in results])
     return [each for each in numbers if isinstance(each, int | float)]
 
 

@@ -12,27 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.node import map_aggregate
 
-from torch_qdq._compat import schema_of
+from torch_qdq._compat import schema_of, tree_leaves, tree_map_only
 from torch_qdq.graph.nodes import is_torch_op
-
-
-def leaves_of(arguments: Any) -> list[Any]:
-    found: list[Any] = []
-    map_aggregate(arguments, found.append)
-    return found
 
 
 def decomposed(op: str, target: Any, args: Any, kwargs: Any) -> fx.GraphModule:
     """The graph's inputs are the tensors among the arguments."""
-    tensors = [each for each in leaves_of((args, kwargs)) if isinstance(each, Tensor)]
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
 
     def call(*inputs: Tensor) -> Any:
         given = iter(inputs)
-        new_args, new_kwargs = map_aggregate(
-            (args, kwargs), lambda each: next(given) if isinstance(each, Tensor) else each
-        )
+        new_args, new_kwargs = tree_map_only(Tensor, lambda _: next(given), (args, kwargs))
         result = _OURS[op](*new_args, **new_kwargs) if op in _OURS else NotImplemented
         return target(*new_args, **new_kwargs) if result is NotImplemented else result
 

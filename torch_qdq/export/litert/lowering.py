@@ -13,19 +13,14 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from torch_qdq._compat import tree_leaves
 from torch_qdq.export.litert import elementwise, moves, pools, products, reductions
 from torch_qdq.export.litert.builder import Builder, Operand
 from torch_qdq.export.litert.call import OpToWrite
-from torch_qdq.export.litert.decompositions import decomposed, is_in_place, leaves_of
+from torch_qdq.export.litert.decompositions import decomposed, is_in_place
 from torch_qdq.export.litert.graph import Unsupported
 from torch_qdq.export.litert.steps import write_step
-from torch_qdq.graph.nodes import (
-    arguments_of,
-    has_tag,
-    is_torch_op,
-    op_of,
-    operands_of,
-)
+from torch_qdq.graph.nodes import arguments_of, has_tag, is_torch_op, op_of, operands_of
 from torch_qdq.graph.program import NAME, SUBPROGRAM, fetch
 from torch_qdq.integer.kernels import KernelStep
 from torch_qdq.integer.model import IntegerModel
@@ -69,10 +64,10 @@ class Recorder:
         self, graph: fx.Graph, owner: nn.Module, inputs: Iterator[Result], outer: Node | None
     ) -> Any:
         """`outer` is the model's own op, if the graph is a decomposition of it."""
-        results: dict[Node, Result] = {}
+        results: dict[Node, Any] = {}
         for node in graph.nodes:
             if node.op == "output":
-                return _looked_up(node.args[0], results)
+                return fx.map_arg(node.args[0], results.__getitem__)
             if node.op == "placeholder":
                 results[node] = next(inputs)
             elif node.op == "get_attr":
@@ -160,16 +155,12 @@ class Recorder:
         return map_aggregate(outputs, lambda each: getattr(each, "written", None))
 
 
-def _looked_up(nodes: Any, results: dict[Node, Any]) -> Any:
-    return fx.map_arg(nodes, results.__getitem__)
-
-
 def _operands_in(arguments: Any) -> list[Operand]:
-    return [each for each in leaves_of(arguments) if isinstance(each, Operand)]
+    return [each for each in tree_leaves(arguments) if isinstance(each, Operand)]
 
 
 def _memory_of(arguments: Any) -> set[int]:
-    tensors = (each for each in leaves_of(arguments) if isinstance(each, Tensor))
+    tensors = (each for each in tree_leaves(arguments) if isinstance(each, Tensor))
     return {each.untyped_storage().data_ptr() for each in tensors}
 
 

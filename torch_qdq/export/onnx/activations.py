@@ -104,8 +104,8 @@ class Activations:
             if node.op_type in _COMMUTING and len(node.outputs) == 1:
                 inputs = self._quantized(node.inputs[0], grid), *node.inputs[1:]
                 return add.ops(node.op_type, inputs, node.attributes)[0]
-        codes, every = add.op("QuantizeLinear", value, *_parameters(grid)), torch.iinfo(grid.dtype)
-        if (grid.lowest, grid.highest) == (every.min, every.max):
+        codes = add.op("QuantizeLinear", value, *_parameters(grid))
+        if grid.fills_its_dtype:
             return codes
         return add.op("Clip", codes, *torch.tensor([grid.lowest, grid.highest], dtype=grid.dtype))
 

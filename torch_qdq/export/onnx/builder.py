@@ -63,15 +63,10 @@ class Builder:
     def stored(self, name: str, tensor: Tensor, packed_as: ir.DataType | None = None) -> ir.Value:
         """Equal tensors, such as tied weights, are stored once."""
         array = ir.tensor(tensor.detach().contiguous()).numpy()  # Which knows float8.
-        key = (
-            array.dtype,
-            array.shape,
-            packed_as,
-            hashlib.sha256(array.ravel().view("u1").data).digest(),
-        )
-        if (
-            key not in self._stored or not self._stored[key].is_initializer()
-        ):  # Unused, and removed.
+        digest = hashlib.sha256(array.ravel().view("u1").data).digest()
+        key = array.dtype, array.shape, packed_as, digest
+        # One that was unused has been removed.
+        if key not in self._stored or not self._stored[key].is_initializer():
             graph = self._model.graph
             name = unused_name(
                 f"{name}_{len(self._stored)}" if name == "constant" else name, graph.initializers

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_qdq.export.comparison import Differences, compare
+from torch_qdq.export.comparison import Differences, compare, distance
 from torch_qdq.export.simulation import Simulation
 from torch_qdq.nn.model_tree import quantized_layers, quantizers_of
 
@@ -46,7 +46,6 @@ def verify_files(
     simulation: Simulation,
     expected: dict[str, Tensor],
     feeds: dict[str, Any],
-    *,
     file: Path,
     tapped_file: Path,
     tolerance: float,
@@ -119,8 +118,7 @@ def _nudged(nudge: float, quantizer: nn.Module, args: tuple[Any, ...]) -> tuple[
 
 
 def _gap(a: Tensor, b: Tensor) -> float:
-    same = (a == b) | (a.isnan() & b.isnan())
-    return float(torch.where(same, 0, a.double() - b.double()).norm())
+    return float(distance(a, b).norm())
 
 
 def _run_file(file: Path, feeds: dict[str, Any], optimized: bool) -> list[Tensor]:
