@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import logging
 import pkgutil
 import traceback
 import warnings
@@ -229,6 +230,23 @@ def _exporter_flag() -> bool:
     except ImportError:
         return False
     return getattr(_flags, "_is_onnx_exporting", False)
+
+
+@contextlib.contextmanager
+def quiet_onnx_exporter() -> Iterator[None]:
+    """Without what it says of torch's own affairs. If torch moves those lines, they show again."""
+
+    def is_of_use(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("torchvision is not installed")
+
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)", FutureWarning)
+        logger.addFilter(is_of_use)
+        try:
+            yield
+        finally:
+            logger.removeFilter(is_of_use)
 
 
 def requested_onnx_opset() -> int | None:

@@ -3,11 +3,9 @@
 import warnings
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from torch_qdq._compat import tree_map_only
-from torch_qdq.graph import QuantizedGraph
 from torch_qdq.integrations import adapters
 from torch_qdq.nn import NumericVerify, model_tree
 from torch_qdq.readers import QuantizedWeight, Read, listening
@@ -33,17 +31,6 @@ class Simulation:
         """The outputs for the example, by name."""
         args, kwargs = cloned(self.arguments)
         return named_outputs(self.model(*args, **kwargs))
-
-    def free_sizes(self) -> Any:
-        """`dynamic_shapes` for the sizes that may vary in a model from `prepare_graph`."""
-        if not isinstance(self.model, QuantizedGraph):
-            return None
-        signature, free = self.model.traced_signature, torch.export.ShapesCollection()
-        tensors = signature.inputs(*self.arguments)
-        for tensor, shape in zip(tensors, signature.tensors.values(), strict=True):
-            dims = [dim for dim, (least, most) in enumerate(shape) if least != most]
-            free[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
-        return free.dynamic_shapes(self.model, *self.arguments)
 
     def try_out(self) -> dict[str, Tensor]:
         """`run`, before any tracing, in which a model's errors would be less clear."""

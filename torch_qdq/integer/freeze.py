@@ -7,17 +7,19 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from torch_qdq.graph import ElementwiseOp, QuantizedGraph, WeightedOp
-from torch_qdq.graph.program import Program, erase_unused, evaluate
-from torch_qdq.integer.factors import take_out_input_factors
+from torch_qdq.graph.nodes import fixed_nodes
+from torch_qdq.graph.program import NAME, Program, erase_unused, evaluate
+from torch_qdq.integer.factors import fold_factors
 from torch_qdq.nn import FakeQuantize, FakeQuantizeFloat, QuantizedLayer, QuantizedTensor, Table
 from torch_qdq.nn.model_tree import copy_of, modules_of, prepared_layers, quantizers_of
 from torch_qdq.nn.parameters import integers, refined
 from torch_qdq.readers.modules import QuantizedWeight, as_rows
 
 M = TypeVar("M", bound=nn.Module)
+FACTORS = "factors"  # The buffer of a frozen graph's quantizer that has its input's factors.
 StoredBias = QuantizedTensor | Tensor | None  # A plain tensor if it stays in float.
 
 
@@ -112,8 +114,28 @@ def _freeze_graph(model: QuantizedGraph) -> None:
             mixed_in(op, FrozenElementwiseOp).constants = [each.detach() for each in constants]
             node.args = node.args[:1]
         erase_unused(operands)
-    take_out_input_factors(graph, model)
+    if factors := _multiply_by_input_factors(graph, model):
+        state = [each for each in fixed_nodes(graph) if each.op == "get_attr"]
+        fold_factors(graph, dict(zip(state, evaluate(model, state), strict=True)), factors)
     model.eval_trace = model.train_trace = replace(model.eval_trace, program=Program(graph))
+
+
+def _multiply_by_input_factors(graph: fx.Graph, model: nn.Module) -> set[fx.Node]:
+    """Takes that step out of the quantizers, into nodes. Returns those that fetch the factors."""
+    factors: dict[FakeQuantize, fx.Node] = {}
+    for node in graph.find_nodes(op="call_module"):
+        quantizer = model.get_submodule(node.target)
+        if isinstance(quantizer, FakeQuantize) and quantizer.refinement is not None:
+            with graph.inserting_before(node):
+                if quantizer not in factors:
+                    quantizer.register_buffer(FACTORS, quantizer.refinement.input_factors)
+                    factors[quantizer] = graph.get_attr(f"{node.target}.{FACTORS}")
+                operands = *node.all_input_nodes, factors[quantizer]
+                node.args = (graph.call_function(torch.ops.aten.mul.Tensor, operands),)
+            node.all_input_nodes[0].meta[NAME] = node.meta[NAME]
+    for quantizer in factors:
+        quantizer.set_refinement(None)
+    return set(factors.values())
 
 
 def mixed_in(module: nn.Module, mixin: type[M]) -> M:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.export import Dim
+from torch.export import Dim, ShapesCollection
 
 from torch_qdq._compat import tree_map_only
 from torch_qdq.export.simulation import Simulation
@@ -16,7 +16,18 @@ from torch_qdq.preparation.graph import sizes
 from torch_qdq.run.batches import cloned
 
 
-def arguments_to_trace(simulation: Simulation, dynamic_shapes: Any) -> Any:
+def example_to_trace(simulation: Simulation, dynamic_shapes: Any) -> tuple[Any, Any]:
+    """With its `dynamic_shapes`, which by default free what may vary in a graph."""
+    arguments = _widened(simulation, dynamic_shapes)
+    if dynamic_shapes is not None or not isinstance(simulation.model, QuantizedGraph):
+        return arguments, dynamic_shapes
+    free = ShapesCollection()
+    for tensor, dims in _free_dims(simulation, None).values():
+        free[tensor] = dict.fromkeys(dims, Dim.AUTO)
+    return arguments, free.dynamic_shapes(simulation.model, *simulation.arguments)
+
+
+def _widened(simulation: Simulation, dynamic_shapes: Any) -> Any:
     """The example, with no free size of 1. torch would write that 1 into the graph's reshapes."""
     try:
         free = _free_dims(simulation, dynamic_shapes).values()

@@ -23,16 +23,6 @@ from torch_qdq.nn.transposed import by_channel, by_group
 DOMAIN = "torch_qdq"
 
 
-@dataclass(frozen=True)
-class Dynamic:
-    """A grid that is fitted to each token, or to the whole tensor."""
-
-    per_token: bool
-    symmetric: bool
-    codes: tuple[int, int]
-    gain: float | None
-
-
 @dataclass(frozen=True, eq=False)
 class Bias:
     name: str
@@ -47,7 +37,7 @@ class Lookup:
     values: Tensor
 
 
-Item = Grid | Dynamic | QuantizedTensor | Bias | Lookup  # A bare tensor is a weight.
+Item = FakeQuantize | QuantizedTensor | Bias | Lookup  # The tensor is a weight.
 
 
 def install(frozen: nn.Module, *, has_unsigned_activations: bool) -> list[Item]:
@@ -70,8 +60,8 @@ def install(frozen: nn.Module, *, has_unsigned_activations: bool) -> list[Item]:
         elif isinstance(layer, FrozenElementwiseOp) and (lookup := _lookup_of(layer)):
             layer.forward = partial(_like, added(lookup))  # type: ignore[method-assign]
     for quantizer in modules_of(frozen, FakeQuantize).values():
-        if item := _activation_of(quantizer):
-            quantizer.forward = partial(_quantized, added(item), quantizer.forward)  # type: ignore[method-assign]
+        if _has_placeholder(quantizer):
+            quantizer.forward = partial(_quantized, added(quantizer), quantizer.forward)  # type: ignore[method-assign]
     return items
 
 
@@ -84,28 +74,29 @@ def _make_unsigned(quantizer: FakeQuantize) -> None:
         quantizer.symmetric = False
 
 
-def _activation_of(quantizer: Any) -> Grid | Dynamic | None:
-    """None for one that has no integer kernels, and that is traced as the ops that it calls."""
-    if (
-        quantizer is None
-        or type(quantizer) not in (FakeQuantize, FixedGrid)
-        or not (quantizer.enabled and quantizer.is_ready and quantizer.num_bits <= 8)
-        or (quantizer.round_mode, quantizer.reciprocal) != ("HALF_TO_EVEN", False)
-        or not (quantizer.axis is None or quantizer.per_token)
-    ):
-        return None
-    codes = quantizer.quant_min, quantizer.quant_max
-    if quantizer.per_call:
-        gain = None if quantizer.log_gain is None else float(quantizer._gain())
-        dynamic = Dynamic(quantizer.per_token, quantizer.symmetric, codes, gain)
-        return dynamic if quantizer.is_fused else None
-    return Grid.of(quantizer)
+def _has_placeholder(quantizer: Any) -> bool:
+    """Any other is traced as the ops that it calls."""
+    return (
+        type(quantizer) in (FakeQuantize, FixedGrid)
+        and (quantizer.enabled and quantizer.is_ready)
+        and (quantizer.axis is None or quantizer.per_token)
+        and (quantizer.is_fused or not quantizer.per_call)
+    )
+
+
+def suits_kernels(quantizer: FakeQuantize) -> bool:
+    """Whether the runtime's integer kernels take its codes, and round as it does."""
+    rounding = quantizer.round_mode, quantizer.reciprocal
+    return quantizer.num_bits <= 8 and rounding == ("HALF_TO_EVEN", False)
 
 
 def _lookup_of(op: FrozenElementwiseOp) -> Lookup | None:
-    grid = _activation_of(op.input_quantizer)
-    if not isinstance(grid, Grid) or not isinstance(_activation_of(op.output_quantizer), Grid):
+    ends: Any = op.input_quantizer, op.output_quantizer
+    if not all(
+        _has_placeholder(each) and suits_kernels(each) and not each.per_call for each in ends
+    ):
         return None
+    grid = Grid.of(ends[0])
     return Lookup(grid, op(grid.values_of(grid.every_code())).flatten())
 
 
@@ -123,14 +114,8 @@ def _parameters_of(
 
 
 def _placeholder(index: int, inputs: list[Tensor], shape: Any) -> Tensor:
-    return torch.onnx.ops.symbolic(
-        f"{DOMAIN}::Placeholder",
-        inputs,
-        {"index": index},
-        dtype=torch.float32,
-        shape=shape,
-        version=1,
-    )
+    symbolic = partial(torch.onnx.ops.symbolic, f"{DOMAIN}::Placeholder", version=1)
+    return symbolic(inputs, {"index": index}, dtype=torch.float32, shape=shape)
 
 
 def _like(index: int, input: Tensor) -> Tensor:

@@ -121,7 +121,7 @@ class Products:
         add, rank, outputs = self._add, rank_of(input), weight.codes.size(axis)
         matrix = input if rank == 2 else add.op("Flatten", input, axis=rank - 1)
         bias = torch.zeros(outputs, dtype=torch.float32) if bias is None else bias
-        product = add.op("Gemm", matrix, self._weights.float8(weight), bias, transB=1 - axis)
+        product = add.op("Gemm", matrix, self._weights.dequantized(weight), bias, transB=1 - axis)
         return product if rank == 2 else self._unflattened(product, input, outputs)
 
     def _static(self, input: ir.Value, codes: Codes, rows: QuantizedTensor, bias: Any) -> ir.Value:

@@ -86,11 +86,13 @@ class Weights:
         return self._add.stored(f"{weight.name}_scale", scale)
 
     def dequantized(self, weight: QuantizedTensor, *, is_summed_in_pairs: bool = True) -> ir.Value:
+        """Even FP8 gets a zero point, or older runtimes move it across a Transpose as bytes."""
         codes, zero_point = self.codes(weight, is_summed_in_pairs=is_summed_in_pairs)
         zero_point = zero_point.reshape(()) if weight.axis is None else zero_point
         grid = self.scale(weight), self._add.stored(f"{weight.name}_zero_point", zero_point)
-        axis = {} if weight.axis is None else {"axis": weight.axis % weight.codes.dim()}
-        return self._add.op("DequantizeLinear", codes, *grid, **axis)
+        grouping = {} if weight.axis is None else {"axis": weight.axis % weight.codes.dim()}
+        grouping |= {"block_size": weight.block_size} if weight.block_size else {}
+        return self._add.op("DequantizeLinear", codes, *grid, **grouping)
 
     def widened(self, weight: QuantizedTensor) -> ir.Value:
         """The same floats by arithmetic, which the runtime does once, as it loads the file.
@@ -110,14 +112,6 @@ class Weights:
         elif shared:
             steps -= float(shared)
         return (steps * spread_over(add.stored(f"{weight.name}_scale", weight.scale))).handle
-
-    def float8(self, weight: QuantizedTensor) -> ir.Value:
-        grouping = {} if weight.axis is None else {"axis": weight.axis % weight.codes.dim()}
-        grouping |= {"block_size": weight.block_size} if weight.block_size else {}
-        codes = self._add.stored(f"{weight.name}_codes", weight.codes)
-        # Without it, older runtimes move the node across a Transpose as if it had bytes.
-        zero_point = weight.codes.new_zeros(() if weight.axis is None else weight.scale.shape)
-        return self._add.op("DequantizeLinear", codes, self.scale(weight), zero_point, **grouping)
 
     def bias(self, bias: Bias) -> ir.Value:
         if isinstance(bias.values, Tensor):

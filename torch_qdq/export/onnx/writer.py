@@ -1,7 +1,8 @@
 """Writes a prepared model as ONNX, and checks the file."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from torch_qdq._checks import check_choice, check_flags
-from torch_qdq._compat import tree_leaves
+from torch_qdq._compat import quiet_onnx_exporter, tree_leaves
 from torch_qdq.export.files import checked_path, replacing
 from torch_qdq.export.onnx import placeholders
 from torch_qdq.export.onnx.check import DivergenceError, Verification, verify_files
-from torch_qdq.export.onnx.example import arguments_to_trace, naming_bad_shapes
+from torch_qdq.export.onnx.example import example_to_trace, naming_bad_shapes
 from torch_qdq.export.simulation import Simulation
 from torch_qdq.export.taps import tapping
 from torch_qdq.integer.freeze import freeze
@@ -83,60 +84,45 @@ def export_onnx(
         require_onnx("export_onnx", "onnx", "onnxscript", *["onnxruntime"] * verify)
         from onnxscript import optimizer
 
+        from torch_qdq.export.onnx import lowering
+
         expected = simulation.try_out()
         frozen = freeze(simulation.model)
         items = placeholders.install(frozen, has_unsigned_activations=weight_dtype != torch.int8)
-        shapes = simulation.free_sizes() if dynamic_shapes is None else dynamic_shapes
-        arguments = arguments_to_trace(simulation, dynamic_shapes)
         with naming_bad_shapes(simulation, dynamic_shapes):
-            program = _export_with_taps(frozen, arguments, shapes)
-        optimizer.optimize_ir(program.model)
-        draft = _Draft(program, items, simulation, expected, tolerance if verify else None)
+            draft = _export_with_taps(frozen, *example_to_trace(simulation, dynamic_shapes))
+        lowering.fold_as_traced(draft.model, draft.exported_program)
+        optimizer.optimize_ir(draft.model)
+        names = draft.exported_program.graph_signature.user_inputs
+        feeds = dict(zip(names, tree_leaves(simulation.arguments), strict=True))
+
+        def write(file: Path, dtype: torch.dtype | None) -> tuple[bool, Callable[[], Verification]]:
+            """Returns whether some CPUs saturate with the weights, and the file's check."""
+            program = torch.onnx.ONNXProgram(draft.model.clone(), None)
+            may_saturate = lowering.finish(program.model, items, dtype, list(expected))
+            tapped_file = _new_file_beside(file, "tapped")
+            if verify:
+                program.save(tapped_file)
+            lowering.keep_outputs(program.model, len(expected))
+            program.save(file)
+            files = file, tapped_file
+            return may_saturate, partial(
+                verify_files, simulation, expected, feeds, *files, tolerance
+            )
 
         with replacing(destination) as file:
+            may_saturate, check = write(file, weight_dtype or _WEIGHT_DTYPES[cpu])
             try:
-                return draft.write(file, weight_dtype or _WEIGHT_DTYPES[cpu])
+                return check() if verify else None
             except DivergenceError as error:
-                if not draft.may_saturate:
+                if not may_saturate:
                     raise
                 # The same values in a type that this CPU computes exactly.
-                result = draft.write(_new_file_beside(file, "unsigned"), torch.uint8)
+                _, check = write(_new_file_beside(file, "unsigned"), torch.uint8)
+                result = check()
                 if cpu == "any":
                     raise DivergenceError(f"{error}{_SATURATES}") from None
                 return result
-
-
-@dataclass
-class _Draft:
-    """A traced program, which still has its placeholders. `tolerance` is None for no check."""
-
-    program: Any
-    items: list[placeholders.Item]
-    simulation: Simulation
-    expected: dict[str, Tensor]
-    tolerance: float | None
-    may_saturate: bool = False
-
-    def write(self, file: Path, weight_dtype: torch.dtype | None) -> Verification | None:
-        from torch_qdq.export.onnx import graph
-
-        program = torch.onnx.ONNXProgram(self.program.model.clone(), None)
-        self.may_saturate = graph.finish(
-            program.model, self.items, weight_dtype, list(self.expected)
-        )
-        tapped_file = _new_file_beside(file, "tapped")
-        if self.tolerance is not None:
-            program.save(tapped_file)
-        graph.keep_outputs(program.model, len(self.expected))
-        program.save(file)
-        if self.tolerance is None:
-            return None
-        names = self.program.exported_program.graph_signature.user_inputs
-        feeds = dict(zip(names, tree_leaves(self.simulation.arguments), strict=True))
-        files = {"file": file, "tapped_file": tapped_file}
-        return verify_files(
-            self.simulation, self.expected, feeds, tolerance=self.tolerance, **files
-        )
 
 
 def _new_file_beside(file: Path, purpose: str) -> Path:
@@ -159,7 +145,7 @@ def _export_with_taps(frozen: nn.Module, arguments: Any, dynamic_shapes: Any) ->
         return *(each.clone() for each in named_outputs(output).values()), *taps
 
     args, kwargs = cloned(arguments)
-    with tapping(frozen, record), onnx_without_nan():
+    with tapping(frozen, record), onnx_without_nan(), quiet_onnx_exporter():
         frozen.register_forward_pre_hook(lambda *_: taps.clear(), prepend=True)
         frozen.register_forward_hook(add_taps)
         return torch.onnx.export(

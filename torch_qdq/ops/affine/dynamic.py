@@ -167,7 +167,7 @@ def grid_in_onnx(
     return scale, zero_point
 
 
-def _in_onnx(
+def dynamic_in_onnx(
     input: Value, gain: Value | None, min_scale: Value | None, *, symmetric: bool, **options: Any
 ) -> tuple[Value, Value, Value]:
     limits, codes = torch.finfo(torch.float32), (options["quant_min"], options["quant_max"])
@@ -197,6 +197,6 @@ call_dynamic = register(
         observes_range=lambda arguments: True,
         fake=_fake,
         derivative=Derivative(_backward, _tangent, _save),
-        onnx=OnnxForm(_in_onnx),
+        onnx=OnnxForm(dynamic_in_onnx),
     )
 )
