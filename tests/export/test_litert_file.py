@@ -98,6 +98,19 @@ def test_integer_io_needs_grids(layers, message, tflite):
         qdq.export_litert(quantized, x, tflite, integer_io=True)
 
 
+@pytest.mark.parametrize("before", [[], [nn.Flatten()]])
+def test_integer_io_says_that_the_input_is_smoothed(before, tflite):
+    model, x = nn.Sequential(*before, nn.Linear(16, 4)), torch.randn(256, *[1] * len(before), 16)
+    x[..., 3] *= 100
+    model[-1].weight.data[:, 3] /= 100
+    quantized = quantized_graph(model, x, target="litert")
+    qdq.refine(quantized, [x], methods="smoothquant", metric="mse", progress=False)
+    for each in quantized, qdq.convert(quantized):
+        with pytest.raises(ValueError, match=r"SmoothQuant has given each channel .* Leave out"):
+            qdq.export_litert(each, x, tflite, integer_io=True)
+    assert qdq.export_litert(quantized, x, tflite).max_difference == 0
+
+
 def test_weights_are_aligned_and_stored_once(tflite):
     shared, x = nn.Linear(101, 101), torch.randn(4, 101)
     quantized = quantized_graph(nn.Sequential(shared, nn.ReLU(), shared), x, target="litert")

@@ -9,11 +9,12 @@ from torch_qdq.export.litert.graph import DTYPES, Graph, Unsupported, Value
 from torch_qdq.export.litert.lowering import Recorder, Result
 from torch_qdq.graph import structure
 from torch_qdq.graph.nodes import op_of
+from torch_qdq.integer.freeze import FACTORS
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Quantize
 from torch_qdq.run.outputs import named_outputs, unused_name
-from torch_qdq.targets import TARGETS
+from torch_qdq.targets import TARGETS, families
 
 TAP = "tensor "  # Starts the name of an output that is there for the check.
 
@@ -75,12 +76,30 @@ def _only_grid(model: IntegerModel, name: str, placeholder: Any) -> Grid:
         for user in placeholder.users
         if op_of(user) != "aten.sym_size"
     ]
+    if _is_smoothed(placeholder):
+        raise ValueError(
+            f"integer_io=True needs one grid for each float input, but SmoothQuant has given each "
+            f"channel of {name} its own. Leave out integer_io, or prepare the model again and call "
+            "refine with methods that lack 'smoothquant'"
+        )
     if len(steps) != 1 or not isinstance(steps[0], Quantize):
         raise ValueError(
             f"integer_io=True needs one grid for each float input, but {name} is unused, or is "
             "read in float or on several grids"
         )
     return steps[0].output
+
+
+def _is_smoothed(node: Any) -> bool:
+    moves = families.REARRANGEMENTS + families.SELECTIONS
+    return any(
+        _is_smoothed(user)
+        if op_of(user) in moves
+        else any(
+            str(each.target).endswith(f"_quantizer.{FACTORS}") for each in user.all_input_nodes
+        )
+        for user in node.users
+    )
 
 
 def _named(model: IntegerModel, results: list[Result]) -> dict[str, Result]:
