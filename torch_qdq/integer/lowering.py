@@ -137,12 +137,8 @@ class IntegerRewriter:
             if isinstance(module, FrozenElementwiseOp) or op in _UNARY:
                 codes = self._codes_of(node.args[0])
                 function = module or self._as_function(node)
-                lookup = Lookup(
-                    codes.grid,
-                    clamped,
-                    function,
-                    _only_op(module.function.graph().nodes if module else [node]),
-                )
+                only_op = _only_op(module.function.graph().nodes if module else [node])
+                lookup = Lookup(codes.grid, clamped, function, only_op)
                 return self._graph.add(node, lookup, codes.node)
         raise _NoKernel("its integer arithmetic is not known")
 

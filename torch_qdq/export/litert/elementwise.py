@@ -157,11 +157,8 @@ def _clamp(add: Builder, call: OpToWrite) -> Operand:
 
 def _cast(add: Builder, call: OpToWrite) -> Any:
     """Codes stay as they are: they become floats only for ops that torch lacks for integers."""
-    return (
-        NotImplemented
-        if call.options.get("train")
-        else add.operand(call.args[0], call.result.dtype)
-    )
+    is_random = call.options.get("train")
+    return NotImplemented if is_random else add.operand(call.args[0], call.result.dtype)
 
 
 WRITERS = writers(

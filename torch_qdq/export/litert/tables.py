@@ -49,12 +49,8 @@ def _candidate(lookup: Lookup, input: Grid, output: Grid) -> tuple[str, dict[str
         return None
     if lookup.op[0] == "aten.clone":
         return "QUANTIZE", {}
-    builtin = builtin_for(*lookup.op)
-    if (
-        builtin is None
-        or builtin[0] not in _BUILTINS
-        or {input.dtype, output.dtype} != {torch.int8}
-    ):
+    builtin, is_int8 = builtin_for(*lookup.op), input.dtype == output.dtype == torch.int8
+    if builtin is None or builtin[0] not in _BUILTINS or not is_int8:
         return None
     return builtin if _BUILTINS[builtin[0]] in (None, (output.scale, output.zero_point)) else None
 

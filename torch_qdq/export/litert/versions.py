@@ -49,9 +49,4 @@ def version_of(operator: Operator) -> int:
 
 def _has_ratio_of_one_or_more(product: Operator) -> bool:
     a, b, output = (each.grid for each in (*product.inputs, product.output))
-    return (
-        a is not None
-        and b is not None
-        and output is not None
-        and (a.scale * b.scale >= output.scale)
-    )
+    return bool(a and b and output and a.scale * b.scale >= output.scale)

@@ -124,11 +124,8 @@ class Activations:
         indices = add.cast(add.op("Reshape", codes, [-1]), torch.int32)
         found = add.op("GatherElements", grid.codes_of(lookup.values), indices)
         found = add.op("Reshape", found, add.op("Shape", codes), allowzero=1)
-        return (
-            add.op("Transpose", found, perm=[0, rank - 1, *range(1, rank - 1)])
-            if is_image
-            else found
-        )
+        order = [0, rank - 1, *range(1, rank - 1)]
+        return add.op("Transpose", found, perm=order) if is_image else found
 
     def _negated(self, codes: Codes) -> Codes:
         """The runtime has no integer subtraction, but flipping each bit mirrors a grid."""
@@ -143,10 +140,8 @@ class Activations:
         if given is None or not given.numel() or not rank:
             return
         axes = sorted((given.flatten() % rank).tolist())
-        kept, keeps = (
-            [d for d in range(rank) if d not in axes],
-            node.attributes.get_int("keepdims", 1),
-        )
+        kept = [axis for axis in range(rank) if axis not in axes]
+        keeps = node.attributes.get_int("keepdims", 1)
         if kept == [0, 1]:
             mean = add.op("GlobalAveragePool", node.inputs[0])
             mean = mean if keeps else add.op("Squeeze", mean, axes)

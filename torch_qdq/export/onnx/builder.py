@@ -45,9 +45,7 @@ class Builder:
         """An input may also be a tensor, or a list of sizes or axes."""
         domain, _, op_type = op_type.rpartition("::")
         values = [
-            self.stored(
-                "constant", torch.as_tensor(each, dtype=getattr(each, "dtype", torch.int64))
-            )
+            self.stored("constant", torch.as_tensor(each, dtype=getattr(each, "dtype", torch.long)))
             if isinstance(each, Tensor | list)
             else each
             for each in inputs
