@@ -73,8 +73,10 @@ def test_a_script_prints_nothing(path):
 def test_only_the_noise_is_silenced_and_only_meanwhile():
     logger = logging.getLogger("torch.onnx._internal.exporter._registration")
     filters, other = list(warnings.filters), logging.makeLogRecord({"msg": "Of use"})
-    with pytest.warns(FutureWarning, match="Of use"), quiet_onnx_exporter():
-        warnings.warn("Of use", FutureWarning, stacklevel=1)
+    with warnings.catch_warnings(record=True) as shown, quiet_onnx_exporter():
+        for message in "`isinstance(treespec, LeafSpec)` is deprecated, use", "Of use":
+            warnings.warn(message, FutureWarning, stacklevel=1)
+    assert [str(each.message) for each in shown] == ["Of use"]
     with quiet_onnx_exporter():
         assert logger.filter(other)
     assert (warnings.filters, logger.filters) == (filters, [])
