@@ -7,6 +7,8 @@ PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-c
 NATIVE_SOURCES := $(shell find torch_qdq/csrc -type f)
 TORCH_READY := $(VENV)/torch-$(TORCH).ready
 BUILT := $(VENV)/built
+# Spinning threads would slow the other process.
+PYTEST_IN_TWO := OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest --numprocesses 2
 
 IN_VENV := build demo test test-quick test-oldest test-peers test-sanitized test-emulated \
 	test-exhaustive bench bench-models lint format
@@ -24,10 +26,10 @@ demo: build
 	$(VENV)/bin/python examples/digits.py
 
 test: build
-	$(VENV)/bin/python -m pytest $(ARGS)
+	$(PYTEST_IN_TWO) $(ARGS)
 
 test-quick: build
-	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest --quick --numprocesses 2 $(ARGS)
+	$(PYTEST_IN_TWO) --quick $(ARGS)
 
 test-oldest: build $(VENV)/oldest
 	PYTHONPATH=$(VENV)/oldest $(VENV)/bin/python -m pytest tests/export \

@@ -1,6 +1,7 @@
 """The package's shape: which way imports run, and where ops and private torch APIs are named."""
 
 import ast
+import graphlib
 import re
 
 import pytest
@@ -18,33 +19,23 @@ SOURCES = {
 LAYERS = [
     ["__main__"],
     ["__init__"],
-    ["_moved", "testing", "export.onnx", "export.litert"],
+    ["_stored", "testing"],
     ["export"],
-    ["integer", "workflow.refinement"],
-    ["pretrained.quantizer"],
-    ["pretrained.loading"],
-    ["pretrained.parsing"],  # These three run `prepare`, or read its specs.
-    ["workflow.sensitivity.choose"],
-    ["workflow.sensitivity.overrides"],  # It writes the specs that `prepare` takes.
-    ["workflow.prepare", "workflow.calibration", "workflow.sensitivity"],
-    ["pretrained"],
-    ["workflow"],
-    ["readers"],
-    ["graph"],
-    ["nn", "targets"],
-    ["ops"],
+    ["integer", "algorithms"],
+    ["preparation"],
+    ["run"],
+    ["integrations"],
+    ["graph", "readers"],
+    ["nn"],
+    ["ops", "targets"],
     ["_integration", "output_cache"],
     ["_checks", "_compat", "_extension", "_groups"],
 ]
 DEPTHS = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 
 
-def part_of(module):
-    """The longest name in LAYERS that holds the module. A new folder has to be given a row."""
-    return max((part for part in DEPTHS if f"{module}.".startswith(f"{part}.")), key=len)
-
-
 def imports_of(source):
+    """Also those within functions, and those that only a type checker follows."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (each.name for each in node.names)
@@ -53,23 +44,66 @@ def imports_of(source):
             yield from (f"{node.module}.{each.name}" for each in node.names)
 
 
+def module_of(name):
+    """The file that defines a module of ours, or a member of one."""
+    path = name.split(".")[1:]
+    names = (
+        ".".join([*path[:end], *last])
+        for end in range(len(path), -1, -1)
+        for last in ([], ["__init__"])
+    )
+    return next(each for each in names if each in SOURCES)
+
+
+IMPORTS = {
+    module: {module_of(name) for name in imports_of(source) if name.split(".")[0] == "torch_qdq"}
+    for module, source in SOURCES.items()
+}
+
+
+def test_no_files_import_each_other_in_a_cycle():
+    assert "nn.refinement" in IMPORTS["nn.place"]
+    assert len([*graphlib.TopologicalSorter(IMPORTS).static_order()]) == len(SOURCES)
+
+
 def test_imports_run_one_way():
-    pairs = {
-        (part_of(module), part_of(name.partition(".")[2] or "__init__"))
-        for module, source in SOURCES.items()
-        for name in imports_of(source)
-        if name.partition(".")[0] == "torch_qdq"
-    }
+    pairs = {(a.split(".")[0], b.split(".")[0]) for a, each in IMPORTS.items() for b in each}
     assert ("nn", "ops") in pairs
     assert [(a, b) for a, b in pairs if a != b and DEPTHS[a] >= DEPTHS[b]] == []
 
 
+def test_no_import_hides_in_a_string():
+    """`_stored` names what pickles ask for, and `_extension` the compiled library."""
+    importing = re.compile(r'(import_module|resolve_name|__import__)\(\s*f?"torch_qdq')
+    assert {name for name, source in SOURCES.items() if importing.search(source)} == {
+        "_stored",
+        "_extension",
+    }
+
+
 def test_architecture_page_has_the_parts_in_that_order():
     page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
-    named = [name.replace("/", ".") for name in re.findall(r"^\| `([\w/]+)/` \|", page, re.M)]
-    depths = [DEPTHS[name] for name in named if not name.startswith("csrc")]
+    named = re.findall(r"^\| `(?!csrc)(\w+)/[\w/]*` \|", page, re.M)
+    depths = [DEPTHS[name] for name in named]
     assert depths == sorted(depths)
-    assert {part for part in DEPTHS if PACKAGE.joinpath(*part.split(".")).is_dir()} <= set(named)
+    assert {part for part in DEPTHS if (PACKAGE / part).is_dir()} == set(named)
+
+
+def test_only_the_integrations_know_other_libraries():
+    internals = re.compile(
+        r"^(transformers|peft|accelerate)\.|^(_hf_hook|_old_forward|base_layer|lora_\w+)$"
+    )
+    for module, source in SOURCES.items():
+        if not module.startswith("integrations."):
+            assert list(filter(internals.search, identifiers_and_strings(source))) == [], module
+
+
+def test_no_two_classes_of_the_workflow_share_a_name():
+    trees = [
+        ast.parse(source) for module, source in SOURCES.items() if not module.startswith("export.")
+    ]
+    names = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert [name for name in set(names) if names.count(name) > 1 and name[0] != "_"] == []
 
 
 def identifiers_and_strings(source):

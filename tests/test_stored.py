@@ -4,6 +4,7 @@
 oldest supported torch.
 """
 
+import copy
 import dataclasses
 import functools
 import sys
@@ -77,6 +78,38 @@ def small_floats():
     return qdq.prepare(model, learn_ranges=True, **formats)
 
 
+def refinable():
+    """Between them they have each part of a refinement, and each kind of place and mixin."""
+    import peft
+    from transformers.pytorch_utils import Conv1D
+
+    torch.manual_seed(0)
+    layers = (
+        nn.Conv1d(4, 8, 3),
+        nn.ReLU(),
+        nn.Conv1d(8, 8, 3, groups=4),
+        nn.ReLU(),
+        nn.Conv1d(8, 4, 1),
+    )
+    chain, sizes = nn.Sequential(*layers), torch.logspace(-1, 1, 8)
+    chain[0].weight.data *= sizes[:, None, None]
+    chain[2].weight.data /= sizes.view(4, 2).repeat_interleave(2, 0)[..., None]
+    linears = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), Conv1D(8, 8))
+    linears[1].weight.data[0], linears[2].weight.data[0] = 60, linears[2].weight.data[0] / 30
+    encoder = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
+    adapted = peft.get_peft_model(nn.Sequential(nn.Linear(8, 8)), config)
+    per_tensor = {"weights": qdq.WeightSpec(5, per_channel=False)}
+    return {
+        "equalized": qdq.prepare(chain, **per_tensor),
+        "equalized graph": qdq.prepare_graph(chain, torch.ones(2, 4, 8), **per_tensor),
+        "smoothed": qdq.prepare(linears, weights=5),
+        "float inputs": qdq.prepare(linears, weights=3, activations=None),
+        "own weights": qdq.prepare(encoder, weights=3, all_weights=True),
+        "adapted": qdq.prepare(adapted, weights=3),
+    }
+
+
 SPECS = [qdq.WeightSpec(4, block_size=32), qdq.ActivationSpec(6, symmetric=True)]
 
 
@@ -113,6 +146,30 @@ def test_graphs_and_integer_models(file):
     for model in models["integer"], qdq.convert(models["refined"]), integer:
         assert_same_bits([model(x)], [stored["outputs"]["integer"]])
     models["refined"].train()(x).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "file", sorted(ROOT.glob("tests/stored/*/refined.pt")), ids=lambda path: path.parent.name
+)
+def test_refined_models(file):
+    from refinable import refinements
+
+    pytest.importorskip("peft", reason="needs the examples extra")
+    stored = torch.load(file, weights_only=False)
+    x, found = stored["input"], set()
+    for name, fresh in refinable().items():
+        model, state = stored["models"][name], stored["state_dicts"][name]
+        in_shards = copy.deepcopy(fresh)
+        fresh.load_state_dict(state)
+        for of_weights in True, False:
+            shard = {k: v for k, v in state.items() if ("weight_quantizer" in k) == of_weights}
+            in_shards.load_state_dict(shard, strict=False)
+        for each in model, copy.deepcopy(model), fresh, in_shards:
+            torch.testing.assert_close(each(x), stored["outputs"][name], msg=name)
+        assert model.state_dict().keys() == fresh.state_dict().keys()
+        assert qdq.report(model, [x]).damage == pytest.approx(qdq.report(fresh, [x]).damage)
+        found |= refinements(model)
+    assert found >= {"input_factors", "column_factors", "row_factors", "offsets"}
 
 
 @pytest.mark.parametrize(
@@ -162,7 +219,8 @@ def test_state_dict_of_a_grouped_transposed_convolution(folder):
 def test_state_dict(folder):
     model, stored = every_module(), torch.load(folder / "state_dict.pt")
     expected = torch.load(folder / "expected.pt")
-    assert set(stored) == set(model.state_dict())  # Loading forgives a quantizer that is missing.
+    # Loading forgives a quantizer that is missing.
+    assert {key for key in stored.keys() ^ model.state_dict() if ".refinement." not in key} == set()
     model.load_state_dict(stored)
     torch.testing.assert_close(model(expected["input"]), expected["modules"])
 
@@ -192,6 +250,7 @@ def store(folder):
     torch.save({"input": x, "modules": model(x), "ops": EveryOp()(x)}, folder / "expected.pt")
     store_pickles(folder)
     store_graphs(folder)
+    store_refined(folder)
     store_small_floats(folder)
     store_pretrained(folder / "pretrained")
 
@@ -219,6 +278,20 @@ def store_pretrained(folder):
         model.save_pretrained(folder / name)
     logits = {name: model(x).logits for name, model in models.items()}
     torch.save({"input": x, "logits": logits}, folder / "expected.pt")
+
+
+@torch.no_grad()
+def store_refined(folder):
+    models = refinable()
+    x = (torch.randn(512, 4, 8) / 4 + torch.randn(512, 4, 1) + torch.randn(512, 1, 8)) + 1
+    for model in models.values():
+        qdq.refine(qdq.calibrate(model, [x]), [x], metric="mse")
+    stored = {
+        "models": models,
+        "state_dicts": {name: model.state_dict() for name, model in models.items()},
+        "outputs": {name: model(x[:4]) for name, model in models.items()},
+    }
+    torch.save({"input": x[:4].clone(), **stored}, folder / "refined.pt")
 
 
 @torch.no_grad()

@@ -34,9 +34,9 @@ from torch_qdq.preparation import (
 from torch_qdq.targets import register_pattern, register_target
 
 _stored.register_old_names()
-pretrained.register_with_transformers()
+pretrained.register_with_transformers(prepare)
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "ActivationSpec",

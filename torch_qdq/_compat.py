@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import logging
 import pkgutil
 import traceback
 import warnings
@@ -231,6 +232,23 @@ def _exporter_flag() -> bool:
     return getattr(_flags, "_is_onnx_exporting", False)
 
 
+@contextlib.contextmanager
+def quiet_onnx_exporter() -> Iterator[None]:
+    """Without what it says of torch's own affairs. If torch moves those lines, they show again."""
+
+    def is_of_use(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("torchvision is not installed")
+
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)", FutureWarning)
+        logger.addFilter(is_of_use)
+        try:
+            yield
+        finally:
+            logger.removeFilter(is_of_use)
+
+
 def requested_onnx_opset() -> int | None:
     """The exporter does not tell a model its `opset_version`, so we read the call's argument."""
     export = inspect.unwrap(torch.onnx.export).__code__
@@ -318,6 +336,43 @@ def is_call_watched(module: nn.Module) -> bool:
         or getattr(module, "_backward_pre_hooks", True)
         or _has_global_hooks()
     )
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it has been written to. Inference tensors do not count that."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+# What every module has, and a forward pass does not change. FSDP swaps the parameters.
+MODULE_INTERNALS = frozenset([*vars(nn.Module()), "_compiled_call_impl"]) - {"_buffers"}
+
+
+@contextlib.contextmanager
+def standing_in(module: nn.Module, call: Callable[..., Any]) -> Iterator[None]:
+    """For its `forward` and its hooks. If a later torch ignores this, the module runs as usual."""
+    name = "_compiled_call_impl"
+    before = vars(module).get(name)
+    vars(module)[name] = call
+    try:
+        yield
+    finally:
+        vars(module)[name] = before
+
+
+_autograd_state = _find_all(
+    "all_weights does not notice a product that its module checkpoints",
+    saving_hooks="torch._C._autograd:_top_saved_tensors_default_hooks",
+    records_tangents="torch._C:_is_fwd_grad_enabled",
+)
+
+
+def innermost_checkpoint() -> object:
+    """Compares equal within one checkpointed function. A reentrant one is an autograd.Function."""
+    if _autograd_state is None:
+        return None
+    pack, _ = _autograd_state.saving_hooks(True) or (None, None)
+    is_checkpoint = getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+    return pack if is_checkpoint else None, _autograd_state.records_tangents()
 
 
 def state_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:

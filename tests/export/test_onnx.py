@@ -231,13 +231,13 @@ def test_plain_exporter_points_to_export_onnx(layer):
 
 
 def test_divergence_is_named_and_the_old_file_stays(path, monkeypatch):
-    def with_a_wrong_bias(layer):
-        weight, bias = integer_parameters(layer)
+    def with_a_wrong_bias(layer, *floats):
+        weight, bias = integers(layer, *floats)
         bias.codes.mul_(0 if layer.in_features == 16 else 1)
         return weight, bias
 
-    integer_parameters = QuantizedLayer.integer_parameters
-    monkeypatch.setattr(QuantizedLayer, "integer_parameters", with_a_wrong_bias)
+    integers = QuantizedLayer.integers
+    monkeypatch.setattr(QuantizedLayer, "integers", with_a_wrong_bias)
     x = torch.randn(4, 8)
     model = quantized(perceptron().append(nn.Linear(4, 4)), x)
     path.write_text("old")

@@ -4,7 +4,8 @@ import torch
 from torch import nn
 
 import torch_qdq as qdq
-from models import calibrate
+from models import Forward, calibrate
+from torch_qdq.nn.refinement import Refinement
 
 KINDS = "prepare", "prepare_graph"
 
@@ -44,4 +45,30 @@ def prepared(kind, model, batch, **options):
 
 
 def refinements(model):
-    return {key.rpartition(".")[2] for key in model.state_dict() if "refinement" in key}
+    """The names of the parts that are in use."""
+    found = (each.parts() for each in model.modules() if isinstance(each, Refinement))
+    return {name for parts in found for name in parts}
+
+
+def correlated(*shape):
+    """Along every axis but the first."""
+    x = torch.randn(shape)
+    for axis in range(1, len(shape)):
+        x = x + 2 * x.mean(axis, keepdim=True) + x.roll(1, axis)
+    return x
+
+
+def lopsided(middle):
+    """The channels between its layers have very different sizes."""
+    layers = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 4, 1)
+    sizes = torch.logspace(-1.5, 1.5, 8)
+    layers[0].weight.data *= sizes.view(-1, 1, 1, 1)
+    layers[0].bias.data *= sizes
+    layers[1].weight.data /= sizes.view(-1, 1, 1, 1)
+    return Forward(middle, first=layers[0], second=layers[1], third=layers[2])
+
+
+@torch.no_grad()
+def error_of(model, float_model, *inputs):
+    expected = float_model(*inputs)
+    return float((model(*inputs) - expected).float().norm() / expected.float().norm())

@@ -97,7 +97,7 @@ def test_trainable_input_scale_gets_its_gradient():
 def test_failed_check_names_its_layer():
     x = torch.randn(4, 8)
     model = nn.Sequential(nn.Identity(), nn.Sequential(NumericVerify()))
-    model[1][0].quantizer.set_range(-1, 1)
+    qdq.calibrate(model, [x])
     with pytest.raises(RuntimeError, match=r"^Mismatch.*in layer '1\.0'"):
         model(x * 9)
 

@@ -8,6 +8,7 @@ import torch
 
 import torch_qdq as qdq
 from held_models import language_model, tokens, transformers
+from models import state_of
 from saved_models import (
     BLOCKS,
     assert_same_model,
@@ -25,7 +26,7 @@ def test_common_settings_stand_once(tmp_path):
     weights = {"num_bits": 4, "block_size": 16}
     assert description_in(tmp_path) == {
         "quant_method": "torch_qdq",
-        "version": 1,
+        "version": 2,
         "target": "onnxruntime",
         "all_weights": False,
         "groups": [
@@ -40,7 +41,7 @@ def test_common_settings_stand_once(tmp_path):
                 "layers": ["lm_head"],
             },
         ],
-        "tensors": 3,
+        "tensors": 45,
     }
 
 
@@ -61,7 +62,7 @@ def at_top(**fields):
 
 
 DAMAGE = {
-    "has version 2.*upgrade torch_qdq": at_top(version=2, groups="another layout"),
+    "has version 3.*upgrade torch_qdq": at_top(version=3, groups="another layout"),
     "is damaged: version must be an integer": at_top(version="1"),
     "is damaged: it lacks the field 'groups'": lambda stored: stored.pop("groups"),
     "is damaged: it has the unknown field 'bits'": at_top(bits=4),
@@ -80,7 +81,7 @@ DAMAGE = {
     "does not fit the weights files(.|\n)*codes": in_group(activations={"num_bits": 4}),
     "has no use for the tensor": in_group(layers=["lm_head"]),
     "needs, but the weights files lack, the tensor .*log_gain": in_group(learn_ranges=True),
-    "expects 1 tensors of quantizers, but the weights files have 60": at_top(tensors=1),
+    "expects 1 tensors of quantizers, but the weights files have 150": at_top(tensors=1),
 }
 
 
@@ -90,6 +91,50 @@ def test_damaged_description(message, tmp_path):
     edit_description(tmp_path, DAMAGE[message])
     with pytest.raises(ValueError, match=f"quantization_config {message}"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("head.{0..99999999999}", "far more layers than the model"),
+        ("head" + ".{0..99}" * 30, "far more layers than the model"),
+        ("head" + ".{0..1}" * 3000, "a name has 3000 ranges"),
+    ],
+    ids=["long", "nested", "deep"],
+)
+def test_a_name_that_stands_for_endless_layers_of_another_head(name, message, tmp_path):
+    saved(tmp_path)
+    edit_description(tmp_path, lambda stored: stored["groups"][0]["layers"].append(name))
+    with pytest.raises(ValueError, match=message):
+        transformers.AutoModel.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *(("input_quantizer.scale", each) for each in (0, -1, torch.nan, torch.inf)),
+        ("input_quantizer.zero_point", 999),
+        ("refinement.input_factors", 0),
+        ("refinement.input_factors", 2),
+    ],
+)
+def test_bad_values_are_refused_as_the_folder_is_opened(key, value, tmp_path):
+    quantized = saved(tmp_path)
+    state = state_of(quantized)
+    state[f"lm_head.{key}"].fill_(value)
+    quantized.save_pretrained(tmp_path, state_dict=state)
+    with pytest.raises(ValueError, match=rf"weights files(.|\n)*lm_head\.{key.partition('.')[0]}"):
+        load(tmp_path)
+
+
+def test_the_config_of_a_prepared_model_loads_what_the_folder_holds(tmp_path):
+    quantized, model = saved(tmp_path / "quantized"), language_model("llama")
+    model.save_pretrained(tmp_path / "float")
+    assert_same_model(load(tmp_path / "quantized", config=quantized.config), quantized)
+    assert_same_model(load(tmp_path / "float", config=quantized.config), model)
+    quantized.config.save_pretrained(tmp_path / "quantized")
+    with pytest.raises(ValueError, match="does not describe it"):
+        load(tmp_path / "quantized")
 
 
 def test_registered_target(tmp_path):

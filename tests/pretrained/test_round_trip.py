@@ -20,7 +20,7 @@ from saved_models import (
     saved,
     trained,
 )
-from torch_qdq.nn.model_tree import quantized_layers
+from torch_qdq.nn.model_tree import places_of
 
 OPTIONS = {
     "static": {},
@@ -44,7 +44,6 @@ def test_options(options, tmp_path):
     loaded, report = load(tmp_path / "first", output_loading_info=True)
     assert_same_model(loaded, quantized)
     assert not any(report.values())
-    assert not hasattr(quantized.config, "quantization_config")
 
     loaded.save_pretrained(tmp_path / "second")
     for file in "config.json", "model.safetensors":
@@ -82,14 +81,14 @@ def test_all_weights(kind, tmp_path):
 
 def test_router_that_an_override_names(tmp_path):
     quantized = saved(tmp_path, "mixtral", all_weights=True, overrides={"*.mlp.gate": 6})
-    assert "model.layers.0.mlp.gate.weight" in quantized_layers(quantized)
+    assert "model.layers.0.mlp.gate.weight" in places_of(quantized)
     assert_same_model(load(tmp_path), quantized)
 
 
 def refined(kind, **options):
     quantized = trained(language_model(kind), weights=3, **options)
     qdq.refine(quantized, [tokens(16, 32)], methods=["smoothquant", "gptq"])
-    assert any(".refinement." in key for key in quantized.state_dict())
+    assert any(key.endswith(".offsets") for key in quantized.state_dict())
     return quantized
 
 
@@ -167,14 +166,6 @@ def test_merged_adapters(all_weights, tmp_path):
     assert_same_outputs(load(tmp_path), quantized)
 
 
-def test_adapters_on_a_loaded_model(tmp_path):
-    saved(tmp_path, **BLOCKS)
-    with pytest.warns(UserWarning, match="starts again"):
-        quantized = qdq.prepare(lora_model(load(tmp_path)), **BLOCKS)
-    copy.deepcopy(quantized).merge_and_unload().save_pretrained(tmp_path / "merged")
-    assert_same_outputs(load(tmp_path / "merged"), quantized)
-
-
 def test_unmerged_adapters_are_saved_alone(tmp_path):
     peft = pytest.importorskip("peft", reason="needs the examples extra")
     model = lora_model()
@@ -234,33 +225,16 @@ def test_state_dict_argument_is_what_is_saved(tmp_path):
     assert_same_model(load(tmp_path), other)
 
 
-@pytest.mark.parametrize("inplace", [False, True])
-def test_preparing_a_loaded_model_as_with_the_first_release(inplace, tmp_path):
+def test_a_loaded_model_is_prepared_already_and_its_float_one_is_not(tmp_path):
     options = {"tables": True, "learn_ranges": True}
     quantized = saved(tmp_path, **options)
-    loaded = load(tmp_path)
-    with pytest.warns(UserWarning, match="starts again"), pytest.raises(ValueError, match="match"):
-        qdq.prepare(loaded, overrides={"nothing": 4}, inplace=inplace)
-    assert_same_model(loaded, quantized)
-
-    with pytest.warns(UserWarning, match="starts again from its float weights"):
-        again = qdq.prepare(loaded, inplace=inplace, **options)
-    assert (again is loaded) == inplace
-    assert not again.lm_head.input_quantizer.is_ready
+    with pytest.raises(ValueError, match=r"prepared already.*no quantization_config"):
+        qdq.prepare(load(tmp_path))
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    del config.quantization_config
+    again = qdq.prepare(load(tmp_path, config=config), **options)
     again.load_state_dict(weights_in(tmp_path))
-    for each in again, loaded:
-        assert_same_model(each, quantized)
-    with pytest.raises(ValueError, match="prepared already"):
-        qdq.prepare(again)
-
-
-def test_preparing_a_loaded_model_in_another_way(tmp_path):
-    model = language_model("mixtral")
-    trained(model, **ALL_WEIGHTS).save_pretrained(tmp_path)
-    options = BLOCKS | {"overrides": {"*.experts": None}}
-    with pytest.warns(UserWarning, match="starts again"):
-        again = qdq.prepare(load(tmp_path), **options)
-    assert_same_model(pickle.loads(pickle.dumps(again)), qdq.prepare(model, **options))
+    assert_same_model(again, quantized)
 
 
 @pytest.mark.parametrize("all_weights", [False, True])

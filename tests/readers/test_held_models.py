@@ -77,7 +77,7 @@ def test_each_way_to_run_experts_gives_the_same(kind):
         logits.append(prepared(*batch).logits)
         refined = qdq.refine(copy.deepcopy(prepared), [tokens_of_seed()], methods="gptq")
         experts = refined.model.layers[0].mlp.experts
-        offsets.append(experts.gate_up_proj_quantizers.weight_quantizer.refinement.offsets)
+        offsets.append(experts.gate_up_proj_quantizers.refinement.offsets)
     for each, moved in zip(logits, offsets, strict=True):
         torch.testing.assert_close(each, logits[0], rtol=0, atol=2e-3)
         assert (moved == offsets[0]).float().mean() > 0.99
@@ -112,7 +112,7 @@ def test_gptq_goes_by_each_experts_own_tokens_and_leaves_a_starved_one():
         (m(*unseen) - model(*unseen)).square().view(3, -1).mean(1) for m in (plain, refined)
     )
     assert (after[:2] < before[:2] / 3).all()
-    offsets = refined.experts_quantizers.weight_quantizer.refinement.offsets
+    offsets = refined.experts_quantizers.refinement.offsets
     assert offsets.view(4, -1).any(1).tolist() == [True, True, False, False]
 
 

@@ -153,20 +153,26 @@ def test_other_uses_of_a_weight_see_the_float_one():
     assert "entered no product" in found.skipped[0].reason
 
 
-def test_a_name_in_overrides_takes_a_router_or_an_oddly_named_weight():
-    members = {"router": nn.Linear(8, 8), "experts": nn.Linear(8, 8)}
+def test_names_and_shapes_keep_no_weight_in_float():
+    members = {"gate": nn.Linear(8, 8), "cls_token": nn.Parameter(torch.randn(1, 1, 8))}
     members["token_mixer"] = nn.Parameter(torch.randn(8, 8))
-    model = nn.Sequential(Forward(lambda m, x: m.experts(m.router(x)) @ m.token_mixer, **members))
-    x = torch.randn(4, 8)
-
-    def names(overrides):
-        prepared = quantized(model, x, all_weights=True, overrides=overrides)
-        return {layer.name for layer in report(prepared, x).layers}
-
-    assert names(None) == names({"0": 4, "*": 4}) == {"0.experts"}
-    assert names({"*.router": 8, "0.token_mixer": {}}) == {"0.experts", "0.router", "0.token_mixer"}
+    model = Forward(lambda m, x: m.gate(x + m.cls_token) @ m.token_mixer, **members)
+    x = torch.randn(2, 4, 8)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        found = report(quantized(model, x, all_weights=True), x)
+    assert {layer.name for layer in found.layers} == {"gate", "token_mixer"}
+    assert [layer.name for layer in found.skipped] == ["cls_token"]
+    with pytest.warns(UserWarning, match="stay in float.*'token_mixer'"):
+        qdq.prepare(model)
     with pytest.raises(ValueError, match="matches no layer"):
-        qdq.prepare(model, overrides={"0.token_mixer": 8})
+        qdq.prepare(model, overrides={"token_mixer": 8})
+
+
+def test_calibrate_names_a_large_weight_that_enters_no_product():
+    model = owner(lambda x, w: x @ functional.normalize(w), 8, 8)
+    with pytest.warns(UserWarning, match="saw no data: 'w'"):
+        quantized(model, torch.randn(2, 8), all_weights=True, activations=None)
 
 
 ATTENTIONS = {
@@ -262,7 +268,8 @@ def test_switched_off_it_is_the_float_model():
 
 def test_copies_threads_and_transforms_give_the_same(experts):
     model, x = experts
-    qdq.refine(model, [x], methods="gptq", metric="mse", progress=False)
+    x = torch.randn(512, 2) @ torch.randn(2, 8) / 3
+    qdq.refine(calibrate(model, x), [x], methods="gptq", metric="mse", progress=False)
     fresh = qdq.prepare(Experts(), all_weights=True, weights=4, learn_ranges=True)
     fresh.load_state_dict(model.state_dict())
     with ThreadPoolExecutor(4) as pool:
@@ -272,9 +279,9 @@ def test_copies_threads_and_transforms_give_the_same(experts):
     ]
     outputs.append(torch.func.functional_call(model, copy.deepcopy(model.state_dict()), x))
     assert all(each.equal(model(x)) for each in outputs)
-    assert fresh.up_quantizers.weight_quantizer.refinement is not None
+    assert fresh.up_quantizers.refinement.offsets is not None
     fresh.load_state_dict(Experts().state_dict())
-    assert fresh.up_quantizers.weight_quantizer.refinement is None
+    assert fresh.up_quantizers.refinement.offsets is None
 
 
 @pytest.mark.long

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 import torch_qdq as qdq
 from held_models import language_model, tokens, transformers
 from models import assert_state_is, calibrate, perceptron, quantized_names, report, state_of
-from torch_qdq.algorithms.refinement.products import watching_calls
+from torch_qdq.nn.uses import listening
 
 accelerate = pytest.importorskip("accelerate", reason="needs the examples extra")
 
@@ -29,21 +30,24 @@ def offloaded_names(model):
 
 
 def quantizers_state(model):
-    return {name: each for name, each in model.state_dict().items() if "_quantizer" in name}
+    def is_ours(name):
+        return ("_quantizer" in name or ".refinement." in name) and not name.endswith(".sample")
+
+    return {name: each for name, each in model.state_dict().items() if is_ours(name)}
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("llama", {}),
+        ("llama", {"weights": 3}),
         ("llama", {"inplace": True, "weights": 4, "learn_ranges": True, "tables": True}),
         ("mixtral", {"all_weights": True, "weights": 4}),
         ("mamba", {"all_weights": True, "weights": 4}),
     ],
 )
 def test_a_layer_on_disk_gives_the_same_ranges_and_logits(kind, options, tmp_path):
-    floats, x = in_memory_and_offloaded(kind, tmp_path), tokens(8)
+    floats, x = in_memory_and_offloaded(kind, tmp_path), tokens(64)
     on_disk = offloaded_names(floats[1])
     models = [calibrate(qdq.prepare(each, **options), x) for each in floats]
     assert on_disk
@@ -74,14 +78,17 @@ def test_a_copy_leaves_the_original_in_float(offload, tmp_path):
 
 def test_refine_keeps_no_offloaded_weight_in_memory():
     model = qdq.prepare(accelerate.cpu_offload(perceptron(), "cpu"), activations=None)
-    calls, layers = [], [model[0], model[2]]
-    for layer in layers:
-        layer.weight_quantizer.enabled = False
-    with watching_calls(model, layers, calls.append):
-        model(torch.randn(2, 8))
-    products = [call.product for call in calls if call.product]
-    assert [each.held_weight for each in products] == [None, None]
-    assert [each.weight.shape for each in products] == [(16, 8), (4, 16)]
+    loaded, alive = [], []
+
+    def note(layer, args):
+        alive.append(sum(each() is not None for each in loaded))
+
+    for layer in model[0], model[2]:
+        layer.register_forward_pre_hook(note)
+    with listening(lambda use: loaded.append(weakref.ref(use.weight))):
+        qdq.refine(model, torch.randn(4, 32, 8).unbind())
+    assert len(loaded) > 8
+    assert max(alive) == 0
 
 
 def test_hooks_can_be_added_after_and_removed_before():

@@ -190,3 +190,74 @@ def test_users_metric_sees_no_error_at_padding():
 def test_errors(mask, error, message):
     with pytest.raises(error, match=message):
         calibrate(qdq.prepare(perceptron()), torch.ones(3, 7, 8), mask=mask)
+
+
+class Masked(nn.Module):
+    def __init__(self, function, inputs=8):
+        super().__init__()
+        self.layer, self.function = nn.Linear(inputs, inputs), function
+
+    def forward(self, x, attention_mask):
+        return self.function(self, x)
+
+
+def top_of(model):
+    return float(model.layer.input_quantizer(torch.tensor([1e4])))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.layer(x.transpose(0, 1).reshape(-1, 8)),
+        lambda m, x: m.layer(x.transpose(0, 1)),
+        lambda m, x: m.layer(x.flatten(0, 1).flip(0)).flip(0),
+    ],
+)
+def test_tokens_in_any_order_are_kept_and_padding_is_not(function):
+    x, mask = torch.rand(2, 3, 8), torch.tensor([[1, 0, 0], [1, 1, 1]])
+    x[1, 0], x[0, 1:] = 100, 1000
+    assert top_of(quantized(Masked(function), (x, mask))) == pytest.approx(100, rel=0.01)
+
+
+def causal_mixing(m, x):
+    m.layer.weight.data.tril_()
+    return m.layer(x.mT).mT
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs"),
+    [
+        (lambda m, x: m.layer(x + x.roll(-1, 1) / 1000), 8),
+        (lambda m, x: m.layer(x).mean(1), 8),
+        (lambda m, x: m.layer(x.flatten(1)), 24),
+        (causal_mixing, 3),
+        (lambda m, x: m.layer(x[:, :1].expand(-1, 3, -1).flip(0)), 8),
+    ],
+)
+def test_no_real_value_is_dropped_where_padding_mixes_with_it(function, inputs):
+    x, mask = torch.rand(2, 3, 8), torch.tensor([[1, 0, 0], [1, 1, 1]])
+    x[0, 0] = 100
+    assert top_of(quantized(Masked(function, inputs), (x, mask))) > 99
+
+
+def test_experts_keep_each_real_token():
+    from held_models import language_model
+
+    model, ids = language_model("mixtral", num_hidden_layers=2), torch.randint(3, 64, (3, 7)) * MASK
+    model.get_input_embeddings().weight.data[0, 0] = 99
+    unpadded = [ids[None, row, :length] for row, length in enumerate(LENGTHS)]
+    found, wanted = (
+        scales(calibrate(qdq.prepare(model, all_weights=True), *batches))
+        for batches in ([{"input_ids": ids, "attention_mask": MASK}], unpadded)
+    )
+    assert all(found[name] >= wanted[name] * (1 - 1e-5) for name in wanted)
+    torch.testing.assert_close(*(each["lm_head.input_quantizer.scale"] for each in (found, wanted)))
+
+
+def test_a_graph_and_a_model_in_bfloat16():
+    x, _ = tokens_with_loud_padding()
+    graph = calibrate(qdq.prepare_graph(Tagger(), (x, MASK)), (x, MASK))
+    assert graph.flat.linear.input_quantizer.scale < 10 / 255
+    assert (
+        quantized(Tagger().bfloat16(), (x.bfloat16(), MASK)).flat.input_quantizer.scale < 10 / 255
+    )

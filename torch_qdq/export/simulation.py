@@ -3,59 +3,48 @@
 import warnings
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from torch_qdq._compat import tree_map_only
-from torch_qdq.graph import QuantizedGraph
 from torch_qdq.integrations import adapters
 from torch_qdq.nn import NumericVerify, model_tree
-from torch_qdq.readers import QuantizedWeight, Read, listening
-from torch_qdq.run.batches import cloned, example_arguments
-from torch_qdq.run.modes import noting_calls
+from torch_qdq.nn.uses import Use, listening
+from torch_qdq.run import models
+from torch_qdq.run.batches import example_arguments
 from torch_qdq.run.outputs import named_outputs
+from torch_qdq.run.state import copied
 
 
 class Simulation:
     """A copy of a prepared model in eval mode, on the CPU, which is where a file is checked."""
 
     def __init__(self, model: nn.Module, example_args: Any) -> None:
-        model = model_tree.unwrapped(model)
+        model = models.unwrapped(model)
         arguments = example_arguments(model, example_args)
-        model_tree.require_quantizers(model_tree.quantized_layers(model))
+        model_tree.require_quantizers(model_tree.places_of(model))
         adapters.refuse_unmerged(model, "an export")
-        self.model = model_tree.float32_copy_on_cpu(model)
+        self.model = models.float32_copy_on_cpu(model)
         self.arguments = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), arguments)
         for check in model_tree.modules_of(self.model, NumericVerify).values():
             check.quantizer.enabled = False
 
     def run(self) -> dict[str, Tensor]:
         """The outputs for the example, by name."""
-        args, kwargs = cloned(self.arguments)
+        args, kwargs = copied(self.arguments)
         return named_outputs(self.model(*args, **kwargs))
-
-    def free_sizes(self) -> Any:
-        """`dynamic_shapes` for the sizes that may vary in a model from `prepare_graph`."""
-        if not isinstance(self.model, QuantizedGraph):
-            return None
-        signature, free = self.model.traced_signature, torch.export.ShapesCollection()
-        tensors = signature.inputs(*self.arguments)
-        for tensor, shape in zip(tensors, signature.tensors.values(), strict=True):
-            dims = [dim for dim, (least, most) in enumerate(shape) if least != most]
-            free[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
-        return free.dynamic_shapes(self.model, *self.arguments)
 
     def try_out(self) -> dict[str, Tensor]:
         """`run`, before any tracing, in which a model's errors would be less clear."""
-        layers = model_tree.prepared_layers(self.model)
-        called: set[nn.Module] = set()
-        with noting_calls(layers.values(), called), listening(_note_axes):
+        places = model_tree.places_of(self.model)
+        used: set[nn.Module] = set()
+        with listening(lambda use: used.add(use.place)), listening(_note_axes):
             outputs = self.run()
         if not outputs:
             raise TypeError(
                 "model must return a tensor, or a tuple, dict or dataclass that holds one"
             )
-        if uncalled := [repr(name) for name, layer in layers.items() if layer not in called]:
+        unused = model_tree.missed_weights(self.model, used)
+        if uncalled := [repr(name) for name, place in places.items() if place in unused]:
             warnings.warn(
                 f"These layers were not called: {', '.join(uncalled)}. One whose parent reads its "
                 "weight directly is exported in float; see the all_weights of prepare.",
@@ -64,11 +53,11 @@ class Simulation:
         return outputs
 
 
-def _note_axes(read: Read) -> None:
-    if isinstance(layer := read.layer, QuantizedWeight):
+def _note_axes(use: Use) -> None:
+    if (read := use.read) is not None and (layer := use.place).alias:
         if layer.summed_axes not in (None, read.axes):
             raise NotImplementedError(
-                f"The weight {layer.path!r} is multiplied along two different axes, and a file "
+                f"The weight {layer.alias!r} is multiplied along two different axes, and a file "
                 "holds it on one grid; leave it in float with overrides"
             )
         layer.summed_axes = read.axes

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torch_qdq.nn import Quantizer, Table
-from torch_qdq.nn.model_tree import quantized_layers, quantizers_of
+from torch_qdq.nn.model_tree import places_of
 
 # Takes a name, the exact tensor and the quantized one. Returns the tensor to go on with.
 Visit = Callable[[str, Tensor, Tensor], Tensor]
@@ -42,8 +42,8 @@ def tapping(model: nn.Module, visit: Visit) -> Iterator[None]:
 
     tapped: set[Quantizer] = set()  # The ops of a graph share them.
     with contextlib.ExitStack() as hooks:
-        for layer_name, layer in quantized_layers(model).items():
-            for tensor, quantizer in quantizers_of(layer).items():
+        for layer_name, layer in places_of(model).items():
+            for tensor, quantizer in layer.quantizers().items():
                 name = f"{layer_name}.{tensor}".lstrip(".")
                 if isinstance(layer, Table) and tensor == "input":
                     hook = partial(before_table, name)

@@ -1,17 +1,20 @@
 """The user's model, with a quantized graph in place of its `forward`."""
 
 import contextlib
-import functools
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from torch_qdq.graph.program import Program
+from torch_qdq.graph.nodes import arguments_of, op_of
+from torch_qdq.graph.program import Program, evaluate, fetch
 from torch_qdq.graph.signature import Signature
 from torch_qdq.graph.structure import filled
 from torch_qdq.graph.submodules import refuse_direct_calls
-from torch_qdq.nn.fake_quantize import load_refinements_anew
+from torch_qdq.nn.host import Host, PlacedWeight
+from torch_qdq.nn.mixins import like_forward_of
+from torch_qdq.targets.families import CONVOLUTIONS
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Trace:
     outputs: Any
 
 
-class QuantizedGraph(nn.Module):
+class QuantizedGraph(Host):
     """`prepare_graph` gives a model a subclass of this and of its own class.
 
     Its submodules still hold the parameters, and now also the quantized ops, but are not called.
@@ -31,7 +34,7 @@ class QuantizedGraph(nn.Module):
         float_ops: The name of each op that stays in float, and why.
     """
 
-    float_class: type[nn.Module]
+    name_prefix = "Quantized"
     traced_signature: Signature
     eval_trace: Trace
     train_trace: Trace
@@ -45,9 +48,13 @@ class QuantizedGraph(nn.Module):
         results = trace.program.run(self, *self.traced_signature.inputs(args, kwargs))
         return filled(trace.outputs, iter(results))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        load_refinements_anew(self, state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    @classmethod
+    def members_for(cls, float_class: Any) -> dict[str, Any]:
+        @like_forward_of(float_class)
+        def forward(self: QuantizedGraph, *args: Any, **kwargs: Any) -> Any:
+            return QuantizedGraph.forward(self, *args, **kwargs)
+
+        return {"forward": forward}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -55,21 +62,22 @@ class QuantizedGraph(nn.Module):
         with contextlib.suppress(AttributeError):
             refuse_direct_calls(self)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # The class is made at run time, so pickle cannot find it by name.
-        return _new_model, (self.float_class,), self.__getstate__()
+    def placed_weights(self) -> list[PlacedWeight]:
+        found = []
+        for node in self.eval_trace.program.graph().find_nodes(op="call_module"):
+            place = fetch(self, node.target)
+            if getattr(place, "weight_quantizer", None) is not None:
+                product = next(user for part in node.users for user in part.users)
+                groups = 1 if op_of(product) == "aten.linear" else None
+                if op_of(product) in CONVOLUTIONS:
+                    groups = arguments_of(product)["groups"]
+                sources, floats = self._matrices(node.args[0]), partial(evaluate, self, node.args)
+                found.append(PlacedWeight(place, self, sources, floats, groups))
+        return found
 
-
-@functools.cache
-def graph_class(float_class: Any) -> type[QuantizedGraph]:
-    # Exporters and trainers read the names of the arguments.
-    @functools.wraps(float_class.forward, updated=())
-    def forward(self: QuantizedGraph, *args: Any, **kwargs: Any) -> Any:
-        return QuantizedGraph.forward(self, *args, **kwargs)
-
-    members = {"float_class": float_class, "forward": forward}
-    return type(f"Quantized{float_class.__name__}", (QuantizedGraph, float_class), members)
-
-
-def _new_model(float_class: type) -> QuantizedGraph:
-    return object.__new__(graph_class(float_class))
+    def _matrices(self, node: Any) -> list[str]:
+        value = fetch(self, node.target) if node.op == "get_attr" else None
+        if isinstance(value, nn.Parameter):
+            return [node.target] * (value.dim() > 1)
+        operands = () if node.target is getattr else node.all_input_nodes
+        return [name for each in operands for name in self._matrices(each)]

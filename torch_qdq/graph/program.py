@@ -43,7 +43,7 @@ class Program:
             {key: node.meta[key] for key in (NAME, ROLE, VOLATILE) if key in node.meta}
             for node in graph.nodes
         ]
-        self.run = self._compiled(takes_model=True).forward
+        self.run = self.compiled(takes_model=True).forward
 
     run: Callable[..., Any]  # Takes the model, and then the graph's inputs.
 
@@ -63,13 +63,13 @@ class Program:
             nodes[-1].meta = meta | self.notes[index]
         return graph
 
-    def _compiled(self, *, takes_model: bool) -> fx.GraphModule:
+    def compiled(self, *, takes_model: bool) -> fx.GraphModule:
         graph, holder = self.graph(), nn.Module()
         with graph.inserting_before():
             model = graph.placeholder("model") if takes_model else None
         for node in graph.nodes:
             if SUBPROGRAM in node.meta:
-                holder.add_module(node.target, node.meta[SUBPROGRAM]._compiled(takes_model=False))
+                holder.add_module(node.target, node.meta[SUBPROGRAM].compiled(takes_model=False))
             elif node.op in ("get_attr", "call_module"):
                 # The path stays a string, as a module's name need not be valid in Python.
                 node.args = model, node.target, *node.args
@@ -81,7 +81,7 @@ class Program:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.steps, self.notes = state["steps"], state["notes"]
-        self.run = self._compiled(takes_model=True).forward
+        self.run = self.compiled(takes_model=True).forward
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
         return self  # It never changes.
@@ -133,6 +133,9 @@ def erase_unused(nodes: list[fx.Node]) -> None:
 
 
 def _call(model: nn.Module, path: str, /, *args: Any, **kwargs: Any) -> Any:
+    place, _, name = path.rpartition(".")
+    if name == "input_quantizer":  # Its place may have factors for the input.
+        return fetch(model, place).simulated_input(*args)
     return fetch(model, path)(*args, **kwargs)
 
 

@@ -5,14 +5,14 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from torch_qdq.graph.ops import QuantizedOp
+from torch_qdq.nn.place import Place
 
 
 def refuse_direct_calls(model: nn.Module) -> None:
     """Of each submodule that has a quantized op, at any depth."""
     for name, module in model.named_modules():
-        has_op = any(isinstance(each, QuantizedOp) for each in module.modules())
-        if name and has_op and not isinstance(module, QuantizedOp):
+        has_op = any(isinstance(each, Place) for each in module.modules())
+        if name and has_op and not isinstance(module, Place):
             # Not a hook, which a call of `forward` itself would pass by.
             vars(module)["forward"] = partial(_refuse_call, name)
 

@@ -10,11 +10,12 @@ from torch_qdq.graph import QuantizedGraph
 from torch_qdq.graph.program import NAME, SUBPROGRAM, Program, fetch
 from torch_qdq.integer.arithmetic import ARITHMETIC
 from torch_qdq.integer.coded_graph import STEP
-from torch_qdq.integer.freeze import FrozenWeightedOp, freeze
-from torch_qdq.integer.lowering import Lowering
+from torch_qdq.integer.freeze import StoredParameters, freeze
+from torch_qdq.integer.lowering import IntegerRewriter
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Parameters
 from torch_qdq.nn import model_tree
+from torch_qdq.run import models
 from torch_qdq.run.modes import plain_settings
 from torch_qdq.targets import TARGETS
 
@@ -27,7 +28,13 @@ def convert(model: nn.Module) -> IntegerModel:
     Args:
         model: From `prepare_graph`, calibrated, and in float32. It is left as it was.
     """
-    model = model_tree.unwrapped(model)
+    result = convert_on_cpu(model)
+    # Not the first buffer, which may be a constant that the model's code makes on the CPU.
+    return result.to([result.anchor, *model.buffers(), *model.parameters()][-1].device)
+
+
+def convert_on_cpu(model: nn.Module) -> IntegerModel:
+    model = models.unwrapped(model)
     if not isinstance(model, QuantizedGraph):
         raise TypeError(
             f"model must be the result of prepare_graph, but got a {type(model).__name__}"
@@ -37,16 +44,15 @@ def convert(model: nn.Module) -> IntegerModel:
     model_tree.refuse_small_floats(model, "convert")
     _check_quantizers(model)
     with plain_settings():
-        frozen = freeze(model_tree.float32_copy_on_cpu(model))
+        frozen = freeze(models.float32_copy_on_cpu(model))
         graph = frozen.eval_trace.program.graph()
-        lowering = Lowering(frozen, graph, arithmetic)
-        lowering.run()
+        rewriter = IntegerRewriter(frozen, graph, arithmetic)
+        rewriter.run()
         result = IntegerModel(model.traced_signature, model.target_name)
-        result.float_ops = [*model.float_ops, *lowering.float_ops]
+        result.float_ops = [*model.float_ops, *rewriter.float_ops]
         _move_state(graph, frozen, result)
         result.trace = replace(frozen.eval_trace, program=Program(graph))
-        # Not the first buffer, which may be a constant that the model's code makes on the CPU.
-        return result.to([result.anchor, *model.buffers(), *model.parameters()][-1].device).eval()
+        return result.eval()
 
 
 def arithmetic_name(target: str) -> str:
@@ -71,8 +77,8 @@ def check_has_no_hooks(model: nn.Module) -> None:
 
 
 def _check_quantizers(model: QuantizedGraph) -> None:
-    for layer in model_tree.quantized_layers(model).values():
-        for tensor, quantizer in model_tree.quantizers_of(layer).items():
+    for layer in model_tree.places_of(model).values():
+        for tensor, quantizer in layer.quantizers().items():
             if not quantizer.enabled:
                 problem = "is switched off; leave its op in float with overrides"
             elif not quantizer.is_ready:
@@ -86,16 +92,17 @@ def _check_quantizers(model: QuantizedGraph) -> None:
 
 def _move_state(graph: fx.Graph, frozen: QuantizedGraph, result: IntegerModel) -> None:
     """Gives `result` all that the graph still reads, and points the nodes there."""
-    names = {layer: name for name, layer in model_tree.quantized_layers(frozen).items()}
+    names: Any = {layer: name for name, layer in model_tree.places_of(frozen).items()}
     paths: dict[int, str] = {}
     for node in list(graph.nodes):
         if STEP in node.meta:
             node.target = result.add_step(node.meta[NAME], node.meta[STEP])
         elif node.op == "call_module":
             op = frozen.get_submodule(node.target)
-            if not isinstance(op, FrozenWeightedOp):
+            if not isinstance(op, StoredParameters):
                 raise ValueError(f"model has a table, {names[op]!r}, whose output has no grid")
-            node.target = result.add_step(model_tree.joined(names[op], "weight"), Parameters(op))
+            step = Parameters(op.stored_weight, op.stored_bias)
+            node.target = result.add_step(model_tree.joined(names[op], "weight"), step)
         elif node.op == "get_attr" and SUBPROGRAM not in node.meta:
             value = fetch(frozen, node.target)
             if not isinstance(value, Tensor):  # A dropout's mode.

@@ -7,78 +7,46 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from torch_qdq.graph import ElementwiseOp, QuantizedGraph, WeightedOp
-from torch_qdq.graph.program import Program, erase_unused, evaluate
-from torch_qdq.integer.factors import take_out_input_factors
-from torch_qdq.nn import FakeQuantize, FakeQuantizeFloat, QuantizedLayer, QuantizedTensor, Table
-from torch_qdq.nn.model_tree import copy_of, modules_of, prepared_layers, quantizers_of
-from torch_qdq.nn.parameters import integers, refined
-from torch_qdq.nn.small_floats import AnyFakeQuantize
-from torch_qdq.nn.transposed import by_channel, by_group
-from torch_qdq.ops.affine import dequantize_affine
-from torch_qdq.readers.modules import QuantizedWeight, as_rows
+from torch_qdq.graph import ElementwiseOp, QuantizedGraph
+from torch_qdq.graph.nodes import fixed_nodes
+from torch_qdq.graph.program import NAME, Program, erase_unused, evaluate, fetch
+from torch_qdq.integer.factors import fold_factors
+from torch_qdq.nn import FakeQuantize, FakeQuantizeFloat, QuantizedTensor, Table
+from torch_qdq.nn.mixins import Mixin, mix_in
+from torch_qdq.nn.model_tree import modules_of, placed_weights
+from torch_qdq.nn.place import Parameters, Place
+from torch_qdq.readers.parts import as_rows
+from torch_qdq.run.models import copy_of
 
 M = TypeVar("M", bound=nn.Module)
+FACTORS = "factors"  # The buffer of a frozen graph's quantizer that has its input's factors.
+StoredBias = QuantizedTensor | Tensor | None  # A plain tensor if it stays in float.
 
 
-class StoredParameters(nn.Module):
-    """Computes from the buffers of its codes, and no longer reads the float weight.
+class StoredParameters(Mixin):
+    """Computes from its codes, and no longer reads the float parameters."""
 
-    `weight_codes` has the output channels along `weight_grouping["axis"]` unless it has blocks.
-    The bias's buffers are None if it stays in float.
-    """
+    stored_weight: QuantizedTensor
+    stored_bias: StoredBias
 
-    weight_quantizer: AnyFakeQuantize | None
-    weight_codes: Tensor
-    weight_scale: Tensor
-    weight_zero_point: Tensor
-    weight_grouping: dict[str, Any]
-    weight_groups: int
-    bias_codes: Tensor | None
-    bias_scale: Tensor | None
-
-    def store(self, weight: QuantizedTensor, bias: QuantizedTensor | None) -> None:
-        self.register_buffer("weight_codes", by_channel(weight.codes, weight.groups))
-        self.register_buffer("weight_scale", weight.scale)
-        self.register_buffer("weight_zero_point", weight.zero_point)
-        self.weight_grouping = {"axis": weight.axis, "block_size": weight.block_size}
-        self.weight_groups = weight.groups
-        self.register_buffer("bias_codes", None if bias is None else bias.codes)
-        self.register_buffer("bias_scale", None if bias is None else bias.scale)
-
-    @property
-    def num_bits(self) -> int:
-        assert self.weight_quantizer is not None
-        return self.weight_quantizer.num_bits
-
-    def simulated_parameters(self) -> tuple[Tensor, Tensor | None]:
-        stored = self.weight_codes, self.weight_scale, self.weight_zero_point
-        weight = QuantizedTensor(*stored, **self.weight_grouping).dequantize()
-        weight = by_group(weight, self.weight_groups)
-        if self.bias_codes is None or self.bias_scale is None:
-            return weight, getattr(self, "bias", None)
-        return weight, dequantize_affine(self.bias_codes, self.bias_scale, axis=0)
+    def simulated(self, *floats: Any) -> Parameters:
+        return self.stored_weight.dequantize(), floats_of(self.stored_bias)
 
 
-class FrozenLayer(StoredParameters, QuantizedLayer):
-    pass
+def floats_of(bias: StoredBias) -> Tensor | None:
+    return bias.dequantize() if isinstance(bias, QuantizedTensor) else bias
 
 
-class FrozenWeightedOp(StoredParameters, WeightedOp):
-    def forward(self, *floats: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        return self.simulated_parameters()
-
-
-class FrozenElementwiseOp(ElementwiseOp):
+class FrozenElementwiseOp(Mixin, ElementwiseOp):
     constants: list[Any]
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input, *self.constants)
 
 
-class FrozenTable(Table):
+class FrozenTable(Mixin, Table):
     stored_entries: Tensor
 
     def entries(self) -> Tensor:
@@ -89,25 +57,27 @@ class FrozenTable(Table):
 def freeze(model: M) -> M:
     """A copy of a float32 model. Layers with no range stay as they are, and raise if called."""
     frozen = copy_of(model, shares_parameters=True)
-    for layer in filter(_has_ranges, modules_of(frozen, QuantizedLayer).values()):
-        weight, bias = layer.integer_parameters()
-        if weight is not None:
-            in_float = getattr(layer, "bias", None)
-            _, new_bias = refined(layer.weight, in_float, layer.weight_quantizer)
-            if new_bias is not None and new_bias is not in_float:
-                layer.bias = nn.Parameter(new_bias)
-            mixed_in(layer, FrozenLayer).store(weight, bias)
-    for name, own in prepared_layers(frozen).items():
-        if isinstance(own, QuantizedWeight) and own.summed_axes is not None:
-            rows = as_rows(frozen.get_parameter(name), own.summed_axes)
-            codes, _ = integers(rows, None, own.weight_quantizer, None)
+    for place, placed in placed_weights(frozen).items():
+        if _has_ranges(place) and (place.summed_axes or not place.alias):
+            weight, bias = placed.floats()
+            weight = as_rows(weight, place.summed_axes) if place.summed_axes else weight
+            codes, bias_codes = place.integers(weight, bias)
             if codes is not None:
-                mixed_in(own, FrozenWeightedOp).store(codes, None)
+                _, bias, _ = place.refined(weight, bias)
+                stored = mix_in(place, StoredParameters)
+                stored.stored_weight = codes
+                stored.stored_bias = bias_codes or (bias if bias is None else bias.detach())
     for graph in modules_of(frozen, QuantizedGraph).values():
         _freeze_graph(graph.eval())
+    for place in modules_of(frozen, Place).values():
+        parts = place.refinement.parts() if place.refinement else ()
+        if isinstance(place, StoredParameters) and {"input_factors", "output_factors"}.isdisjoint(
+            parts
+        ):
+            place.refinement = None  # Each buffer would cost an exporter as much as a node.
     for table in filter(_has_ranges, modules_of(frozen, Table).values()):
         table.register_buffer("stored_entries", table.entries())
-        mixed_in(table, FrozenTable)
+        mix_in(table, FrozenTable)
     for quantizer in modules_of(frozen, FakeQuantize).values():
         if not quantizer.per_call and quantizer.is_ready:
             scale, _ = quantizer.grid()
@@ -124,31 +94,38 @@ def _freeze_graph(model: QuantizedGraph) -> None:
     """Works out what the graph computes from parameters alone, and takes that out of it."""
     graph = model.eval_trace.program.graph()
     for node in graph.find_nodes(op="call_module"):
-        op, operands = model.get_submodule(node.target), node.all_input_nodes
-        if isinstance(op, WeightedOp) and _has_ranges(op):
-            weight, bias = evaluate(model, node.args)
-            codes, bias_codes = integers(weight, bias, op.weight_quantizer, op.input_quantizer)
-            if codes is not None:
-                mixed_in(op, FrozenWeightedOp).store(codes, bias_codes)
-                _, bias = refined(weight, bias, op.weight_quantizer)
-                op.register_buffer("bias", bias if bias is None else bias.detach())
-                node.args = ()
+        op, operands = fetch(model, node.target), node.all_input_nodes
+        if isinstance(op, StoredParameters):
+            node.args = ()
         elif isinstance(op, ElementwiseOp):
             constants = evaluate(model, node.args[1:])
-            mixed_in(op, FrozenElementwiseOp).constants = [each.detach() for each in constants]
+            mix_in(op, FrozenElementwiseOp).constants = [each.detach() for each in constants]
             node.args = node.args[:1]
         erase_unused(operands)
-    take_out_input_factors(graph, model)
+    if factors := _multiply_by_input_factors(graph, model):
+        state = [each for each in fixed_nodes(graph) if each.op == "get_attr"]
+        fold_factors(graph, dict(zip(state, evaluate(model, state), strict=True)), factors)
     model.eval_trace = model.train_trace = replace(model.eval_trace, program=Program(graph))
 
 
-def mixed_in(module: nn.Module, mixin: type[M]) -> M:
-    """Puts the methods of `mixin` before those of the module's own class."""
-    bases = (mixin,) if issubclass(mixin, type(module)) else (mixin, type(module))
-    module.__class__ = type(type(module).__name__, bases, {})
-    assert isinstance(module, mixin)
-    return module
+def _multiply_by_input_factors(graph: fx.Graph, model: nn.Module) -> set[fx.Node]:
+    """Takes that step out of the places, into nodes. Returns those that fetch the factors."""
+    factors: dict[Any, fx.Node] = {}
+    for node in graph.find_nodes(op="call_module"):
+        path, _, name = node.target.rpartition(".")
+        refinement = fetch(model, path).refinement if name == "input_quantizer" else None
+        if refinement is not None and "input_factors" in refinement.parts():
+            with graph.inserting_before(node):
+                if refinement not in factors:
+                    fetch(model, node.target).register_buffer(FACTORS, refinement.input_factors)
+                    factors[refinement] = graph.get_attr(f"{node.target}.{FACTORS}")
+                operands = *node.all_input_nodes, factors[refinement]
+                node.args = (graph.call_function(torch.ops.aten.mul.Tensor, operands),)
+            node.all_input_nodes[0].meta[NAME] = node.meta[NAME]
+    for refinement in factors:
+        refinement.change(input_factors=None)
+    return set(factors.values())
 
 
-def _has_ranges(layer: nn.Module) -> bool:
-    return all(each.is_ready for each in quantizers_of(layer).values())
+def _has_ranges(place: Place) -> bool:
+    return all(each.is_ready for each in place.quantizers().values())

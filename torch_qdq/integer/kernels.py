@@ -11,16 +11,17 @@ from torch import Tensor
 from torch_qdq.graph.program import fetch
 from torch_qdq.integer.arithmetic import Arithmetic
 from torch_qdq.integer.arithmetic.base import ratio_of
-from torch_qdq.integer.freeze import StoredParameters
+from torch_qdq.integer.freeze import StoredBias
 from torch_qdq.integer.grid import Grid
-from torch_qdq.integer.steps import Step, zero_point_of
+from torch_qdq.integer.steps import Step, WeightedStep
 from torch_qdq.integer.sums import exact_sums, largest_sum
+from torch_qdq.nn import QuantizedTensor
 from torch_qdq.nn.transposed import by_channel, by_group
 from torch_qdq.targets import families
 from torch_qdq.targets.families import aten
 
 
-class Kernel(Step):
+class KernelStep(Step):
     """Stands for the float op `op`, and takes its options by name."""
 
     kind: str
@@ -51,28 +52,18 @@ class Kernel(Step):
         return sums.float() * ratio_of(self.inputs[0].scale, scale, 1, torch.float32)
 
 
-class Linear(Kernel):
-    """`weight` has torch's shape, and the other buffers a value for each output channel.
-
-    A symmetric weight has no `zero_point`.
-    """
+class Linear(KernelStep, WeightedStep):
+    """`weight` has torch's shape, and the other buffers a value for each output channel."""
 
     kind = "linear"
-    weight: Tensor
-    scale: Tensor
-    zero_point: Tensor | None
     bias: Tensor
 
-    def store(self, stored: StoredParameters, groups: int) -> None:
-        self.groups, self.num_bits = groups, stored.num_bits
-        self.register_buffer("weight", by_group(stored.weight_codes, stored.weight_groups))
-        channels, zero_point = len(self._rows(self.weight)), zero_point_of(stored)
-        self.register_buffer("scale", stored.weight_scale.expand(channels).contiguous())
-        zero_point = None if zero_point is None else zero_point.expand(channels).contiguous()
-        self.register_buffer("zero_point", zero_point)
+    def store(self, weight: QuantizedTensor, bias: StoredBias, groups: int) -> None:
+        self.groups, self.has_float_bias = groups, isinstance(bias, Tensor)
+        channels = len(self._rows(weight.codes))
+        self.hold(weight, [channels])
         zeros = torch.zeros(channels, dtype=torch.int32)
-        self.register_buffer("bias", zeros if stored.bias_codes is None else stored.bias_codes)
-        self.has_float_bias = stored.bias_codes is None and stored.bias is not None
+        self.register_buffer("bias", bias.codes if isinstance(bias, QuantizedTensor) else zeros)
         self.bound = largest_sum(self.inputs[0], self._rows(self._steps()))
 
     def refusal(self) -> str | None:
@@ -128,7 +119,7 @@ class TransposedConvolution(Linear):
         return by_channel(weight, self.groups).transpose(0, 1).flatten(1)
 
 
-class Mul(Kernel):
+class Mul(KernelStep):
     kind = "mul"
 
     def compute(self, a: Tensor, b: Tensor) -> Tensor:
@@ -152,7 +143,7 @@ class MatMul(Mul):
         return self.arithmetic.matmul(sums, first, second, self.output)
 
 
-class Add(Kernel):
+class Add(KernelStep):
     kind = "add"
     sign = 1
 
@@ -164,7 +155,7 @@ class Sub(Add):
     sign = -1
 
 
-class Mean(Kernel):
+class Mean(KernelStep):
     kind = "mean"
 
     def compute(
@@ -174,7 +165,7 @@ class Mean(Kernel):
         return self.arithmetic.mean(codes.sum(dim, keepdim), count, self.inputs[0], self.grid)
 
 
-class AveragePool(Kernel):
+class AveragePool(KernelStep):
     kind = "average_pool"
 
     def compute(self, codes: Tensor, **options: Any) -> Tensor:
@@ -182,14 +173,14 @@ class AveragePool(Kernel):
         return self.arithmetic.average_pool(pool, codes, self.inputs[0], self.grid)
 
 
-class Softmax(Kernel):
+class Softmax(KernelStep):
     kind = "softmax"
 
     def compute(self, codes: Tensor, dim: int, dtype: Any = None) -> Tensor:
         return self.arithmetic.softmax(codes, self.inputs[0], dim)
 
 
-class Resize(Kernel):
+class Resize(KernelStep):
     kind = "resize"
 
     def compute(self, codes: Tensor, **options: Any) -> Tensor:
@@ -198,7 +189,7 @@ class Resize(Kernel):
         return self.arithmetic.resize(codes, sizes, options["align_corners"])
 
 
-KERNELS: dict[str, type[Kernel]] = {
+KERNELS: dict[str, type[KernelStep]] = {
     op: kernel
     for ops, kernel in {
         aten("linear"): Linear,

@@ -13,7 +13,7 @@ from torch_qdq.graph.nodes import arguments_of, is_volatile, op_of
 from torch_qdq.graph.program import NAME, ROLE, erase_unused, evaluate
 from torch_qdq.integer.arithmetic import Arithmetic
 from torch_qdq.integer.coded_graph import CodedGraph, Codes
-from torch_qdq.integer.freeze import FrozenElementwiseOp, FrozenWeightedOp
+from torch_qdq.integer.freeze import FrozenElementwiseOp, StoredParameters
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.kernels import KERNELS, Linear
 from torch_qdq.integer.steps import Constant, Embedding, Lookup, Quantize
@@ -28,7 +28,7 @@ class _NoKernel(Exception):
     """Says why an op has to run in float."""
 
 
-class Lowering:
+class IntegerRewriter:
     """Takes the nodes in order. `float_ops` has the kernels that had to stay in float, and why."""
 
     def __init__(self, frozen: QuantizedGraph, graph: fx.Graph, arithmetic: Arithmetic) -> None:
@@ -58,7 +58,7 @@ class Lowering:
                 graph.carry(node)
             elif op_of(node) == "aten.sym_size" and first in graph.codes:
                 node.update_arg(0, graph.codes[first].node)
-        graph.erase_replaced()
+        erase_unused(graph.replaced)
 
     def _module_of(self, node: Any) -> Any:
         is_call = isinstance(node, Node) and node.op == "call_module"
@@ -137,12 +137,8 @@ class Lowering:
             if isinstance(module, FrozenElementwiseOp) or op in _UNARY:
                 codes = self._codes_of(node.args[0])
                 function = module or self._as_function(node)
-                lookup = Lookup(
-                    codes.grid,
-                    clamped,
-                    function,
-                    _only_op(module.function.graph().nodes if module else [node]),
-                )
+                only_op = _only_op(module.function.graph().nodes if module else [node])
+                lookup = Lookup(codes.grid, clamped, function, only_op)
                 return self._graph.add(node, lookup, codes.node)
         raise _NoKernel("its integer arithmetic is not known")
 
@@ -155,9 +151,9 @@ class Lowering:
         operands = [self._codes_of(options.pop(name)) for name in names]
         kernel = cls(str(node.target), self._arithmetic, [each.grid for each in operands], output)
         if isinstance(kernel, Linear) and stored is not None:
-            if stored.num_bits > 8:
+            if stored.stored_weight.num_bits > 8:
                 raise _NoKernel("the runtime has no integer kernel for weights past 8 bits")
-            kernel.store(stored, options.get("groups", 1))
+            kernel.store(stored.stored_weight, stored.stored_bias, options.get("groups", 1))
         if reason := kernel.refusal():
             raise _NoKernel(reason)
         return self._graph.add(node, kernel, *(each.node for each in operands), **options)
@@ -165,8 +161,8 @@ class Lowering:
     def _embedding(self, node: Node, grid: Grid | None, clamped: Grid | None) -> Node:
         graph, (weight, indices, *_) = self._graph, node.args
         if grid is None or clamped is None:
-            return graph.add(node, Embedding(self._stored(weight)), indices)
-        rows = Constant(self._stored(weight).simulated_parameters()[0], grid)
+            return graph.add(node, Embedding(self._stored(weight).stored_weight), indices)
+        rows = Constant(self._stored(weight).stored_weight.dequantize(), grid)
         table = graph.add(node, rows, name=joined(node.meta[NAME], "rows"))
         found = graph.call(node, node.target, table, indices)
         return graph.clamped(node, Codes(found, grid), clamped).node
@@ -185,11 +181,11 @@ class Lowering:
             raise _NoKernel("an input of it is in float")
         return self._graph.codes[operand]
 
-    def _stored(self, weight: Any) -> FrozenWeightedOp:
+    def _stored(self, weight: Any) -> StoredParameters:
         stored = self._module_of(next(iter(weight.args), None))
-        if not isinstance(stored, FrozenWeightedOp):
+        if not isinstance(stored, StoredParameters):
             raise _NoKernel("its weight is in float")
-        if stored.weight_grouping["block_size"] is not None:
+        if stored.stored_weight.block_size is not None:
             raise _NoKernel("its weight has blocks")
         return stored
 

@@ -1,6 +1,7 @@
 """Finds peft's adapters in a model, and says which of them merge exactly."""
 
 import collections
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 from torch_qdq.integrations.lora import QuantizedLora, variant_of
 from torch_qdq.integrations.offloading import is_offloaded
 from torch_qdq.nn.layer_types import qualified_name
+from torch_qdq.nn.model_tree import modules_of
 
 # By name, so that peft needs no import.
 _ADAPTER = "peft.tuners.tuners_utils.BaseTunerLayer"
@@ -72,6 +74,20 @@ def caveats(adapters: dict[str, Any], *, learns_ranges: bool) -> Iterator[str]:
                 "the weights on each call"
             )
             return
+
+
+def merges_of(model: nn.Module) -> dict[nn.Module, Any]:
+    """For each layer that has adapters, the function that adds them to its weight and bias."""
+    adapters: Any = modules_of(model, QuantizedLora).values()
+    return {each.base_layer: each.merge_adapters for each in adapters}
+
+
+def trained_adapters(model: nn.Module) -> Iterator[str]:
+    """The names of those that have changed since `prepare`, by more than a cast would explain."""
+    for name, layer in modules_of(model, QuantizedLora).items():
+        now, before = layer.sums(), layer.sums_as_prepared or {}
+        if any(not math.isclose(now[k], before[k], rel_tol=2**-7) for k in now.keys() & before):
+            yield name
 
 
 def refuse_unmerged(model: nn.Module, caller: str) -> None:

@@ -1,31 +1,31 @@
 """A LoRA layer of peft that computes with the weight that merging will give."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torch_qdq.integrations import offloading
-from torch_qdq.nn.location import located
+from torch_qdq.nn.mixins import Mixin
 
 
-class QuantizedLora(nn.Module):
+class QuantizedLora(Mixin):
     """`prepare` gives the layer a subclass of this and of its own class.
 
     Its `base_layer` is a `QuantizedLayer`, which is all that is left after `merge_and_unload`.
     """
 
-    float_class: Any
+    name_prefix = "Quantized"
+    sums_as_prepared: dict[str, float] | None = None
 
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs.pop("adapter_names", None) is not None:
             error = ValueError("adapter_names cannot be merged; choose with set_adapter instead")
-            raise located(error, self)
+            raise self._located(error)
         if self.disable_adapters or self.merged:
-            return self.float_class.forward(self, x, *args, **kwargs)
+            return super().forward(x, *args, **kwargs)
         return self.base_layer(x, *args, **kwargs, merge_adapters=self.merge_adapters)
 
     def merge_adapters(self: Any, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor | None]:
@@ -37,7 +37,7 @@ class QuantizedLora(nn.Module):
             if adapter not in self.scaling:
                 continue
             if variant := variant_of(self, adapter):
-                raise located(ValueError(f"adapter {adapter!r} is {variant}, not plain LoRA"), self)
+                raise self._located(ValueError(f"adapter {adapter!r} is {variant}, not plain LoRA"))
             with torch.autocast(weight.device.type, enabled=False), self._loaded(adapter):
                 delta = self.get_delta_weight(adapter)
                 if self.lora_bias[adapter]:
@@ -54,21 +54,19 @@ class QuantizedLora(nn.Module):
         else:
             yield
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # The class is made at run time, so pickle cannot find it by name.
-        return _new_lora, (self.float_class,), self.__getstate__()
+    def sums(self: Any) -> dict[str, float]:
+        """Of the sizes in each adapter's second matrix, which training changes."""
+        matrices = {name: each.weight for name, each in self.lora_B.items()} | dict(
+            self.lora_embedding_B
+        )
+        return {
+            k: float(v.detach().float().abs().sum()) for k, v in matrices.items() if not v.is_meta
+        }
+
+    def _located(self: Any, error: ValueError) -> ValueError:
+        return next(iter(self.base_layer.quantizers().values())).located(error)
 
 
 def variant_of(layer: Any, adapter: str) -> str | None:
     """Such as DoRA, whose result is no product with the merged weight."""
     return type(layer.lora_variant[adapter]).__name__ if adapter in layer.lora_variant else None
-
-
-@functools.cache
-def lora_class(float_class: Any) -> type[QuantizedLora]:
-    members = {"float_class": float_class}
-    return type(f"Quantized{float_class.__name__}", (QuantizedLora, float_class), members)
-
-
-def _new_lora(float_class: type) -> QuantizedLora:
-    return object.__new__(lora_class(float_class))

@@ -4,7 +4,6 @@ It keeps a module's `forward` as `_old_forward`, and wraps that to load and move
 """
 
 import contextlib
-import types
 from typing import Any
 
 import torch
@@ -15,14 +14,6 @@ def has_replaced_forward(module: nn.Module) -> bool:
     """Whether anything but accelerate's hook stands in place of its class's `forward`."""
     own = vars(module).get("_old_forward" if _hooks(module) else "forward")
     return own is not None and getattr(own, "__func__", None) is not type(module).forward
-
-
-def follow_class(module: nn.Module) -> None:
-    """After its class has changed. Removing the hooks leaves the old method behind, too."""
-    if _hooks(module):
-        vars(module)["_old_forward"] = types.MethodType(type(module).forward, module)
-    else:
-        vars(module).pop("forward", None)
 
 
 def execution_device(module: nn.Module) -> torch.device | None:

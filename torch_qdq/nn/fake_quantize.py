@@ -4,21 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torch_qdq._checks import check_choice, check_flags, check_integer
 from torch_qdq._groups import finite_range, spread
 from torch_qdq.nn.quantizer import Quantizer, code_range
-from torch_qdq.nn.refinement import FIELDS, Refinement, times
 from torch_qdq.ops.affine import (
-    dequantize_affine,
     fake_quantize_affine,
     fake_quantize_dynamic,
     quantize_affine,
 )
 from torch_qdq.ops.arguments import Integers, Reals, as_integers, check_tensor
 
-Grid = tuple[Tensor, Tensor | None]  # Scale and zero point.
+ScaleAndZero = tuple[Tensor, Tensor | None]  # The zero point is None on a symmetric grid.
 
 
 class FakeQuantize(Quantizer):
@@ -38,9 +36,6 @@ class FakeQuantize(Quantizer):
         learn_range: Lets the optimizer widen or narrow the range.
         round_mode: As for `quantize_affine`.
         reciprocal: As for `quantize_affine`.
-
-    Attributes:
-        refinement: What `refine` has found, or None.
     """
 
     scale: Tensor
@@ -81,7 +76,6 @@ class FakeQuantize(Quantizer):
         self.num_bits = num_bits
         self.round_mode = round_mode
         self.reciprocal = reciprocal
-        self.refinement: Refinement | None = None
         if not self.per_call:
             self.register_buffer("scale", self._new_range())
             self.register_buffer("zero_point", self._new_range().int())
@@ -98,32 +92,21 @@ class FakeQuantize(Quantizer):
         """Whether one kernel finds the range and applies it. Not if a user has replaced a step."""
         return (
             self.per_call
-            and (self.refinement is None or self.refinement.offsets is None)
             and type(self).grid is FakeQuantize.grid
             and "grid" not in self.__dict__
             and self._has_our_fit()
         )
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Before the hooks, which are to see the tensor that is quantized.
-        if self.refinement is not None and self.refinement.input_factors is not None:
-            input, *others = args or [kwargs.pop("input")]
-            args = times(input, self.refinement.input_factors), *others
-        return super().__call__(*args, **kwargs)
-
-    def forward(self, input: Tensor, grid: Grid | None = None) -> Tensor:
+    def forward(self, input: Tensor, grid: ScaleAndZero | None = None) -> Tensor:
         """`grid` replaces the result of `self.grid(input)`."""
         if not self.enabled:
             return input
         if grid is None and self.is_fused:
             return self.fitted(input)[0]
         try:
-            grid, options = grid or self.grid(input), self._options(input)
-            if self.refinement is None:
-                return fake_quantize_affine(input, *grid, **options)
-            return fake_quantize_affine(self._offset(input, grid), *grid, **options).to(input.dtype)
+            return fake_quantize_affine(input, *(grid or self.grid(input)), **self._options(input))
         except ValueError as error:
-            raise self._located(error) from None
+            raise self.located(error) from None
 
     def fitted(
         self, input: Tensor, min_scale: Tensor | None = None
@@ -136,18 +119,18 @@ class FakeQuantize(Quantizer):
             gain = gain[0]  # Only a 0-d one serves every group.
         return self._fit(input, gain, min_scale)
 
-    def quantize(self, input: Tensor, grid: Grid | None = None) -> Tensor:
+    def quantize(self, input: Tensor, grid: ScaleAndZero | None = None) -> Tensor:
         """The codes behind the result of `forward`.
 
         For a prepared layer's weight, whose bias may widen the grid, use `integer_parameters`.
         """
         grid, options = grid or self.grid(input), self._options(input)
         try:
-            return quantize_affine(self._offset(input, grid), *grid, self.code_dtype, **options)
+            return quantize_affine(input, *grid, self.code_dtype, **options)
         except ValueError as error:
-            raise self._located(error) from None
+            raise self.located(error) from None
 
-    def grid(self, input: Tensor | None = None) -> Grid:
+    def grid(self, input: Tensor | None = None) -> ScaleAndZero:
         """The scale and zero point in use. The latter is None if symmetric.
 
         Only a quantizer with per-call ranges needs the input.
@@ -180,44 +163,13 @@ class FakeQuantize(Quantizer):
         self._mark_calibrated()
         return self
 
-    def step_sizes(self, input: Tensor, grid: Grid | None = None) -> Tensor:
+    def step_sizes(self, input: Tensor, grid: ScaleAndZero | None = None) -> Tensor:
         return spread((grid or self.grid(input))[0], input, **self.grouping(input))
-
-    def change_refinement(self, **tensors: Tensor | None) -> None:
-        kept = {} if self.refinement is None else dict(self.refinement.named_buffers())
-        self.set_refinement(Refinement(**kept | tensors))
-
-    def set_refinement(self, refinement: Refinement | None) -> None:
-        del self.refinement  # torch would go on listing it as a child.
-        self.refinement = refinement if refinement and [*refinement.buffers()] else None
-
-    def reset_parameters(self) -> None:
-        self.set_refinement(None)
-        super().reset_parameters()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if not hasattr(self, "refinement"):  # As in format 0.1.
-            self.refinement = None
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        keys = {name: f"{prefix}refinement.{name}" for name in FIELDS}
-        stored = {name: state_dict[key] for name, key in keys.items() if key in state_dict}
-        if stored:
-            self.set_refinement(Refinement(**{name: each.clone() for name, each in stored.items()}))
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def _offset(self, input: Tensor, grid: Grid) -> Tensor:
-        if self.refinement is None or self.refinement.offsets is None:
-            return input
-        offsets, dtype = self.refinement.offsets, torch.promote_types(input.dtype, torch.float32)
-        shifts = dequantize_affine(offsets, grid[0].detach(), dtype=dtype, **self.grouping(input))
-        return shifts.add_(input)
 
     def _has_our_fit(self) -> bool:
         return type(self).fit_grid is Quantizer.fit_grid and "fit_grid" not in self.__dict__
 
-    def _observed_grid(self, input: Tensor) -> Grid:
+    def _observed_grid(self, input: Tensor) -> ScaleAndZero:
         is_balanced = (
             self.symmetric and self.quant_min == -self.quant_max
         )  # fit_grid is not for these.
@@ -234,7 +186,7 @@ class FakeQuantize(Quantizer):
                 input, gain, min_scale, symmetric=self.symmetric, **options
             )
         except ValueError as error:
-            raise self._located(error) from None
+            raise self.located(error) from None
 
     def _options(self, input: Tensor) -> dict[str, Any]:
         check_tensor("input", input)
@@ -251,23 +203,3 @@ class FakeQuantize(Quantizer):
         self.scale.copy_(scale)
         if zero_point is not None:
             self.zero_point.copy_(zero_point)
-
-
-def load_refinements_anew(
-    owner: nn.Module,
-    state_dict: dict[str, Any],
-    prefix: str,
-    parameters: dict[str, Any] | None = None,
-) -> None:
-    """Called before the quantizers within `owner` load. A refinement is for one set of weights.
-
-    `parameters` has those by their keys, if they are not the owner's.
-    """
-    parameters = parameters or dict(owner.named_parameters(prefix[:-1]))
-    if all(key in state_dict for key in parameters if not key.endswith("log_gain")):
-        for quantizer in [each for each in owner.modules() if isinstance(each, FakeQuantize)]:
-            quantizer.set_refinement(None)
-    # A quantizer with no state of its own could not tell which device to load to.
-    device = next((each.device for each in parameters.values() if not each.is_meta), None)
-    for key in [each for each in state_dict if each.startswith(prefix) and ".refinement." in each]:
-        state_dict[key] = state_dict[key].to(device)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from torch_qdq import _compat
 from torch_qdq._checks import check_integer
+from torch_qdq.nn.mixins import mixed_class
 
 CONVOLUTIONS: tuple[type, ...] = nn.Conv1d, nn.Conv2d, nn.Conv3d
 TRANSPOSED_CONVOLUTIONS: tuple[type, ...] = (
@@ -26,6 +27,8 @@ class LayerType:
     is_transposed_convolution: bool = False
     # Its input is indices, and `prepare` takes it only on request.
     is_embedding: bool = False
+    # Whether `compute` is known to be a linear or a convolution of its input, and no more.
+    is_plain: bool = False
 
 
 # By name, so that a type needs no import of its package.
@@ -53,6 +56,16 @@ def register_layer(
         raise TypeError(f"compute must be callable, but got {compute!r}")
     axis = check_integer("channel_axis", channel_axis, -64, 63)
     _LAYER_TYPES[qualified_name(cls)] = LayerType(compute, axis)
+    mixed_class.cache_clear()
+
+
+def register_transposed_linear(name: str) -> None:
+    """For the type of that qualified name, whose matrix has its outputs last."""
+
+    def compute(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return functional.linear(input, weight.T, bias)
+
+    _LAYER_TYPES[name] = LayerType(compute, 1, is_plain=True)
 
 
 def registered_base(cls: type) -> type | None:
@@ -68,10 +81,6 @@ def layer_type_of(cls: type) -> LayerType:
 
 def _linear(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(input, weight, bias)
-
-
-def _transposed_linear(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return functional.linear(input, weight.T, bias)
 
 
 def _embedding(layer: Any, input: Tensor, weight: Tensor, bias: None) -> Tensor:
@@ -100,11 +109,10 @@ def _transposed_convolution(
     )
 
 
-register_layer(nn.Linear, _linear)
+_LAYER_TYPES[qualified_name(nn.Linear)] = LayerType(_linear, 0, is_plain=True)
 _LAYER_TYPES[qualified_name(nn.Embedding)] = LayerType(_embedding, 0, is_embedding=True)
 if _compat.HAS_CONVOLUTION_STEPS:
     for _cls in CONVOLUTIONS:
-        _LAYER_TYPES[qualified_name(_cls)] = LayerType(_compat.convolve, 0)
+        _LAYER_TYPES[qualified_name(_cls)] = LayerType(_compat.convolve, 0, is_plain=True)
     for _cls in TRANSPOSED_CONVOLUTIONS:
         _LAYER_TYPES[qualified_name(_cls)] = LayerType(_transposed_convolution, 1, True)
-_LAYER_TYPES["transformers.pytorch_utils.Conv1D"] = LayerType(_transposed_linear, channel_axis=1)

@@ -1,86 +1,21 @@
-"""Finds the modules, quantized layers and quantizers in a model, and copies it."""
+"""Finds the modules, places and weights in a model."""
 
-import copy
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
-from torch.jit import ScriptModule
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 
-from torch_qdq._compat import inside_compiled
-from torch_qdq.graph import QuantizedGraph, QuantizedOp
-from torch_qdq.integrations import offloading
-from torch_qdq.nn import NumericVerify, QuantizedLayer, Quantizer, Table
+from torch_qdq.nn import NumericVerify, Quantizer
+from torch_qdq.nn.host import Host, PlacedWeight
+from torch_qdq.nn.place import Place
 from torch_qdq.nn.small_floats import SmallFloatQuantizer
-from torch_qdq.readers import QuantizedWeight, WeightReader
 
 M = TypeVar("M", bound=nn.Module)
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The model within torch.compile's and DDP's wrappers, whose names are the original ones."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, but got {type(model).__name__}")
-    if isinstance(model, DistributedDataParallel | nn.DataParallel):
-        return unwrapped(model.module)
-    compiled = inside_compiled(model)
-    return model if compiled is None else unwrapped(compiled)
-
-
-def check_float_model(model: nn.Module, caller: str) -> None:
-    if unwrapped(model) is not model:
-        raise ValueError(f"model is a {type(model).__name__}; call {caller} before wrapping it")
-    if isinstance(model, ScriptModule):
-        raise ValueError(f"model is TorchScript; call {caller} on the module that it was made from")
-    for name, module in model.named_modules():
-        if isinstance(module, QuantizedLayer | QuantizedGraph | WeightReader):
-            raise ValueError(f"model is prepared already: layer {name!r} is quantized")
-    for name, parameter in model.named_parameters():
-        if nn.parameter.is_lazy(parameter):
-            raise ValueError(f"model has a lazy parameter, {name!r}; run the model once first")
+MOST_IN_FLOAT = 0.1  # Of the weights, before that is worth a warning.
 
 
 def joined(*names: str) -> str:
     return ".".join(filter(None, names))
-
-
-def copy_of(model: M, *, shares_parameters: bool = False) -> M:
-    # weight_norm and pruning keep a computed weight, which deepcopy refuses.
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    memo = {
-        id(each): each.detach().clone()
-        for each in attributes
-        if isinstance(each, Tensor) and not each.is_leaf
-    }
-    memo |= {id(each): each for each in offloading.stores_of(model)}
-    if shares_parameters:
-        memo |= {id(each): each for each in model.parameters()}
-    return copy.deepcopy(model, memo)
-
-
-def float32_copy_on_cpu(model: M) -> M:
-    """In eval mode, and only to be read."""
-    for name, parameter in model.named_parameters():
-        if parameter.is_meta:
-            raise ValueError(f"model must be in memory, but {name!r} is offloaded or has no data")
-        if parameter.is_floating_point() and parameter.dtype != torch.float32:
-            raise TypeError(
-                f"model must be float32, but {name!r} is {parameter.dtype}; call float()"
-            )
-    is_on_cpu = all(each.is_cpu for each in model.parameters())
-    return copy_of(model, shares_parameters=is_on_cpu).cpu().eval()
-
-
-def change_class(module: Any, new_class_for: Callable[[Any], type]) -> None:
-    cls = module.__class__
-    if nn.utils.parametrize.is_parametrized(module):
-        # torch's class for this one module has to stay outermost, to be removed later.
-        module.__class__ = type(cls.__name__, (new_class_for(cls.__base__),), dict(vars(cls)))
-    else:
-        module.__class__ = new_class_for(cls)
-    offloading.follow_class(module)
 
 
 def modules_of(model: nn.Module, kind: type[M]) -> dict[str, M]:
@@ -94,39 +29,57 @@ def names_by_module(model: nn.Module) -> dict[nn.Module, list[str]]:
     return names
 
 
-def quantized_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Prepared layers, a graph's ops, tables, and the quantizers that stand by themselves."""
-    layers: dict[str, nn.Module] = {}
+class LoneQuantizer(Place):
+    """Stands for one that was placed by hand, and is no part of the model."""
+
+    def __init__(self, quantizer: Quantizer) -> None:
+        super().__init__()
+        self.add_quantizer("input", quantizer, is_owner=False)
+
+
+def places_of(model: nn.Module) -> dict[str, Place]:
+    """By the names that users know them by."""
+    places: dict[str, Place] = {}
     owned: set[nn.Module] = set()
     for name, module in model.named_modules():
-        if isinstance(module, QuantizedLayer | QuantizedOp | Table | NumericVerify):
-            owned.update(quantizers_of(module).values())
-        if isinstance(module, QuantizedWeight):
-            layers[joined(name.rpartition(".")[0], module.path)] = module
-        elif isinstance(module, QuantizedOp):
-            layers[name.rpartition(".")[0] if module.stands_for_parent else name] = module
-        elif isinstance(module, QuantizedLayer | Table | Quantizer) and module not in owned:
-            layers[name] = module
-    return layers
+        if isinstance(module, Place):
+            owned.update(module.quantizers().values())
+            parent = name.rpartition(".")[0]
+            places[name if module.alias is None else joined(parent, module.alias)] = module
+        elif isinstance(module, NumericVerify):
+            owned.add(module.quantizer)
+        elif isinstance(module, Quantizer) and module not in owned:
+            places[name] = LoneQuantizer(module)
+    return places
 
 
-def prepared_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Those of `quantized_layers` that have a weight, and that a run may or may not reach."""
-    layers = quantized_layers(model).items()
-    return {name: m for name, m in layers if isinstance(m, QuantizedLayer | QuantizedWeight)}
+def placed_weights(model: nn.Module) -> dict[Place, PlacedWeight]:
+    hosts = modules_of(model, Host).values()
+    return {each.place: each for host in hosts for each in host.placed_weights()}
 
 
-def quantizers_of(layer: nn.Module) -> dict[str, Quantizer]:
-    """By the tensor that each works on: "input", "weight" or "output". Ops may share one."""
-    if isinstance(layer, Quantizer):
-        return {"input": layer}
-    if isinstance(layer, QuantizedOp):
-        return dict(layer.quantizers())
-    return {
-        name.removesuffix("_quantizer"): child
-        for name, child in layer.named_children()
-        if isinstance(child, Quantizer)
-    }
+def missed_weights(model: nn.Module, used: Collection[Any]) -> set[Place]:
+    """The places that a run has not used, and that the user would expect it to.
+
+    Most parameters that enter no product are no weights, such as the embeddings of positions.
+    They count only if they are many.
+    """
+    placed = placed_weights(model)
+    sizes = {place: sum(t.numel() for t in each.tensors) for place, each in placed.items()}
+    unused = {each for each in placed if each not in used}
+    are_many = sum(sizes[each] for each in unused if each.alias) > MOST_IN_FLOAT * sum(
+        sizes.values()
+    )
+    return {each for each in unused if are_many or not each.alias}
+
+
+def name_quantizers(model: nn.Module) -> None:
+    """So that the errors of those that were placed by hand say where they are."""
+    for name, module in model.named_modules():
+        if isinstance(module, Quantizer):
+            parent = name.rpartition(".")[0]
+            has_owner = name and isinstance(model.get_submodule(parent), Place | NumericVerify)
+            module.take_name(parent if has_owner else name)
 
 
 def require_quantizers(found: Collection[object]) -> None:

@@ -4,7 +4,6 @@ from torch import Tensor, nn
 
 from torch_qdq._checks import check_type
 from torch_qdq.nn.fake_quantize import FakeQuantize
-from torch_qdq.nn.location import located
 from torch_qdq.ops.arguments import as_data, check_tensor
 from torch_qdq.ops.numeric_verify import numeric_verify
 
@@ -60,7 +59,7 @@ class NumericVerify(nn.Module):
                 axis=self.quantizer.axis,
             )
         except (RuntimeError, ValueError) as error:
-            raise located(error, self) from None
+            raise self.quantizer.located(error) from None
 
     def extra_repr(self) -> str:
         return f"tolerance={self.tolerance}"

@@ -7,24 +7,15 @@ from torch import Tensor
 
 from torch_qdq._compat import is_call_watched, is_traced, may_record_tangents
 from torch_qdq.nn.bias import BIAS_CODES, bias_scale_of, least_weight_scale
-from torch_qdq.nn.fake_quantize import FakeQuantize, Grid
+from torch_qdq.nn.fake_quantize import FakeQuantize, ScaleAndZero
 from torch_qdq.nn.parameters_node import quantize_parameters
 from torch_qdq.nn.plain_export import refuse_plain_onnx_export
 from torch_qdq.nn.quantized_tensor import QuantizedTensor
 from torch_qdq.nn.small_floats import AnyFakeQuantize, SmallFloatQuantizer
 from torch_qdq.nn.transposed import TransposedWeightQuantizer
-from torch_qdq.ops.affine import fake_quantize_affine, quantize_affine
+from torch_qdq.ops.affine import dequantize_affine, fake_quantize_affine, quantize_affine
 
 IntegerParameters = tuple[QuantizedTensor | None, QuantizedTensor | None]
-
-
-def refined(
-    weight: Tensor, bias: Tensor | None, weights: AnyFakeQuantize | None
-) -> tuple[Tensor, Tensor | None]:
-    """The floats that are quantized."""
-    if weights is None or weights.refinement is None:
-        return weight, bias
-    return weights.refinement.applied_to(weight, bias, is_quantized=weights.enabled)
 
 
 def simulated(
@@ -32,16 +23,16 @@ def simulated(
     bias: Tensor | None,
     weights: AnyFakeQuantize | None,
     inputs: AnyFakeQuantize | None,
+    offsets: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     """`weights` and `inputs` are the quantizers of the weight and of the layer's input."""
-    weight, bias = refined(weight, bias, weights)
     if weights is None or not weights.enabled:
         return weight, bias
     refuse_plain_onnx_export()
     if isinstance(weights, SmallFloatQuantizer):
         return weights(weight), bias
     # A hook on the quantizer is shown the grid, which the fused kernel finds only as it runs.
-    if _can_be_bypassed(weights):
+    if offsets is None and _can_be_bypassed(weights):
         input_scale = _input_scale(bias, weights, inputs)
         if input_scale is not None and _fit_one_node(weight, bias, weights):
             return quantize_parameters(weight, bias, input_scale, weights)
@@ -49,33 +40,36 @@ def simulated(
         bias_scale = bias_scale_of(bias, scale, input_scale)
     else:
         grid, bias_scale = grids(weight, bias, weights, inputs)
-        weight = weights(weight, grid)
+        weight = weights(shifted(weight, offsets, weights, grid), grid).to(weight.dtype)
     if bias is not None and bias_scale is not None:
         options = {"axis": 0, "round_mode": weights.round_mode, **BIAS_CODES}
         bias = fake_quantize_affine(bias, bias_scale, **options)
     return weight, bias
 
 
-@torch.no_grad()
 def integers(
     weight: Tensor,
     bias: Tensor | None,
     weights: AnyFakeQuantize | None,
     inputs: AnyFakeQuantize | None,
+    offsets: Tensor | None,
 ) -> IntegerParameters:
     """The codes and grids behind `simulated`. None for a tensor that stays in float."""
     if weights is None or not weights.enabled:
         return None, None
     if isinstance(weights, SmallFloatQuantizer):
         return weights.stored(weight), None
-    weight, bias = refined(weight, bias, weights)
     (scale, zero_point), bias_scale = grids(weight, bias, weights, inputs)
-    codes = weights.quantize(weight, (scale, zero_point))
+    codes = weights.quantize(
+        shifted(weight, offsets, weights, (scale, zero_point)), (scale, zero_point)
+    )
     integer_weight = QuantizedTensor(
         codes,
         scale,
         (torch.zeros_like(scale) if zero_point is None else zero_point).to(codes.dtype),
         groups=weights.groups,
+        num_bits=weights.num_bits,
+        symmetric=weights.symmetric,
         **weights.grouping(weight),
     )
     if bias is None or bias_scale is None:
@@ -83,12 +77,13 @@ def integers(
     codes = quantize_affine(
         bias, bias_scale, dtype=torch.int32, axis=0, round_mode=weights.round_mode
     )
-    return integer_weight, QuantizedTensor(codes, bias_scale, torch.zeros_like(codes), axis=0)
+    zeros = torch.zeros_like(codes)
+    return integer_weight, QuantizedTensor(codes, bias_scale, zeros, axis=0, symmetric=True)
 
 
 def grids(
     weight: Tensor, bias: Tensor | None, weights: FakeQuantize, inputs: AnyFakeQuantize | None
-) -> tuple[Grid, Tensor | None]:
+) -> tuple[ScaleAndZero, Tensor | None]:
     """The weight's grid, and the bias's scale unless it has to stay in float."""
     scale, zero_point = weights.grid(weight)
     input_scale = _input_scale(bias, weights, inputs)
@@ -96,6 +91,16 @@ def grids(
     if least_scale is not None:
         scale = torch.where(least_scale > scale, least_scale, scale)
     return (scale, zero_point), bias_scale_of(bias, scale.detach(), input_scale)
+
+
+def shifted(
+    weight: Tensor, offsets: Tensor | None, weights: FakeQuantize, grid: ScaleAndZero
+) -> Tensor:
+    """So that the nearest codes are those that `refine` has chosen."""
+    if offsets is None:
+        return weight
+    dtype, grouping = torch.promote_types(weight.dtype, torch.float32), weights.grouping(weight)
+    return dequantize_affine(offsets, grid[0].detach(), dtype=dtype, **grouping).add_(weight)
 
 
 def _input_scale(

@@ -74,7 +74,7 @@ class QuantizeAndDequantize(Quantizer):
                 block_size=self.block_size,
             )
         except ValueError as error:
-            raise self._located(error) from None
+            raise self.located(error) from None
         if self.log_gain is None or not is_recording(self.log_gain):
             return output
         # The op's bounds have no gradient, so this adds that of learned step size quantization.

@@ -3,14 +3,13 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from torch_qdq._checks import check_flags, check_integer
 from torch_qdq._compat import assert_on_device, is_func_transform_active, is_traced, state_metadata
-from torch_qdq.nn.location import located, name_in_running_model
 from torch_qdq.ops.affine.dynamic import LEAST_SCALE
 from torch_qdq.ops.arguments import Reals, as_reals
 
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
 _LOG2_GAIN_BASE = 6
 _MOST_LOG_GAIN = 3  # So that no training can take a scale to zero or infinity.
 
+E = TypeVar("E", bound=Exception)
 _NO_RANGE = (
     "{} has no range yet. Call torch_qdq.calibrate(model, batches) with batches that reach it, "
     "and with train_mode=True if it runs only in training. Or load a calibrated state dict, or "
@@ -39,12 +39,16 @@ class Quantizer(nn.Module):
     Attributes:
         enabled: If False, the input passes unchanged.
         label: What errors call this quantizer.
+        channel_reach: How far `calibrate` saw each channel go under and over zero. `refine` needs
+            it to scale the tensor. It is empty for a range that was set, and None for one
+            that was loaded.
     """
 
     calibrated: Tensor
     codes: Tensor
     log_gain: nn.Parameter | None
     per_token = False
+    channel_reach: Tensor | None = None
 
     def __init__(
         self,
@@ -113,7 +117,7 @@ class Quantizer(nn.Module):
         """Forgets the range."""
         for tensor in *self.parameters(), *self.buffers():
             tensor.zero_()
-        self._known_ready = self.per_call
+        self._known_ready, self.channel_reach = self.per_call, None
         if not self.per_call:
             self.codes.copy_(torch.tensor([self.quant_min, self.quant_max], device="cpu"))
 
@@ -186,7 +190,7 @@ class Quantizer(nn.Module):
         if self.log_gain is not None:
             self.log_gain.zero_()
         self.calibrated.fill_(True)
-        self._known_ready = True
+        self._known_ready, self.channel_reach = True, self.calibrated.new_empty(0)
 
     def _can_read_state(self) -> bool:
         if is_traced():
@@ -199,8 +203,7 @@ class Quantizer(nn.Module):
         if self.is_ready:
             return
         if not is_traced():
-            name = None if self._own_label() else name_in_running_model(self)
-            raise RuntimeError(_NO_RANGE.format(f"The quantizer {name!r}" if name else self.label))
+            raise RuntimeError(_NO_RANGE.format(self.label))
         # The graph asks the buffer when it runs. Inductor puts the message in a C++ string as is.
         if torch.compiler.is_dynamo_compiling() or not is_func_transform_active():
             label = re.sub(r"[^\w .'-]", "?", self.label)
@@ -209,12 +212,16 @@ class Quantizer(nn.Module):
     def _default_label(self) -> str:
         return f"This {type(self).__name__}"
 
-    def _own_label(self) -> str | None:
-        return None if self.label == self._default_label() else self.label
+    def take_name(self, name: str) -> None:
+        """For one that was placed by hand. A module cannot tell what its model calls it."""
+        if name and (self.label == self._default_label() or self.label.startswith("Layer ")):
+            self.label = f"Layer {name!r}"
 
-    def _located(self, error: ValueError) -> ValueError:
-        """For a range that training has made NaN, of which the op cannot say whose it is."""
-        return located(error, self, self._own_label())
+    def located(self, error: E) -> E:
+        """As for a range that training has made NaN, of which the op cannot say whose it is."""
+        if self.label != self._default_label():
+            error.args = (f"{error} (in {self.label[:1].lower()}{self.label[1:]})",)
+        return error
 
     def _gain(self) -> Tensor:
         assert self.log_gain is not None
@@ -256,6 +263,10 @@ class Quantizer(nn.Module):
                 "or leave out the quantizers' entries."
             )
             return
+        if problem := _bad_range(stored):
+            errors.append(prefix + problem)
+            return
+        self.channel_reach = None
         super()._load_from_state_dict(state_dict, prefix, *args)
         if not self.per_call and not self.calibrated.is_meta:
             self._known_ready = bool(self.calibrated)
@@ -293,6 +304,28 @@ class Quantizer(nn.Module):
                 *(["learned"] if self.log_gain is not None else []),
             ]
         )
+
+
+def _bad_range(stored: dict[str, Any]) -> str | None:
+    """A scale is 0 until it is calibrated."""
+    values = {
+        k: v for k, v in stored.items() if type(v) in (Tensor, nn.Parameter) and not v.is_meta
+    }
+    for name in values.keys() & {"scale", "input_min", "input_max", "log_gain"}:
+        if not values[name].isfinite().all():
+            return f"{name} is not finite"
+    if (scale := values.get("scale")) is not None:
+        is_set = "calibrated" in values and values["calibrated"].all()
+        if (scale <= 0 if is_set else scale < 0).any():
+            return "scale is not positive"
+    codes, zero_point = values.get("codes"), values.get("zero_point")
+    if (
+        codes is not None
+        and zero_point is not None
+        and (zero_point != zero_point.clamp(*codes.tolist())).any()
+    ):
+        return "zero_point is none of the codes"
+    return None
 
 
 def keeping_dtype(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

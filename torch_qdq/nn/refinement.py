@@ -1,55 +1,258 @@
-"""What `refine` has found for one quantizer. The model's own parameters stay as they were."""
+"""What `refine` has found for one place. The model's own parameters stay as they were."""
 
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
-FIELDS = (
-    "input_factors",
-    "float_input_factors",
-    "weight_factors",
-    "bias_factors",
-    "offsets",
-    "bias_shift",
+from torch_qdq._compat import assert_on_device, is_traced, version_of
+from torch_qdq.nn.fake_quantize import FakeQuantize
+
+FACTORS = "input_factors", "column_factors", "row_factors", "output_factors"
+ROUNDING = "bias_shift", "offsets"  # These hold for one weight on one grid.
+PARTS = *FACTORS, *ROUNDING
+_SAMPLED = 16
+_NOT_WHOLE = (
+    "Only a part of what refine found has been loaded. Pass the whole state dict to "
+    "load_state_dict. A loader that goes by the keys of the model, as torch.distributed.checkpoint "
+    "does, needs a refined model, or dcp_to_torch_save first"
 )
 
 
 class Refinement(nn.Module):
-    """Each buffer may be None, and is never written to: a change makes a new refinement.
+    """The buffers have their shapes from the start, and change nothing until `refine` sets them.
 
-    The factors of neighbouring quantizers cancel, so they apply even while those are switched off.
+    Only `offsets`, which is as large as the weight, is None until then.
 
     Attributes:
-        input_factors: Multiply an activation's channels, before it is quantized.
-        float_input_factors: The same for a layer that has only this, its weight's, quantizer.
-        weight_factors: Multiply the weight, to which they broadcast.
-        bias_factors: Multiply the bias.
-        offsets: For each weight, how many codes to go from the nearest one.
+        input_factors: Multiply the input's channels, before it is quantized.
+        column_factors: Multiply the weight's input channels.
+        row_factors: Multiply the weight's output channels, and the bias.
+        output_factors: Multiply the output's channels, after it is quantized.
         bias_shift: Makes up for the mean error of the quantized weight.
+        offsets: For each weight, how many codes to go from the nearest one.
+        mark: Which of these are in use, a checksum of the offsets, and the weight's grid. A
+            loader that leaves something out thus gives an error, and not another model.
+        sample: Some values of the float weight, from before any training. Zeros if unknown.
+        enabled: If False, the place computes as if it had not been refined.
     """
 
-    input_factors: Tensor | None
-    float_input_factors: Tensor | None
-    weight_factors: Tensor | None
-    bias_factors: Tensor | None
+    input_factors: Tensor
+    column_factors: Tensor
+    row_factors: Tensor
+    output_factors: Tensor
+    bias_shift: Tensor
     offsets: Tensor | None
-    bias_shift: Tensor | None
+    mark: Tensor
+    sample: Tensor
 
-    def __init__(self, **tensors: Tensor | None) -> None:
+    def __init__(
+        self, quantizer: FakeQuantize, shape: torch.Size, source: Tensor, **shapes: Any
+    ) -> None:
+        """`source` is the parameter that the weight is made from, and `shapes` has the vectors'."""
         super().__init__()
-        for name in FIELDS:
-            self.register_buffer(name, tensors.get(name))
+        codes, has_axis = (quantizer.quant_min, quantizer.quant_max), quantizer.axis is not None
+        self.grid = [*codes, int(has_axis), quantizer.block_size or 0]
+        self.weight_shape, self.enabled = tuple(shape), True
+        for name in PARTS:
+            vector = torch.empty(shapes[name], dtype=torch.float32) if name in shapes else None
+            self.register_buffer(name, vector)
+        self.register_buffer("mark", torch.zeros(6, dtype=torch.int64))
+        self.register_buffer("sample", _sample_of(source).to(self.mark.device))
+        # Whether the rest of a checkpoint may be yet to come, and whether this load has the weight.
+        self.awaits_weight = self.meets_weight = False
+        self.change(**dict.fromkeys(PARTS))
 
-    def applied_to(
-        self, weight: Tensor, bias: Tensor | None, *, is_quantized: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        if bias is not None:
-            bias = times(bias, self.bias_factors)
-            if is_quantized and self.bias_shift is not None:
-                bias = (bias + self.bias_shift).to(bias.dtype)
-        return times(weight, self.weight_factors), bias
+    def parts(self) -> tuple[str, ...]:
+        """The names of those that apply. DDP and some loaders set buffers without telling us."""
+        if not is_traced():
+            if self._stamp != self._current_stamp():
+                self._read_state()
+            if self.awaits_weight:
+                self.awaits_weight = False
+        if self.problem:
+            raise RuntimeError(self.problem)
+        return self._parts if self.enabled else ()
+
+    def check_in_graph(self) -> None:
+        """A graph holds for the parts that there were when it was traced."""
+        if torch.compiler.is_dynamo_compiling() or (is_traced() and torch.compiler.is_compiling()):
+            assert_on_device(self.mark[0] == _bits_of(self._parts), _NOT_WHOLE)
+
+    def applied_to(self, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Any:
+        """With the factors. `is_transposed` is for a matrix that has its outputs last."""
+        parts = self.parts()
+        rows = self.row_factors if "row_factors" in parts else None
+        columns = self.column_factors if "column_factors" in parts else None
+        if rows is None and columns is None:
+            return weight, bias
+        matrix = weight_factors(rows, columns, weight.T.shape if is_transposed else weight.shape)
+        weight = times(weight, matrix.T if is_transposed else matrix)
+        return weight, bias if bias is None or rows is None else times(bias, rows)
+
+    def change(self, **parts: Tensor | None) -> None:
+        """None resets a part. No tensor is written to, so `buffers()` serve as a snapshot."""
+        for name, value in parts.items():
+            present = getattr(self, name)
+            if name == "offsets":
+                self.offsets = value
+            elif present is not None and value is None:
+                setattr(self, name, torch.full_like(present, name in FACTORS))
+            elif value is not None:
+                setattr(self, name, value.reshape(present.shape).to(torch.float32, copy=True))
+        self.mark = self.mark.new_tensor(self._true_mark())
+        self._read_state()
+
+    def scale(self, **factors: Tensor) -> None:
+        """On top of earlier factors. The rounding of the weight's old values no longer holds."""
+        products = {k: v * getattr(self, k).flatten().to(v.device) for k, v in factors.items()}
+        self.change(**products, **dict.fromkeys(ROUNDING))
+
+    def has_moved(self, weight: Tensor) -> bool:
+        """From the sample, by more than a change of dtype would explain."""
+        now = _sample_of(weight).to(self.sample.device)
+        return bool(now.any() and self.sample.any()) and not now.allclose(self.sample, 2**-7, 1e-7)
+
+    def meet_weight(self, present: Tensor, incoming: Tensor | None) -> None:
+        """Called before each load. Another weight that is no shard of ours is a new float model."""
+        self.meets_weight = incoming is not None
+        if incoming is None or self.awaits_weight or incoming.shape != present.shape:
+            return
+        if _has_values(incoming) and not self.mark.is_meta:
+            has_rounding = not set(ROUNDING).isdisjoint(self._parts)
+            if has_rounding and (self.has_moved(incoming) or _differs(present, incoming)):
+                self.change(**dict.fromkeys(ROUNDING))
+            self.sample = _sample_of(incoming).to(self.sample.device)
+
+    def problem_with(self, stored: dict[str, Tensor]) -> str | None:
+        for name, tensor in stored.items():
+            present = getattr(self, name)
+            if tensor.is_meta:
+                continue
+            if name == "offsets":
+                # A module's own weight is quantized as a matrix, whose shape only a run shows.
+                is_matrix = self.row_factors is None and tensor.dim() == 2
+                is_matrix = is_matrix and tensor.numel() == math.prod(self.weight_shape)
+                if tensor.dtype != torch.int8 or not (
+                    is_matrix or tensor.shape == self.weight_shape
+                ):
+                    return f"offsets must be int8, of the shape {list(self.weight_shape)}"
+            elif present is None or tensor.shape != present.shape:
+                expected = "absent" if present is None else f"of the shape {list(present.shape)}"
+                return f"{name} must be {expected}, but has the shape {list(tensor.shape)}"
+            elif name == "mark" and tensor[0] and tensor[2:].tolist() != self.grid:
+                return (
+                    f"mark says that the weight was refined with {_described(tensor[2:].tolist())}"
+                    f", but it has {_described(self.grid)}. Prepare it with the same specs"
+                )
+            elif name in FACTORS and not ((tensor > 0) & (tensor < math.inf)).all():
+                return f"{name} must be positive and finite"
+            elif name in ROUNDING and not tensor.isfinite().all():
+                return f"{name} must be finite"
+        return None
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        *_, missing, _, errors = args
+        keys = {name: prefix + name for name in (*PARTS, "mark", "sample")}
+        stored = {name: state_dict[key] for name, key in keys.items() if key in state_dict}
+        if not stored:  # A float model's checkpoint has nothing for us, which is no error.
+            return
+        if problem := self.problem_with(stored):
+            errors.append(prefix + problem)
+            return
+        if "offsets" in stored:
+            self.offsets = torch.empty_like(stored["offsets"], device=self.mark.device)
+        elif "mark" in stored and not stored["mark"].is_meta:
+            if not stored["mark"][0] & _bits_of(("offsets",)):
+                self.offsets = None
+            elif self.offsets is None:
+                missing.append(keys["offsets"])
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self.awaits_weight = not self.meets_weight
+        self._read_state()
+
+    def _current_stamp(self) -> Any:
+        """To read a GPU's tensor would be to wait for it."""
+        mark = self.mark
+        return mark.tolist() if mark.is_cpu else (mark.data_ptr(), version_of(mark))
+
+    def parts_in_use(self) -> tuple[str, ...]:
+        def is_in_use(name: str, part: Tensor | None) -> bool:
+            return part is not None and (
+                name == "offsets" or bool((part != (name in FACTORS)).any())
+            )
+
+        return (
+            () if self.mark.is_meta else tuple(n for n in PARTS if is_in_use(n, getattr(self, n)))
+        )
+
+    def _true_mark(self) -> list[int]:
+        if not (parts := self.parts_in_use()):
+            return [0] * len(self.mark)
+        some = [] if self.offsets is None else _spaced(self.offsets, 1024).tolist()
+        return [_bits_of(parts), sum(i * each for i, each in enumerate(some, 1)), *self.grid]
+
+    def _read_state(self) -> None:
+        self._stamp, self._parts = self._current_stamp(), self.parts_in_use()
+        self.problem = self.problem_with(dict(self.named_buffers()))
+        if not (self.problem or self.mark.is_meta or self.mark.tolist() == self._true_mark()):
+            self.problem = _NOT_WHOLE
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Follows only the device. What `to_empty` leaves, a float checkpoint would not set."""
+        was_meta, device = self.mark.is_meta, fn(self.mark).device
+        super()._apply(lambda t: torch.zeros_like(t, device=device) if was_meta else t.to(device))
+        if was_meta:
+            self.change(**dict.fromkeys(PARTS))
+        return self
 
     def extra_repr(self) -> str:
-        return ", ".join(name for name, _ in self.named_buffers())
+        return ", ".join(self._parts)
 
 
-def times(tensor: Tensor, factors: Tensor | None) -> Tensor:
-    return tensor if factors is None else (tensor * factors).to(tensor.dtype)
+def times(tensor: Tensor, factors: Tensor) -> Tensor:
+    return (tensor * factors).to(tensor.dtype)
+
+
+def weight_factors(rows: Tensor | None, columns: Tensor | None, shape: torch.Size) -> Tensor:
+    """In a shape that broadcasts to a weight of `[outputs, inputs of a group, ...]`."""
+    matrix: Any = 1 if rows is None else rows[:, None]
+    if columns is not None:
+        by_group = columns.view(-1, shape[1])
+        groups = by_group.size(0)
+        matrix = matrix * (
+            by_group.repeat_interleave(shape[0] // groups, 0) if groups > 1 else by_group
+        )
+    return matrix.view(*matrix.shape, *[1] * (len(shape) - 2))
+
+
+def _bits_of(parts: tuple[str, ...]) -> int:
+    return sum([1 << index for index, name in enumerate(PARTS) if name in parts])
+
+
+def _described(grid: list[int]) -> str:
+    groups = f"blocks of {grid[3]}" if grid[3] else "channels" if grid[2] else "one range"
+    return f"codes {grid[0]}..{grid[1]} in {groups}"
+
+
+def _has_values(tensor: Tensor) -> bool:
+    """Not if it is offloaded, fake or sharded."""
+    return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta and tensor.numel() > 0
+
+
+def _differs(present: Tensor, incoming: Tensor) -> bool:
+    return _has_values(present) and not present.equal(incoming.to(present))
+
+
+def _spaced(tensor: Tensor, count: int) -> Tensor:
+    return tensor.take(
+        torch.arange(count, device=tensor.device) * (tensor.numel() - 1) // (count - 1)
+    )
+
+
+def _sample_of(weight: Tensor) -> Tensor:
+    if not _has_values(weight):
+        return torch.zeros(_SAMPLED, dtype=torch.float32, device="cpu")
+    return _spaced(weight.detach(), _SAMPLED).float().nan_to_num(0, 0, 0)

@@ -1,6 +1,6 @@
 """The options of `prepare`, as they hold for one layer."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from torch_qdq._checks import check_choice, check_flags, check_integer
@@ -121,28 +121,35 @@ def with_numbers(spec: S, numbers: int | str) -> S:
 
 @dataclass(frozen=True)
 class Settings:
-    target: Target
+    """Each place keeps its own, and that is also what a saved folder describes."""
+
+    target_name: str
     weights: WeightSpec | None
     activations: ActivationSpec | None
     outputs: bool
     tables: bool
     learn_ranges: bool
 
-    def __post_init__(self) -> None:
-        check_target_runs(self.target, self.weights)
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.target_name]
 
-    def as_plain_data(self) -> dict[str, Any]:
-        """All but the target, as JSON can hold it."""
-        specs = {"weights": self.weights, "activations": self.activations}
-        flags = {"outputs": self.outputs, "tables": self.tables, "learn_ranges": self.learn_ranges}
-        return {name: spec and asdict(spec) for name, spec in specs.items()} | flags
+    def options(self) -> dict[str, Any]:
+        """As an override takes them."""
+        return {name: value for name, value in vars(self).items() if name != "target_name"}
 
 
-def check_target_runs(target: Target, weights: WeightSpec | None, where: str = "") -> None:
-    if weights is not None and not (weights.symmetric or target.asymmetric_weights):
-        names = " or ".join(repr(name) for name, each in TARGETS.items() if each is target)
+def checked_settings(target: str, **options: Any) -> Settings:
+    check_choice("target", target, TARGETS)
+    settings = Settings(target, **checked_options(options))
+    check_target_runs(target, settings.weights)
+    return settings
+
+
+def check_target_runs(target: str, weights: WeightSpec | None, where: str = "") -> None:
+    if weights is not None and not (weights.symmetric or TARGETS[target].asymmetric_weights):
         raise ValueError(
-            f"weights{where} has symmetric=False, but the target {names} runs only symmetric "
+            f"weights{where} has symmetric=False, but the target {target!r} runs only symmetric "
             "weights"
         )
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_qdq._checks import check_choice, check_flags, check_integer
 from torch_qdq._groups import finite_range, spread
-from torch_qdq.nn.fake_quantize import FakeQuantize, Grid
+from torch_qdq.nn.fake_quantize import FakeQuantize, ScaleAndZero
 from torch_qdq.nn.gradients import with_gradient_of
 from torch_qdq.nn.quantized_tensor import QuantizedTensor
 from torch_qdq.nn.quantizer import Quantizer
@@ -38,7 +38,6 @@ class SmallFloatQuantizer(Quantizer):
     """The base of `FakeQuantizeFloat` and `FakeQuantizeMicroscaled`."""
 
     scale: Tensor
-    refinement = None  # `refine` works on integer grids.
 
     def __init__(self, format: str, top: float, **options: Any) -> None:
         super().__init__(codes=(-top, top), symmetric=True, **options)
@@ -111,10 +110,10 @@ class FakeQuantizeFloat(SmallFloatQuantizer):
                 input, scale.detach(), format=self.format, **self.grouping(input)
             )
         except ValueError as error:
-            raise self._located(error) from None
-        return output if self.log_gain is None else self._teaching(scale, input, output)
+            raise self.located(error) from None
+        return output if self.log_gain is None else self._with_scale_gradient(scale, input, output)
 
-    def grid(self, input: Tensor | None = None) -> Grid:
+    def grid(self, input: Tensor | None = None) -> ScaleAndZero:
         """The scale in use, and None for a zero point. Only per-call ranges need the input."""
         if self.per_call:
             check_tensor("input", input)
@@ -128,7 +127,7 @@ class FakeQuantizeFloat(SmallFloatQuantizer):
         limits = torch.finfo(torch.float32)
         return self._with_gain(scale).clamp(limits.tiny, limits.max), None
 
-    def fit_grid(self, low: Tensor, high: Tensor) -> Grid:
+    def fit_grid(self, low: Tensor, high: Tensor) -> ScaleAndZero:
         return observed_scale(torch.maximum(-low, high).float(), self.format), None
 
     def stored(self, input: Tensor) -> QuantizedTensor:
@@ -137,12 +136,14 @@ class FakeQuantizeFloat(SmallFloatQuantizer):
         scale, grouping = self.grid(input)[0].detach(), self.grouping(input)
         ratio = input.detach().float() / spread(scale, input, **grouping)
         codes = fake_quantize_float(ratio, 1.0, format=self.format).to(FLOAT8_DTYPES[self.format])
-        return QuantizedTensor(codes, scale, codes.new_zeros(scale.shape), **grouping)
+        return QuantizedTensor(
+            codes, scale, codes.new_zeros(scale.shape), symmetric=True, **grouping
+        )
 
     def _element_scales(self, input: Tensor) -> Tensor:
         return spread(self.grid(input)[0], input, **self.grouping(input))
 
-    def _teaching(self, scale: Tensor, input: Tensor, output: Tensor) -> Tensor:
+    def _with_scale_gradient(self, scale: Tensor, input: Tensor, output: Tensor) -> Tensor:
         """Gives the scale the gradient of learned step size quantization, which the op has not."""
         scale = spread(scale, input, **self.grouping(input))
         ratio, rounded = (each.detach().float() / scale.detach() for each in (input, output))
@@ -197,7 +198,7 @@ class FakeQuantizeMicroscaled(SmallFloatQuantizer):
                 scale_rounding=self.scale_rounding,
             )
         except ValueError as error:
-            raise self._located(error) from None
+            raise self.located(error) from None
 
     def tensor_scale(self, input: Tensor) -> Tensor | None:
         """NVFP4's second scale, and None for the MX formats."""

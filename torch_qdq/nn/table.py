@@ -7,7 +7,7 @@ from torch_qdq._checks import check_choice
 from torch_qdq._compat import is_traced
 from torch_qdq.nn.fake_quantize import FakeQuantize
 from torch_qdq.nn.gradients import is_recording, with_gradient_of
-from torch_qdq.nn.location import located
+from torch_qdq.nn.place import Place
 from torch_qdq.nn.plain_export import refuse_plain_onnx_export
 from torch_qdq.ops.affine import dequantize_affine
 from torch_qdq.ops.arguments import check_tensor
@@ -16,7 +16,7 @@ from torch_qdq.ops.table import Activation, build_table, check_elementwise, tabl
 _TOSA_FRACTION_BITS = 7
 
 
-class Table(nn.Module):
+class Table(Place):
     """Quantizes, looks up and dequantizes, with the gradient of `fn`.
 
     The ranges belong to `input_quantizer` and `output_quantizer`. The table is built from them
@@ -32,6 +32,8 @@ class Table(nn.Module):
         reciprocal: Likewise.
     """
 
+    input_quantizer: FakeQuantize
+    output_quantizer: FakeQuantize
     _is_fn_checked = False
 
     def __init__(
@@ -76,7 +78,7 @@ class Table(nn.Module):
             self._check_fn(grids[0].device)
             return build_table(self.fn, *parameters, dtype=self.dtype, layout=self.layout)  # type: ignore[arg-type]
         except ValueError as error:
-            raise located(error, self) from error.__cause__
+            raise self.input_quantizer.located(error) from error.__cause__
 
     def forward(self, input: Tensor) -> Tensor:
         check_tensor("input", input)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_qdq.nn.fake_quantize import FakeQuantize, Grid
+from torch_qdq.nn.fake_quantize import FakeQuantize, ScaleAndZero
 
 
 def by_channel(weight: Tensor, groups: int) -> Tensor:
@@ -28,19 +28,19 @@ class TransposedWeightQuantizer(FakeQuantize):
         super().__init__(num_bits, **options)
         self.groups = groups
 
-    def forward(self, input: Tensor, grid: Grid | None = None) -> Tensor:
+    def forward(self, input: Tensor, grid: ScaleAndZero | None = None) -> Tensor:
         if grid is None or not self.enabled:
             return super().forward(input)
         return by_group(super().forward(*self._arranged(input, grid)), self.groups)
 
-    def quantize(self, input: Tensor, grid: Grid | None = None) -> Tensor:
+    def quantize(self, input: Tensor, grid: ScaleAndZero | None = None) -> Tensor:
         return by_group(super().quantize(*self._arranged(input, grid)), self.groups)
 
-    def step_sizes(self, input: Tensor, grid: Grid | None = None) -> Tensor:
+    def step_sizes(self, input: Tensor, grid: ScaleAndZero | None = None) -> Tensor:
         weight, grid = self._arranged(input, grid)
         return by_group(super().step_sizes(weight, grid).expand_as(weight), self.groups)
 
-    def _arranged(self, input: Tensor, grid: Grid | None) -> tuple[Tensor, Grid]:
+    def _arranged(self, input: Tensor, grid: ScaleAndZero | None) -> tuple[Tensor, ScaleAndZero]:
         return by_channel(input, self.groups), grid or self.grid(input)
 
     def _fit(

@@ -2,23 +2,23 @@
 
 import collections
 import contextlib
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from torch_qdq._checks import check_flags
 from torch_qdq._compat import has_hooks, has_own_convolution
 from torch_qdq.graph import QuantizedGraph
 from torch_qdq.graph.folding import folded, norm_as_affine
-from torch_qdq.nn import QuantizedLayer, model_tree
+from torch_qdq.nn import QuantizedLayer
 from torch_qdq.nn.layer_types import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, registered_base
 from torch_qdq.preparation import eligibility
-from torch_qdq.run.batches import Forward, checked_forward, cloned
-from torch_qdq.run.dataflow import tensors_in, watching
+from torch_qdq.run import models
+from torch_qdq.run.batches import Forward, checked_forward
+from torch_qdq.run.dataflow import Flow, TorchCall, watching
 from torch_qdq.run.modes import inspecting
+from torch_qdq.run.state import Snapshot, copied
 
 _NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _BACKWARD_HOOKS = "backward", "backward_pre"
@@ -44,15 +44,18 @@ def fold_batch_norm(
     """
     forward = checked_forward(forward)
     check_flags(inplace=inplace)
-    modules = model_tree.unwrapped(model).modules()
+    modules = models.unwrapped(model).modules()
     if any(isinstance(each, QuantizedLayer | QuantizedGraph) for each in modules):
         raise ValueError("model is prepared already; call fold_batch_norm before prepare")
     with torch.inference_mode(False):
-        result = model if inplace else model_tree.copy_of(model)
-        inner = model_tree.unwrapped(result)
+        result = model if inplace else models.copy_of(model)
+        inner = models.unwrapped(result)
         with inspecting(inner):
-            flow = _Flow(_convolutions(inner), _batch_norms(inner))
-            pairs = flow.exclusive_pairs(inner, lambda: forward(inner, cloned(batch)))
+            state = Snapshot(inner)
+            try:
+                pairs = _exclusive_pairs(inner, forward, copied(batch, inner))
+            finally:
+                state.restore()
         for convolution, norm in pairs.items():
             _fold(convolution, norm)
     return result
@@ -88,61 +91,45 @@ def _batch_norms(model: nn.Module) -> list[nn.Module]:
     ]
 
 
-class _Flow:
-    """What reads each convolution's output, and each layer's own tensors, in one run."""
+def _exclusive_pairs(model: nn.Module, forward: Forward, batch: Any) -> dict[Any, Any]:
+    """Convolutions whose output goes to one BatchNorm alone, which takes nothing else."""
+    convolutions, norms = _convolutions(model), _batch_norms(model)
+    outputs, own_tensors = Flow[nn.Module](), Flow[nn.Module]()
+    sources: dict[nn.Module, set[Any]] = collections.defaultdict(set)
+    inside: list[nn.Module] = []
 
-    def __init__(self, convolutions: list[nn.Module], norms: list[nn.Module]) -> None:
-        self.convolutions, self.norms = convolutions, norms
-        self.owners = {
-            id(tensor): layer
-            for layer in (*convolutions, *norms)
-            for tensor in (*layer.parameters(), *layer.buffers())
-        }
-        self.producers = WeakTensorKeyDictionary()
-        self.readers: dict[nn.Module, set[nn.Module | None]] = collections.defaultdict(set)
-        self.sources: dict[nn.Module, set[nn.Module | None]] = collections.defaultdict(set)
-        self.unsafe: set[nn.Module] = set()
-        self.inside: nn.Module | None = None
+    def enter(layer: nn.Module, args: Any) -> None:
+        inside.append(layer)
+        sources[layer].add(outputs.tag_of(args[0]) if args else None)
 
-    def exclusive_pairs(self, model: nn.Module, run: Callable[[], Any]) -> dict[Any, Any]:
-        """Convolutions whose output goes to one BatchNorm alone, which takes nothing else."""
-        with contextlib.ExitStack() as hooks:
-            for layer in *self.convolutions, *self.norms:
-                hooks.enter_context(layer.register_forward_pre_hook(self._enter))
-                hooks.enter_context(layer.register_forward_hook(self._leave, prepend=True))
-            with watching(model, self._note_call):
-                result = run()
-                self._note_reads([*self.producers.keys(), *tensors_in(result)])
-        return {
-            source: norm
-            for norm in self.norms
-            for source in self.sources[norm]
-            if source is not None
-            and (self.sources[norm], self.readers[source]) == ({source}, {norm})
-            and self.unsafe.isdisjoint([source, norm])
-        }
-
-    def _enter(self, layer: nn.Module, args: Any) -> None:
-        self.inside = layer
-        self.sources[layer].add(self.producers.get(args[0]) if args else None)
-
-    def _leave(self, layer: Any, args: Any, output: Tensor) -> None:
-        self.inside = None
+    def leave(layer: Any, args: Any, output: Tensor) -> None:
+        inside.clear()
         if hasattr(layer, "kernel_size"):
-            self.producers[output] = layer
+            outputs.tags[output] = layer
             # Without a batch dimension, the BatchNorm takes positions for channels.
             if output.dim() != len(layer.kernel_size) + 2:
-                self.unsafe.add(layer)
+                outputs.readers[layer].add(None)
 
-    def _note_call(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        self._note_reads(tensors_in(args, kwargs))
+    def see(call: Any) -> None:
+        for flow in outputs, own_tensors:
+            flow.see(call, *inside[-1:])
 
-    def _note_reads(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors:
-            if tensor in self.producers:
-                self.readers[self.producers[tensor]].add(self.inside)
-            if (owner := self.owners.get(id(tensor))) not in (None, self.inside):
-                self.unsafe.add(owner)
+    with contextlib.ExitStack() as hooks:
+        for layer in *convolutions, *norms:
+            own_tensors.tags.update(dict.fromkeys((*layer.parameters(), *layer.buffers()), layer))
+            hooks.enter_context(layer.register_forward_pre_hook(enter))
+            hooks.enter_context(layer.register_forward_hook(leave, prepend=True))
+        with watching(model, see) as returned:
+            returned.append(forward(model, batch))
+            see(TorchCall("return", tuple(returned), {}, None))
+            outputs.end()
+    return {
+        source: norm
+        for norm in norms
+        for source in sources[norm] - {None}
+        if (sources[norm], outputs.readers[source]) == ({source}, {norm})
+        and all(own_tensors.readers[each] <= {each} for each in (source, norm))
+    }
 
 
 @torch.no_grad()

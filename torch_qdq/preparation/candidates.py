@@ -18,7 +18,7 @@ class Candidates:
         layers: Those of known types that can be quantized.
         obstacles: Why the others cannot.
         activations: Those that can be tables.
-        loose: The parameters outside `layers` and embeddings.
+        own_weights: The parameters outside `layers` and embeddings.
         readable: Those of them that can be quantized.
     """
 
@@ -42,9 +42,9 @@ class Candidates:
 
         taken = {*merged_away, *self.layers}
         others = (m for m in model.modules() if m not in taken and not eligibility.is_embedding(m))
-        self.loose = [each for module in others for each in own_weights(module)]
-        self.readable = [w for w in self.loose if all_weights and w.obstacle is None]
-        for each in self.loose:
+        self.own_weights = [each for module in others for each in own_weights(module)]
+        self.readable = [w for w in self.own_weights if all_weights and w.obstacle is None]
+        for each in self.own_weights:
             self.names[each] = [model_tree.joined(n, each.path) for n in self.names[each.module]]
 
     @property

@@ -1,48 +1,35 @@
 """Which float layers can be quantized, and why the others cannot."""
 
-import copy
 import glob
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor, nn
 
 from torch_qdq._groups import has_axis
 from torch_qdq.graph import QuantizedGraph
+from torch_qdq.integrations import transformers
 from torch_qdq.integrations.adapters import merged_modules
 from torch_qdq.integrations.offloading import has_replaced_forward
 from torch_qdq.nn import QuantizedLayer
+from torch_qdq.nn.layer import weight_of
 from torch_qdq.nn.layer_types import layer_type_of, qualified_name, registered_base
-from torch_qdq.nn.model_tree import joined, modules_of, prepared_layers
-from torch_qdq.preparation.own_weights import OwnWeight, own_weights, routers
+from torch_qdq.nn.model_tree import joined, modules_of, places_of
+from torch_qdq.nn.place import Place
+from torch_qdq.preparation.own_weights import own_weights
 from torch_qdq.preparation.patterns import NameIndex
-from torch_qdq.readers import QuantizedWeight, WeightReader
+from torch_qdq.readers.modules import WeightReader
 
 # The reasons to stay in float that prepare's options may have caused.
 BY_REQUEST = "left in float by request"
 NEEDS_EMBEDDINGS = "it needs embeddings=True"
 ADDED_LATER = "prepare has not seen it, as when it is added or swapped in later"
+NEEDS_STATIC = "its integer kernel needs static ranges"
+BY_SETTINGS = BY_REQUEST, NEEDS_EMBEDDINGS, ADDED_LATER, NEEDS_STATIC
 
-_TRANSFORMERS_ACTIVATIONS = [
-    "FastGELUActivation",
-    "GELUActivation",
-    "GELUTanh",
-    "NewGELUActivation",
-    "PytorchGELUTanh",
-    "QuickGELUActivation",
-    "SiLUActivation",
-]
 _TABLE_ACTIVATIONS = {
     *map(qualified_name, [nn.Sigmoid, nn.Tanh, nn.GELU, nn.SiLU, nn.ELU]),
-    *(f"transformers.activations.{name}" for name in _TRANSFORMERS_ACTIVATIONS),
+    *transformers.TABLE_ACTIVATIONS,
 }
-
-
-def weight_of(layer: Any) -> Any:
-    """Computing a parametrized weight can change state, as spectral_norm does."""
-    if nn.utils.parametrize.is_parametrized(layer, "weight"):
-        return copy.deepcopy(layer.parametrizations.weight)()
-    return getattr(layer, "weight", None)
 
 
 def is_table_activation(module: object) -> bool:
@@ -81,12 +68,14 @@ def obstacles(model: nn.Module, *, all_weights: bool = False) -> dict[nn.Module,
 
 def float_layers(model: nn.Module) -> Iterator[tuple[str, str]]:
     """The name of each layer, weight or op that stays in float, and why."""
-    has_readers, prepared = bool(modules_of(model, WeightReader)), prepared_layers(model)
+    has_readers, prepared = bool(modules_of(model, WeightReader)), places_of(model)
     reasons = obstacles(model, all_weights=has_readers)
     # Models of format 0.1 do not record what prepare saw.
-    knows_layers = any("prepared_with" in vars(each) for each in prepared.values())
+    knows_layers = any(p.prepared_with and p.prepared_with.target_name for p in prepared.values())
     index = NameIndex(name for name, _ in (*model.named_modules(), *model.named_parameters()))
-    routing = {name for each in routers(model) for name in index.matching(glob.escape(each))}
+    routing = {
+        name for each in transformers.routers(model) for name in index.matching(glob.escape(each))
+    }
     router = "it is a router, which takes an override that names it"
     passed = merged_modules(model)
     for name, module in model.named_modules():
@@ -109,17 +98,10 @@ def float_layers(model: nn.Module) -> Iterator[tuple[str, str]]:
         elif has_readers or all(each.obstacle for each in weights):
             for weight in weights:
                 if (path := joined(name, weight.path)) not in prepared:
-                    yield path, router if path in routing else _reason_for(weight)
+                    yield path, router if path in routing else weight.obstacle or BY_REQUEST
         else:
-            advice = "; see all_weights" * any(each.may_enter_products for each in weights)
-            yield name, f"{type(module).__name__} is not a registered layer type{advice}"
+            yield name, f"{type(module).__name__} is not a registered layer type; see all_weights"
 
 
 def _has_quantized_weights(module: nn.Module) -> bool:
-    return any(isinstance(each, QuantizedWeight) for each in module.children())
-
-
-def _reason_for(weight: OwnWeight) -> str:
-    if not weight.may_enter_products:
-        return "it seems to enter no product; if it does, name it in overrides"
-    return weight.obstacle or BY_REQUEST
+    return any(isinstance(each, Place) and each.alias for each in module.children())

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from torch_qdq.nn.layer import weight_of
+from torch_qdq.nn.model_tree import MOST_IN_FLOAT
 from torch_qdq.nn.settings import Settings
 from torch_qdq.preparation import eligibility
 from torch_qdq.preparation.candidates import Candidates, module_of
 from torch_qdq.preparation.own_weights import OwnWeight
-
-_MOST_IN_FLOAT = 0.1  # Of the weights.
 
 
 def gaps(
@@ -23,10 +23,12 @@ def gaps(
     ]:
         yield f"These layers stay in float: {', '.join(reasons)}"
 
-    sizes = {each: _count_weights(each) for each in (*found.layers, *found.loose)}
-    missed = [w for w in found.loose if w in wanted and wanted[w].weights and w not in quantized]
+    sizes = {each: _count_weights(each) for each in (*found.layers, *found.own_weights)}
+    missed = [
+        w for w in found.own_weights if w in wanted and wanted[w].weights and w not in quantized
+    ]
     share = sum(sizes[each] for each in missed) / max(sum(sizes.values()), 1)
-    if share > _MOST_IN_FLOAT:
+    if share > MOST_IN_FLOAT:
         largest = found.names[max(missed, key=sizes.__getitem__)][0]
         advice = "all_weights=True quantizes those that a module reads by itself"
         yield (
@@ -37,5 +39,5 @@ def gaps(
 
 def _count_weights(candidate: Any) -> int:
     if isinstance(candidate, OwnWeight):
-        return candidate.tensor.numel() * candidate.may_enter_products
-    return 0 if eligibility.is_embedding(candidate) else eligibility.weight_of(candidate).numel()
+        return candidate.tensor.numel()
+    return 0 if eligibility.is_embedding(candidate) else weight_of(candidate).numel()

@@ -5,25 +5,27 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from torch_qdq._checks import check_choice, check_flags
+from torch_qdq._checks import check_flags
 from torch_qdq.integrations import adapters, offloading
-from torch_qdq.integrations.lora import lora_class
+from torch_qdq.integrations.lora import QuantizedLora
 from torch_qdq.integrations.pretrained.saving import extend_save_pretrained
 from torch_qdq.nn import model_tree
-from torch_qdq.nn.layer import QuantizedLayer, quantized_class
+from torch_qdq.nn.host import add_refinement
+from torch_qdq.nn.layer import QuantizedLayer, weight_of
+from torch_qdq.nn.mixins import mix_in
+from torch_qdq.nn.place import Place
 from torch_qdq.nn.settings import (
     ActivationSpec,
     Settings,
     WeightSpec,
-    checked_options,
+    checked_settings,
 )
-from torch_qdq.preparation import eligibility, quantizers, undo
+from torch_qdq.preparation import eligibility, quantizers
 from torch_qdq.preparation.overrides import Overrides
 from torch_qdq.preparation.own_weights import can_read_weights
 from torch_qdq.preparation.plan import Plan, plan_for
-from torch_qdq.readers import QuantizedWeight
-from torch_qdq.readers.modules import reader_class, weights_within_reach
-from torch_qdq.targets import TARGETS
+from torch_qdq.readers.modules import WeightReader, weights_within_reach
+from torch_qdq.run import models
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -59,59 +61,59 @@ def prepare(
         inplace: Changes `model` and not a copy.
         embeddings: Quantizes the weights of `nn.Embedding` too, with a scale for each row.
         all_weights: Also quantizes the weights that a module puts into a product by itself, as
-            fused experts, `nn.MultiheadAttention` and recurrent layers do. Routers stay in float.
+            fused experts, `nn.MultiheadAttention` and recurrent layers do. The routers of
+            transformers stay in float.
         outputs: Quantizes each layer's output as well, which integer kernels need.
         tables: Turns Sigmoid, Tanh, GELU, SiLU and ELU modules into `Table`s.
     """
-    float_model = undo.float_view(model)
-    model_tree.check_float_model(float_model, "prepare")
-    check_choice("target", target, TARGETS)
+    models.check_float_model(model, "prepare")
     check_flags(inplace=inplace, embeddings=embeddings, all_weights=all_weights)
     options = {"weights": weights, "activations": activations, "learn_ranges": learn_ranges}
-    options |= {"outputs": outputs, "tables": tables}
-    defaults = Settings(TARGETS[target], **checked_options(options))
+    defaults = checked_settings(target, outputs=outputs, tables=tables, **options)
     plan = plan_for(
-        float_model, defaults, {} if overrides is None else overrides, embeddings, all_weights
+        model, defaults, {} if overrides is None else overrides, embeddings, all_weights
     )
 
     # Otherwise a caller's inference mode would give a model that cannot be trained.
     with torch.inference_mode(False):
-        result: Any = undo.made_float(model) if inplace else model_tree.copy_of(float_model)
-        result = _carry_out(plan, result, target)
+        result = _carry_out(plan, model if inplace else models.copy_of(model))
     if all_weights:
         _make_readers(result)
+    for placed in model_tree.placed_weights(result).values():
+        add_refinement(placed, offloading.execution_device(placed.host))
+    model_tree.name_quantizers(result)
     extend_save_pretrained(result)
     return result
 
 
-def _carry_out(plan: Plan, model: nn.Module, target: str) -> Any:
+def _carry_out(plan: Plan, model: nn.Module) -> Any:
     modules, names = dict(model.named_modules()), model_tree.names_by_module(model)
     devices = _devices_by_name(model)
     for layer in eligibility.obstacles(model):
         vars(layer)["prepared_with"] = None
 
-    def note(layer: nn.Module, name: str, settings: Settings) -> None:
-        vars(layer)["prepared_with"] = {"target": target, **settings.as_plain_data()}
-        for tensor, quantizer in model_tree.quantizers_of(layer).items():
-            quantizer.label = f"The {tensor} quantizer of layer {name!r}"
+    def note(place: Place, name: str, settings: Settings) -> None:
+        place.prepared_with = settings
+        for role, quantizer in place.quantizers().items():
+            quantizer.label = f"The {role} quantizer of layer {name!r}"
 
     for name, settings in plan.layers.items():
-        module = layer = modules[name]
+        module = modules[name]
         if eligibility.is_table_activation(module):
             with devices[name]:
-                layer = quantizers.table(settings, module).train(module.training)
+                table = quantizers.table(settings, module).train(module.training)
             for alias in filter(None, names[module]):
-                model.set_submodule(alias, layer)
-            model = layer if module is model else model
+                model.set_submodule(alias, table)
+            model = table if module is model else model
+            note(table, name, settings)
         else:
-            _quantize_layer(module, settings)
-        note(layer, name, settings)
+            note(_quantize_layer(module, settings), name, settings)
     for (name, path), settings in plan.weights.items():
-        note(
-            _quantize_weight(modules[name], path, settings), model_tree.joined(name, path), settings
-        )
+        place = _quantize_weight(modules[name], path, settings)
+        note(place, model_tree.joined(name, path), settings)
     for name in plan.adapters:
-        model_tree.change_class(modules[name], lora_class)
+        adapter = mix_in(modules[name], QuantizedLora)
+        adapter.sums_as_prepared = adapter.sums()
     _close_fast_paths(model)
     return model
 
@@ -129,39 +131,32 @@ def _make_readers(model: nn.Module) -> None:
         if module in of_adapters or not can_read_weights(module):
             continue
         if type(module).forward is not nn.Sequential.forward and weights_within_reach(module):
-            model_tree.change_class(module, reader_class)
+            mix_in(module, WeightReader)
 
 
-def _quantize_weight(module: nn.Module, path: str, settings: Settings) -> QuantizedWeight:
-    weight = module.get_parameter(path)
-    layer = QuantizedWeight(path, is_stack=weight.dim() > 2)
-    with offloading.execution_device(module) or weight.device:
-        made = {
-            "input": quantizers.activation_quantizer(settings, -1),
-            "weight": quantizers.quantizer_of_rows(settings),
-        }
-    for tensor, quantizer in made.items():
-        if quantizer is not None:
-            layer.add_quantizer(tensor, quantizer, is_owner=True)
-    module.add_module(f"{path.replace('.', '_')}_quantizers", layer.train(module.training))
-    return layer
+def _quantize_weight(module: nn.Module, path: str, settings: Settings) -> Place:
+    place = Place(path).train(module.training)
+    with offloading.execution_device(module) or module.get_parameter(path).device:
+        place.add_quantizer("input", quantizers.activation_quantizer(settings, -1))
+        place.add_quantizer("weight", quantizers.quantizer_of_rows(settings))
+    place.activation_axis = -1
+    module.add_module(f"{path.replace('.', '_')}_quantizers", place)
+    return place
 
 
-def _quantize_layer(layer: Any, settings: Settings) -> None:
-    weight = eligibility.weight_of(layer)
-    model_tree.change_class(layer, quantized_class)
-    axis = quantizers.channel_axis_of_activations(weight)
-    groups = layer.groups if layer.layer_type.is_transposed_convolution else 1
+def _quantize_layer(module: Any, settings: Settings) -> Place:
+    weight, layer = weight_of(module), mix_in(module, QuantizedLayer)
+    axis, kind = quantizers.channel_axis_of_activations(weight), layer.layer_type
+    groups = module.groups if kind.is_transposed_convolution else 1
     with offloading.execution_device(layer) or weight.device:
-        made = {
-            "input": quantizers.activation_quantizer(settings, axis),
-            "weight": quantizers.weight_quantizer(
-                settings, weight, layer.layer_type.channel_axis, groups
-            ),
-            "output": quantizers.activation_quantizer(settings, axis) if settings.outputs else None,
-        }
-    for tensor, quantizer in made.items():
-        setattr(layer, f"{tensor}_quantizer", quantizer and quantizer.train(layer.training))
+        layer.add_quantizer("input", quantizers.activation_quantizer(settings, axis))
+        layer.add_quantizer(
+            "weight", quantizers.weight_quantizer(settings, weight, kind.channel_axis, groups)
+        )
+        outputs = quantizers.activation_quantizer(settings, axis) if settings.outputs else None
+        layer.add_quantizer("output", outputs)
+    layer.refinement = None
+    return layer
 
 
 def _devices_by_name(model: nn.Module) -> dict[str, torch.device]:

@@ -65,7 +65,7 @@ def overridden(defaults: Settings, changes: Iterable[Change]) -> Settings:
         if isinstance(change, int | str):
             specs = {name: getattr(last_quantized, name) for name in ("weights", "activations")}
             change = {name: spec and with_numbers(spec, change) for name, spec in specs.items()}
-        check_target_runs(settings.target, change.get("weights"), " in overrides")
+        check_target_runs(settings.target_name, change.get("weights"), " in overrides")
         settings = replace(settings, **change)
         if settings.weights or settings.activations:
             last_quantized = settings

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from torch_qdq.integrations import adapters, offloading
+from torch_qdq.integrations import adapters, offloading, transformers
 from torch_qdq.nn.settings import Settings
 from torch_qdq.preparation import eligibility
 from torch_qdq.preparation.candidates import Candidates, module_of
 from torch_qdq.preparation.gaps import gaps
 from torch_qdq.preparation.overrides import Overrides, changes_by_layer, overridden
-from torch_qdq.preparation.own_weights import OwnWeight, routers
+from torch_qdq.preparation.own_weights import OwnWeight
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,13 @@ def plan_for(
     model: nn.Module, defaults: Settings, overrides: Overrides, embeddings: bool, all_weights: bool
 ) -> Plan:
     found = Candidates(model, embeddings=embeddings, all_weights=all_weights)
-    wanted = _wanted(found, defaults, overrides, routers(model) if all_weights else set())
+    routers = transformers.routers(model) if all_weights else set()
+    wanted = _wanted(found, defaults, overrides, routers)
     if not found.quantizable:
         advice = (
-            "torch_qdq.register_layer" if all_weights or not found.loose else "all_weights=True"
+            "torch_qdq.register_layer"
+            if all_weights or not found.own_weights
+            else "all_weights=True"
         )
         raise ValueError(f"model has no layer that can be quantized; see {advice}")
     quantized = {each: wanted[each] for each in found.quantizable if each in wanted}
@@ -69,11 +72,11 @@ def _wanted(
 ) -> dict[Any, Settings]:
     """What the options ask to have quantized, whether or not that can be done."""
     changes, wanted = changes_by_layer(overrides, found.names, found.quantizable), {}
-    for each in *found.layers, *found.obstacles, *found.activations, *found.loose:
+    for each in *found.layers, *found.obstacles, *found.activations, *found.own_weights:
         settings = _fitted(overridden(defaults, changes[each]), each)
         is_table = eligibility.is_table_activation(each)
         is_asked = settings.tables if is_table else settings.weights or settings.activations
-        if is_asked and _is_meant(each, found.names[each], routing, overrides):
+        if is_asked and _is_meant(found.names[each], routing, overrides):
             wanted[each] = settings
     return wanted
 
@@ -88,17 +91,14 @@ def _fitted(settings: Settings, target: Any) -> Settings:
     return replace(settings, activations=None) if eligibility.is_embedding(target) else settings
 
 
-def _is_meant(target: Any, names: list[str], routing: set[str], overrides: Overrides) -> bool:
-    """A router, or a parameter that seems to be no weight, takes an override that names it."""
+def _is_meant(names: list[str], routing: set[str], overrides: Overrides) -> bool:
+    """A router takes an override that names it."""
     parts = names[0].split(".")
     above = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
-    if router := next((each for each in above if each in routing), None):
-        return _is_named([*above[above.index(router) :], *names], overrides)
-    is_weight = not isinstance(target, OwnWeight) or target.may_enter_products
-    return is_weight or _is_named(names, overrides)
-
-
-def _is_named(names: list[str], overrides: Overrides) -> bool:
+    router = next((each for each in above if each in routing), None)
+    if router is None:
+        return True
+    names = [*above[above.index(router) :], *names]
     patterns = [key for key, value in overrides.items() if value is not None and key[-1:] != "*"]
     return any(each == name or fnmatchcase(name, each) for each in patterns for name in names)
 

@@ -1,7 +1,7 @@
 """Puts quantized tensors in place of a weight and its input, in whichever product they meet."""
 
-import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,25 +9,42 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from torch_qdq._compat import attention_in_steps, constant_when_compiled, never_compile_alone
+from torch_qdq._compat import (
+    attention_in_steps,
+    constant_when_compiled,
+    innermost_checkpoint,
+    never_compile_alone,
+    tree_map_only,
+)
 from torch_qdq.nn import QuantizedLayer
-from torch_qdq.readers.parts import MOVES, Move, Part
+from torch_qdq.nn.gradients import with_gradient_of
+from torch_qdq.nn.place import Place
+from torch_qdq.nn.uses import announce
+from torch_qdq.readers.parts import MOVES, Move, Part, as_rows, from_rows
 from torch_qdq.readers.products import PRODUCTS, RECURRENT, Role
-from torch_qdq.readers.reads import Read, announce
+
+# A place, the module and the attribute that hold its weight, and what adds adapters to that.
+Reachable = tuple[Any, Any, str, Any]
+
+
+@dataclass(frozen=True)
+class Read:
+    """`args` are the product's float arguments, and `axes` the weight's that it sums over."""
+
+    part: Part
+    role: Role
+    axes: tuple[int, ...]
+    args: list[Any]
 
 
 class Quantizing(TorchFunctionMode):
-    """For one call of a module. Anything else that it does with a weight sees the float one.
+    """For one call of a module. Anything else that it does with a weight sees the float one."""
 
-    Args:
-        weights: Each quantized layer or weight, with the module and the attribute that hold its
-            tensor.
-    """
-
-    def __init__(self, reader: nn.Module, weights: list[tuple[Any, Any, str]]) -> None:
+    def __init__(self, reader: nn.Module, weights: list[Reachable]) -> None:
         super().__init__()
         self._reader, self._weights = reader, weights
-        self._records_gradients = torch.is_grad_enabled()
+        self._may_recompute = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        self._checkpoint = innermost_checkpoint() if self._may_recompute else None
         self._layers = self._layers_by_tensor()
         self._parts: dict[Tensor, Part] = {}
         self._simulated: dict[Any, tuple[Tensor, Tensor | None]] = {}
@@ -50,8 +67,25 @@ class Quantizing(TorchFunctionMode):
                     self._parts[each] = part.moved(move, each)
         return result
 
+    def with_idle_gains(self, output: Any) -> Any:
+        """Gives a gradient of zero to the learned ranges of parameters that entered no product.
+
+        Only a run shows which those are, and DDP waits for the gradient of each.
+        """
+        used = [layer for layer, _ in self._simulated]
+        idle = [
+            p for p in self._reader.children() if isinstance(p, Place) and p.alias and p not in used
+        ]
+        gains = [gain for place in idle for gain in place.parameters() if gain.requires_grad]
+        if not (gains and torch.is_grad_enabled()):
+            return output
+        zero = 0 * torch.cat([*gains]).sum()
+        return tree_map_only(
+            Tensor, lambda t: with_gradient_of(zero, t) if t.requires_grad else t, output
+        )
+
     def _layers_by_tensor(self) -> dict[Tensor, Any]:
-        return {getattr(holder, name): layer for layer, holder, name in self._weights}
+        return {getattr(holder, name): layer for layer, holder, name, _ in self._weights}
 
     def _part(self, tensor: Any) -> Part | None:
         if not isinstance(tensor, Tensor):
@@ -62,11 +96,6 @@ class Quantizing(TorchFunctionMode):
             axes: list[tuple[int, ...]] = [(axis,) for axis in range(tensor.dim())]
             return Part(self._layers[tensor], tensor, tensor, axes, [])
         return self._parts.get(tensor)
-
-    def _merge_for(self, layer: Any) -> Any:
-        """A LoRA layer shows its base's weight as its own, and can add its adapters to that."""
-        holders = [holder for each, holder, _ in self._weights if each is layer]
-        return getattr(holders[0], "merge_adapters", None)
 
     def _multiply(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         (keywords, roles_of), given, options = PRODUCTS[name], list(args), dict(kwargs)
@@ -99,19 +128,28 @@ class Quantizing(TorchFunctionMode):
 
     def _parameters(self, part: Part, role: Role, args: list[Any]) -> tuple[Tensor, Tensor | None]:
         layer, axes = part.layer, part.summed_axes(role.summed)
-        if self._records_gradients and not torch.compiler.is_dynamo_compiling():
-            _refuse_inner_checkpoint(self._reader)
-        announce(Read(part, role, axes, args))
-        if (layer, axes) not in self._simulated:
-            self._simulated[layer, axes] = (
-                layer.merged_parameters(self._merge_for(layer))
-                if isinstance(layer, QuantizedLayer)
-                else (layer.simulated(part.weight, axes), None)
+        if self._may_recompute and innermost_checkpoint() != self._checkpoint:
+            # The backward pass would repeat this product outside `forward`, with the float weight.
+            raise NotImplementedError(
+                f"{type(self._reader).__name__} multiplies by a quantized weight within a function "
+                "that it checkpoints. Checkpoint a whole module that holds the weight instead"
             )
+        if (layer, axes) not in self._simulated:
+            self._simulated[layer, axes] = self._simulate(layer, part.weight, axes)
         weight, bias = self._simulated[layer, axes]
+        announce(layer, part.weight, None, weight, Read(part, role, axes, args))
         if weight is part.weight:
             weight = weight.view_as(weight)  # Or an outer reader would take the product again.
         return part.of(weight), bias
+
+    def _simulate(self, layer: Any, weight: Tensor, axes: tuple[int, ...]) -> Any:
+        if isinstance(layer, QuantizedLayer):
+            merges = [merge for each, *_, merge in self._weights if each is layer]
+            return layer.simulated_parameters(merges[0])
+        # Only a product shows which axes are the inputs, so the quantizer is given a matrix.
+        rows = as_rows(weight, axes)
+        result, _ = layer.simulated(rows, None)
+        return weight if result is rows else from_rows(result, weight, axes), None
 
 
 # After a graph break, Dynamo would reuse the code for one property of a tensor for all others.
@@ -125,20 +163,6 @@ def _name_of(function: Any) -> str:
     return function.__self__.__name__ if name == "__get__" else name.partition(".")[0]
 
 
-def _refuse_inner_checkpoint(reader: nn.Module) -> None:
-    """The backward pass would repeat that product outside `forward`, with the float weight."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
-            raise NotImplementedError(
-                f"{type(reader).__name__} multiplies by a quantized weight within a function that "
-                "it checkpoints. Checkpoint a whole module that holds the weight instead"
-            )
-        if frame.f_code.co_name == "forward" and frame.f_locals.get("self") is reader:
-            return
-        frame = frame.f_back
-
-
 def _input(layer: Any, role: Role, input: Tensor) -> Tensor:
     if role.is_convolution and isinstance(layer, QuantizedLayer):
         return layer.simulated_input(input)  # Its quantizer was made for a convolution.
@@ -149,10 +173,10 @@ def _input(layer: Any, role: Role, input: Tensor) -> Tensor:
 
 
 def _output(layer: Any, role: Role, output: Tensor) -> Tensor:
-    if layer.output_quantizer is None:
-        return output
-    is_turned = role.input_dim == -2 and output.dim() > 1 and not role.is_convolution
-    return _along(-2 if is_turned else -1, layer.output_quantizer, output)
+    if not isinstance(layer, QuantizedLayer) or role.is_convolution:
+        return layer.simulated_output(output)
+    has_channels_first = role.input_dim == -2 and output.dim() > 1
+    return _along(-2 if has_channels_first else -1, layer.simulated_output, output)
 
 
 def _along(dim: int, quantize: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:

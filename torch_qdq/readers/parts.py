@@ -81,6 +81,24 @@ class Part:
         return tuple(axis for dim, each in enumerate(shared) if each for axis in self.axes[dim])
 
 
+def as_rows(weight: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """With a row for each output channel of each expert. The product sums over `axes`."""
+    inputs = math.prod([weight.size(axis) for axis in axes])
+    return weight.permute(_summed_last(weight, axes)).reshape(-1, inputs)
+
+
+def from_rows(rows: Tensor, like: Tensor, axes: tuple[int, ...]) -> Tensor:
+    if like.dim() == 2 and len(axes) == 1:
+        return rows if axes == (1,) else rows.T
+    order = _summed_last(like, axes)
+    rows = rows.reshape([like.size(axis) for axis in order])
+    return rows.permute([order.index(axis) for axis in range(like.dim())])
+
+
+def _summed_last(weight: Tensor, axes: tuple[int, ...]) -> list[int]:
+    return [*(axis for axis in range(weight.dim()) if axis not in axes), *axes]
+
+
 def _spans(tensor: Tensor, as_if_contiguous: bool) -> list[Span]:
     sizes = list(tensor.shape)
     dense = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]

@@ -90,7 +90,6 @@ PRODUCTS: dict[str, tuple[tuple[str, ...], Roles]] = {
     "baddbmm": (("input", "batch1", "batch2"), _SUMS),
     "einsum": ((), _einsum),
     "_grouped_mm": (("input", "mat2", "offs"), _grouped),
-    "grouped_mm_fallback": (("input", "weight", "offs"), _grouped),  # That of transformers.
     **{
         f"conv{kind}{rank}d": (("input", "weight", "bias"), partial(_convolution, bool(kind)))
         for kind in ("", "_transpose")

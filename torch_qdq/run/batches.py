@@ -6,8 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torch_qdq._compat import tree_map_only
-
 Forward = Callable[[Any, Any], Any]
 
 _ADVICE = (
@@ -78,8 +76,3 @@ def call_with_batch(model: nn.Module, batch: Any) -> Any:
         raise RuntimeError(
             f"The model failed on a batch of {len(args)} arguments: {error}. {_ADVICE}"
         ) from error
-
-
-def cloned(batch: Any) -> Any:
-    """For a model that writes to its input and is run more than once."""
-    return tree_map_only(Tensor, Tensor.clone, batch)

@@ -1,21 +1,76 @@
-"""Shows which torch functions read which tensors, by watching one run of a model."""
+"""Shows which torch functions read which tensors, by watching a run of a model."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from torch_qdq._compat import tree_leaves
 
-# Takes a torch function, its positional and its keyword arguments, and its result.
-OnCall = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]
+Tag = TypeVar("Tag", bound=Hashable)
+
+
+@dataclass(frozen=True, eq=False)
+class TorchCall:
+    """`name` has no overload, and is the same for the form that works in place."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+
+    @property
+    def input(self) -> Any:
+        return self.args[0] if self.args else self.kwargs.get("input")
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return tensors_in(self.args, self.kwargs)
+
+    def arguments(self, *names: str) -> dict[str, Any]:
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
+
+
+class Flow(Generic[Tag]):
+    """Follows the tensors in `tags`, and notes in `readers` who reads those with each tag.
+
+    Args:
+        carry: For a call whose only tensor has this tag, the tag of its result. None is a read.
+    """
+
+    def __init__(self, carry: Callable[[TorchCall, Tag], Tag | None] = lambda *_: None) -> None:
+        self.tags = WeakTensorKeyDictionary()
+        self.readers: dict[Tag, set[Any]] = collections.defaultdict(set)
+        self._carry = carry
+
+    def tag_of(self, value: object) -> Tag | None:
+        return self.tags.get(value) if isinstance(value, Tensor) else None
+
+    def see(self, call: TorchCall, reader: object = None) -> None:
+        tensors = call.tensors
+        tag = self.tag_of(tensors[0]) if len(tensors) == 1 else None
+        carried = None if tag is None else self._carry(call, tag)
+        if carried is not None and isinstance(call.result, Tensor):
+            self.tags[call.result] = carried  # If it worked in place, later readers see only this.
+        else:
+            for tensor in filter(self.tags.__contains__, tensors):
+                self.readers[self.tags[tensor]].add(reader)
+
+    def end(self) -> None:
+        """Within `watching`, after the run. None reads what is alive, as it has been kept."""
+        for tag in self.tags.values():
+            self.readers[tag].add(None)
+        self.tags.clear()
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, on_call: OnCall) -> None:
+    def __init__(self, on_call: Callable[[TorchCall], None]) -> None:
         super().__init__()
         self.on_call = on_call
 
@@ -23,19 +78,20 @@ class _Watcher(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         reads_only_metadata = isinstance(result, int | torch.Size | torch.dtype | torch.device)
         if not reads_only_metadata:
-            self.on_call(func, args, kwargs or {}, result)
+            self.on_call(TorchCall(name_of(func), args, kwargs or {}, result))
         return result
 
 
 @contextlib.contextmanager
-def watching(model: nn.Module, on_call: OnCall) -> Iterator[None]:
-    """Keeps the model's outputs alive meanwhile.
-
-    So a tensor that is alive at the end was returned, in whatever container, or kept for later.
-    """
+def watching(model: nn.Module, on_call: Callable[[TorchCall], None]) -> Iterator[list[Any]]:
+    """Yields the model's outputs, which so stay alive, in whatever container they are."""
     outputs: list[Any] = []
     with model.register_forward_hook(lambda *call: outputs.append(call[-1])), _Watcher(on_call):
-        yield
+        yield outputs
+
+
+def name_of(function: Any) -> str:
+    return getattr(function, "__name__", "").partition(".")[0].strip("_")
 
 
 def tensors_in(*trees: Any) -> list[Tensor]:

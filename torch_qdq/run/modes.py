@@ -3,14 +3,12 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torch_qdq.nn import Quantizer
-from torch_qdq.nn.model_tree import modules_of
-from torch_qdq.readers import listening
 
 
 class _CompilerOff:
@@ -43,11 +41,8 @@ def is_sharded(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def inspecting(model: nn.Module) -> Iterator[contextlib.ExitStack]:
-    """Eager evaluation with no gradients. Afterwards, modes and `enabled` flags are as they were.
-
-    Yields a stack for hooks, which it removes.
-    """
+def inspecting(model: nn.Module) -> Iterator[None]:
+    """Eager evaluation with no gradients. Modes and `enabled` flags get their values back."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
@@ -58,28 +53,7 @@ def inspecting(model: nn.Module) -> Iterator[contextlib.ExitStack]:
                 stack.callback(reshard)
         model.eval()
         with torch.no_grad(), _COMPILER_OFF:
-            yield stack
-
-
-@contextlib.contextmanager
-def in_train_mode(model: nn.Module) -> Iterator[None]:
-    """Within `inspecting`. Buffers, such as BatchNorm's statistics, get their values back."""
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        if not isinstance(module, Quantizer)
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    try:
-        model.train()
-        with keeping_random_state(model):
             yield
-    finally:
-        model.eval()
-        for module, name, buffer, value in buffers:
-            if not buffer.equal(value):  # An expanded one cannot be written to.
-                buffer.copy_(value)
-            setattr(module, name, buffer)
 
 
 @contextlib.contextmanager
@@ -95,20 +69,14 @@ def plain_settings() -> Iterator[None]:
         yield
 
 
-def keeping_random_state(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    return torch.random.fork_rng({each.device for each in model.parameters() if each.is_cuda})
-
-
-def enable_only(model: nn.Module, quantizers: Iterable[Quantizer]) -> None:
-    wanted = set(quantizers)
-    for quantizer in modules_of(model, Quantizer).values():
-        quantizer.enabled = quantizer in wanted
+def random_state(devices: Collection[torch.device]) -> list[Tensor]:
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, devices)]
 
 
 @contextlib.contextmanager
-def noting_calls(modules: Iterable[nn.Module], called: set[nn.Module]) -> Iterator[None]:
-    """A layer whose parent multiplies by its weight counts as called."""
-    with contextlib.ExitStack() as hooks, listening(lambda read: called.add(read.layer)):
-        for each in modules:
-            hooks.enter_context(each.register_forward_hook(lambda module, *_: called.add(module)))
+def drawing_from(state: list[Tensor], devices: Collection[torch.device]) -> Iterator[None]:
+    with torch.random.fork_rng(devices):
+        torch.set_rng_state(state[0])
+        for each in zip(state[1:], devices, strict=True):
+            torch.cuda.set_rng_state(*each)
         yield

@@ -1,18 +1,11 @@
 """The tensors in whatever a model returns."""
 
-import dataclasses
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from typing import Any
 
 from torch import Tensor
 
-
-def named_fields(output: Any) -> Mapping[Any, Any] | None:
-    if isinstance(output, Mapping):
-        return output
-    if dataclasses.is_dataclass(output):
-        return {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
-    return output._asdict() if hasattr(output, "_asdict") else None
+from torch_qdq.graph.structure import items_of
 
 
 def named_outputs(output: Any) -> dict[str, Tensor]:
@@ -32,9 +25,10 @@ def unused_name(name: str, taken: Container[str]) -> str:
 def _with_names(output: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(output, Tensor):
         yield name or "output", output
-    elif (fields := named_fields(output)) is not None:
-        for key, each in fields.items():
-            yield from _with_names(each, f"{name}_{key}" if name else str(key))
-    elif isinstance(output, tuple | list):
+    elif isinstance(output, tuple | list) and not hasattr(output, "_asdict"):
         for index, each in enumerate(output):
             yield from _with_names(each, f"{name or 'output'}_{index}")
+    else:
+        fields = output._asdict() if hasattr(output, "_asdict") else items_of(output) or {}
+        for key, each in fields.items():
+            yield from _with_names(each, f"{name}_{key}" if name else str(key))

@@ -18,7 +18,7 @@ from models import (
     with_random_statistics,
 )
 from torch_qdq.graph import ElementwiseOp
-from torch_qdq.nn.model_tree import quantized_layers
+from torch_qdq.nn.model_tree import places_of
 from torch_qdq.targets import CLAMPS, TARGETS, Kernel, Weight
 
 IMAGES = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -26,7 +26,7 @@ ROWS = torch.randn(16, 8, generator=torch.Generator().manual_seed(0))
 
 
 def tensors_of(model):
-    return {name: " ".join(op.quantizers()) for name, op in quantized_layers(model).items()}
+    return {name: " ".join(op.quantizers()) for name, op in places_of(model).items()}
 
 
 def assert_same_in_float(model, quantized, *inputs):
@@ -48,7 +48,7 @@ def test_one_quantizer_for_each_tensor():
         "add": "input input2 output",
         "mean": "input output",
     }
-    ops = quantized_layers(quantized)
+    ops = places_of(quantized)
     assert (
         ops["stem"].output_quantizer is ops["branch"].input_quantizer is ops["add"].input_quantizer
     )
@@ -102,7 +102,7 @@ def test_clamp_of_a_tensor_with_another_reader_is_not_absorbed():
 def test_function_of_one_element_is_one_table(function):
     model = between_layers(function, beta=nn.Parameter(torch.tensor([1.5])))
     quantized = quantized_graph(model, ROWS)
-    kinds = [isinstance(op, ElementwiseOp) for op in quantized_layers(quantized).values()]
+    kinds = [isinstance(op, ElementwiseOp) for op in places_of(quantized).values()]
     assert (kinds, quantized.float_ops) == ([False, False, True], [])
     assert_same_in_float(model, quantized, ROWS)
 
@@ -239,10 +239,7 @@ def test_overrides_take_the_reports_names():
 def test_tensor_between_two_widths_gets_the_widest():
     model = nn.Sequential(*perceptron(), nn.Linear(4, 4))
     quantized = quantized_graph(model, ROWS, weights=4, activations=4, overrides={"2": 8})
-    bits = [
-        [q.num_bits for q in op.quantizers().values()]
-        for op in quantized_layers(quantized).values()
-    ]
+    bits = [[q.num_bits for q in op.quantizers().values()] for op in places_of(quantized).values()]
     assert bits == [[4, 4, 8], [8, 8, 8], [8, 4]]
 
 

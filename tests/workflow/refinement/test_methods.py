@@ -9,18 +9,10 @@ from torch import nn
 
 import torch_qdq as qdq
 from models import Forward, report, switched_off, with_random_statistics
-from refinable import KINDS, LanguageModel, prepared, refinements, tokens
+from refinable import KINDS, LanguageModel, correlated, lopsided, prepared, refinements, tokens
 from torch_qdq.algorithms.refinement import gptq
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
-
-
-def correlated(*shape):
-    """Along every axis but the first."""
-    x = torch.randn(shape)
-    for axis in range(1, len(shape)):
-        x = x + 2 * x.mean(axis, keepdim=True) + x.roll(1, axis)
-    return x
 
 
 def gain_of(method, model, batch, other=None):
@@ -89,11 +81,11 @@ def test_a_weight_with_its_outputs_last(kind):
 
 
 def test_gptq_with_inputs_that_are_dead_or_few():
-    x = correlated(3, 40)
+    x = correlated(3, 40).repeat(4, 1)
     x[:, :5] = 0
     model = prepared("prepare", nn.Linear(40, 8), x, weights=3, activations=None)
     assert gain_of("gptq", model, x) > 10
-    assert not model.weight_quantizer.refinement.offsets[:, :5].any()
+    assert not model.refinement.offsets[:, :5].any()
 
 
 @each_kind
@@ -122,7 +114,7 @@ def test_smoothing_gives_readers_of_one_tensor_the_same_factors(activations, kin
     batch = tokens(32)
     model = prepared(kind, LanguageModel().eval(), batch, activations=activations)
     assert gain_of("smoothquant", model, batch, tokens(32)) > 3
-    factors = {k.split(".")[0]: v for k, v in model.state_dict().items() if "weight_factors" in k}
+    factors = {k.split(".")[0]: v for k, v in model.state_dict().items() if "column_factors" in k}
     assert factors["gate"].equal(factors["up"])
     assert factors["gate"].argmax() == 3
     assert not factors["head"].log2().frac().any()
@@ -134,7 +126,7 @@ def test_smoothing_of_float_inputs_protects_narrow_weights(tmp_path):
     original, batch = LanguageModel().eval(), tokens(32)
     model = prepared("prepare", original, batch, weights=4, activations=None)
     assert gain_of("smoothquant", model, batch, tokens(32)) > 1.5
-    assert refinements(model) == {"float_input_factors", "weight_factors"}
+    assert refinements(model) == {"input_factors", "column_factors"}
     assert qdq.export_onnx(model, batch, tmp_path / "model.onnx").max_difference < 1e-4
     assert switched_off(model)(batch).equal(original(batch))
 
@@ -154,16 +146,6 @@ def test_smoothing_leaves_convolutions():
     x = torch.randn(4, 3, 5, 5)
     with pytest.warns(UserWarning, match="suit no layer: smoothquant"):
         qdq.refine(prepared("prepare", nn.Conv2d(3, 4, 1), x), [x], methods="smoothquant")
-
-
-def lopsided(middle):
-    """The channels between its layers have very different sizes."""
-    layers = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 4, 1)
-    sizes = torch.logspace(-1.5, 1.5, 8)
-    layers[0].weight.data *= sizes.view(-1, 1, 1, 1)
-    layers[0].bias.data *= sizes
-    layers[1].weight.data /= sizes.view(-1, 1, 1, 1)
-    return Forward(middle, first=layers[0], second=layers[1], third=layers[2])
 
 
 @each_kind

@@ -11,7 +11,7 @@ import torch_qdq as qdq
 from models import assert_state_is, calibrate, perceptron, quantized, report, state_of
 from refinable import KINDS, LanguageModel, prepared, refinements, tokens
 from support import assert_same_bits
-from torch_qdq.algorithms.refinement import gptq, refine
+from torch_qdq.algorithms.refinement import gathering, gptq, refine
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -28,7 +28,7 @@ def test_damage_falls_and_the_float_model_stays(refined):
     model, before, after, _ = refined
     other = tokens(32)
     assert report(after, other).damage < 0.2 * report(before, other).damage
-    assert {"input_factors", "weight_factors", "offsets"} <= refinements(after)
+    assert {"input_factors", "column_factors", "offsets"} <= refinements(after)
     torch.testing.assert_close(dict(after.named_parameters()), dict(model.named_parameters()))
     assert after.head.weight is after.embedding.weight
     off = copy.deepcopy(after)
@@ -97,15 +97,15 @@ def test_convert_and_litert(tmp_path):
 def test_a_method_that_does_harm_is_undone(kind, monkeypatch):
     batch = tokens(8)
     model = prepared(kind, LanguageModel().eval(), batch)
-    monkeypatch.setattr(gptq, "_offsets", lambda product, _: (product.weight * 0 + 9).char())
+    monkeypatch.setattr(gptq, "_offsets", lambda place, weight, *_: (weight * 0 + 9).char())
     before = state_of(model)
     assert_state_is(qdq.refine(model, [batch], methods="gptq"), before)
 
 
 @each_kind
 def test_an_interruption_changes_nothing(kind, monkeypatch):
-    def interrupt(runs):
-        assert refinements(runs.model)
+    def interrupt(runner, example):
+        assert refinements(runner.model)
         raise KeyboardInterrupt
 
     batch = tokens(8)
@@ -135,22 +135,15 @@ def test_ordinary_variations_give_the_same_result(monkeypatch):
 def test_statistics_of_one_layer_at_a_time_give_the_same_result(monkeypatch):
     x = torch.randn(64, 8) @ torch.randn(8, 8)
     model = quantized(perceptron(), x, weights=3)
-    expected, held, gather = state_of(qdq.refine(copy.deepcopy(model), [x])), [], gptq._gather
-
-    def counting(*args):
-        found = gather(*args)
-        held.append(len(found[0]))
-        return found
-
-    monkeypatch.setattr(gptq, "_MOST_STATISTICS", 100)
+    expected = state_of(qdq.refine(copy.deepcopy(model), [x]))
+    monkeypatch.setattr(gathering, "_MOST_STATISTICS", 100)
     monkeypatch.setattr(gptq, "_MOST_WEIGHTS", 30)
-    monkeypatch.setattr(gptq, "_gather", counting)
     assert_state_is(qdq.refine(model, [x]), expected)
-    assert held == [1, 1]
+    assert "offsets" in refinements(model[2])
 
 
 def test_padding_does_not_count():
-    x, real = torch.randn(8, 6, 8) @ torch.randn(8, 8), torch.arange(6).expand(8, 6) < 4
+    x, real = torch.randn(64, 6, 8) @ torch.randn(8, 8), torch.arange(6).expand(64, 6) < 4
     model = quantized(perceptron(), x, weights=3)
     states = [
         state_of(qdq.refine(copy.deepcopy(model), [each], mask=lambda batch: real))
@@ -207,6 +200,9 @@ def test_bad_arguments():
         (ValueError, "metric must be", {"metric": "l1"}),
         (TypeError, "mask must be callable", {"mask": x}),
         (TypeError, "progress must be", {"progress": 1}),
+        (TypeError, "reference must be an nn.Module", {"reference": x}),
+        (ValueError, "reference must be a float model", {"reference": model}),
+        (ValueError, "pass two batches or more", {"batches": [x[0]]}),
     ]:
         with pytest.raises(error, match=message):
             qdq.refine(**{"model": model, "batches": [x]} | arguments)

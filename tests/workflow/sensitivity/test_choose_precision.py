@@ -52,13 +52,15 @@ def test_digits_are_near_the_best_of_all_assignments():
 
     def outcome(overrides):
         size = sum(counts[name] * width // 8 for name, width in widths_of(overrides).items())
-        return size, report(quantized(model, x, overrides=overrides), x, layers="0").damage
+        return size, report(
+            quantized(model, x, overrides=overrides), x, layers="0", metric="kl"
+        ).damage
 
     everything = [
         outcome({name: {"weights": spec} for name, spec in zip(counts, specs, strict=True)})
         for specs in itertools.product(map(WeightSpec, (2, 4, 8)), repeat=3)
     ]
-    start, options = quantized(model, x), {"widths": (2, 4, 8), "packing": "dense"}
+    start, options = quantized(model, x), {"widths": (2, 4, 8), "packing": "dense", "metric": "kl"}
     for budget in 4000, 5500, 8000:
         best = min(damage for size, damage in everything if size <= budget)
         overrides = qdq.choose_precision(start, [x], max_bytes=budget, **options)
@@ -218,7 +220,7 @@ def test_padding_and_labels_do_not_count():
 
 
 @both
-@pytest.mark.parametrize("failing_run", [None, 3, 8])
+@pytest.mark.parametrize("failing_run", [None, 0, 3, 5])
 def test_model_is_left_as_it_was(prepared, failing_run, x):
     model = prepared(perceptron().to(x.device), x, weights=5, learn_ranges=True).train()
     for parameter in model.parameters():

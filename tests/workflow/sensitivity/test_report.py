@@ -26,7 +26,7 @@ def kl(expected, actual):
 def test_damage_is_that_of_each_layer_alone(x):
     model = perceptron().to(x.device)
     prepared = quantized(model, x, overrides={"2": 3})
-    found = report(prepared, *x.split(50))
+    found = report(prepared, *x.split(50), metric="kl")
     assert [layer.name for layer in found.layers] == ["2", "0"]
     alone = quantized(model, x, overrides={"2": None})
     assert found.layers[1].damage == pytest.approx(kl(model(x), alone(x)), rel=1e-3)
@@ -83,8 +83,12 @@ def test_metrics(x):
     assert report(model, x, metric=largest).metric == "largest"
     assert report(model, x, forward=lambda m, x: m(x)[:, :1]).metric == "mse"
     nested = report(model, x, forward=lambda m, x: Output(x.sum(), m(x)))
-    assert nested.damage == report(model, x).damage
-    masked = report(model, x, forward=lambda m, x: nn.functional.pad(m(x), (0, 1), value=-INF))
+    assert nested.damage == report(model, x, metric="kl").damage
+
+    def with_a_masked_class(model, x):
+        return {"logits": nn.functional.pad(model(x), (0, 1), value=-INF)}
+
+    masked = report(model, x, forward=with_a_masked_class)
     assert masked.damage == pytest.approx(nested.damage)
 
 
@@ -170,3 +174,14 @@ def test_errors(arguments, error, message):
     x = torch.randn(2, 8)
     with pytest.raises(error, match=message):
         qdq.report(**{"model": quantized(perceptron(), x), "batches": [x]} | arguments)
+
+
+def test_a_regressor_is_not_taken_for_a_classifier():
+    model, x = nn.Linear(8, 3), torch.randn(256, 8) @ torch.randn(8, 8)
+    model.bias.data = torch.tensor([1013.0, 5, 20])
+    coarse = qdq.prepare(model, weights=2, activations=None)
+    before = report(coarse, x)
+    assert before.damage == pytest.approx((coarse(x) - model(x)).square().mean().item(), rel=1e-4)
+    chosen = qdq.choose_precision(coarse, [x], max_damage=before.damage / 100, widths=(2, 8))
+    assert chosen[""]["weights"].num_bits == 8
+    assert report(qdq.refine(coarse, [x]), x).damage < before.damage

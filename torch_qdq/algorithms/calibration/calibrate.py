@@ -14,16 +14,11 @@ from torch_qdq._checks import check_choice, check_flags
 from torch_qdq.algorithms.calibration.collector import RangeCollector
 from torch_qdq.algorithms.calibration.observers import MinMax, Percentile, least_squares
 from torch_qdq.nn import Quantizer, model_tree
-from torch_qdq.run import modes
-from torch_qdq.run.batches import (
-    Forward,
-    check_batches,
-    checked_forward,
-    cloned,
-    require_batches,
-)
-from torch_qdq.run.padding import MaskOf, Padding
-from torch_qdq.run.progress import progress_bar, shows_progress
+from torch_qdq.nn.place import Place
+from torch_qdq.run.batches import Forward, require_batches
+from torch_qdq.run.masks import MaskOf
+from torch_qdq.run.ranks import Ranks
+from torch_qdq.run.runner import Runner
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -72,74 +67,60 @@ def calibrate(
             default the model's own `attention_mask` or `src_key_padding_mask` is followed.
         train_mode: Also runs each batch in train mode, for the layers that only training reaches.
     """
-    inner = model_tree.unwrapped(model)
-    check_batches(batches)
-    run = partial(checked_forward(forward), inner)
+    runner = Runner(
+        model, batches, forward=forward, mask=mask, progress=progress, looks_at="quantizers"
+    )
     check_flags(across_ranks=across_ranks, train_mode=train_mode)
-    is_shown, new_observer = shows_progress(progress), _observer_factory(method, percentile)
-    quantizers = model_tree.modules_of(inner, Quantizer)
-    model_tree.require_quantizers(quantizers)
-    if any(tensor.is_meta for each in quantizers.values() for tensor in each.state_dict().values()):
+    new_observer, ranks = (
+        _observer_factory(method, percentile),
+        Ranks(runner.model, group, across_ranks),
+    )
+    model_tree.require_quantizers(runner.quantizers)
+    if any(tensor.is_meta for each in runner.quantizers for tensor in each.state_dict().values()):
         raise ValueError("model has quantizers on the meta device; call prepare after loading it")
-    padding = Padding(inner, mask)
-    collectors = [RangeCollector(inner, new_observer, padding) for _ in range(1 + train_mode)]
-    in_eval, in_training = collectors[0], collectors[-1]
 
-    count, has_failed = 0, True
-    try:
-        with (
-            modes.inspecting(inner),
-            padding.attached(),
-            progress_bar(batches, "Calibrating", "batch", is_shown) as shown,
-        ):
-            modes.enable_only(inner, [])
-            for batch in shown:
-                if train_mode:
-                    with modes.in_train_mode(inner):
-                        in_training.observe(run, cloned(batch))
-                in_eval.observe(run, batch)
-                count += 1
-        has_failed = False
-    finally:
-        # Even after an error, or the other ranks would wait for this one.
-        if across_ranks and dist.is_available() and dist.is_initialized():
-            count, has_failed = _combine_ranks(inner, collectors, count, has_failed, group)
-    if has_failed:
-        raise RuntimeError("calibrate failed on another rank")
-    require_batches(count)
     # What evaluation saw comes last and so wins, as that is what is deployed.
-    ranges = dict(item for each in reversed(collectors) for item in each.ranges().items())
-    if in_eval.observers and not ranges:
+    collectors = [
+        RangeCollector(runner, new_observer, each) for each in [True] * train_mode + [False]
+    ]
+    count = 0
+    with ranks.failing_together("calibrate"), runner:
+        for data in runner.data("Calibrating"):
+            batch, count = runner.batch(*data), count + 1
+            for collector in collectors:
+                collector.observe(batch)
+    require_batches(int(ranks.sum(torch.tensor([count], device="cpu"))))
+    observers = dict(item for each in collectors for item in each.finish(ranks).items())
+    if collectors[-1].observers and not observers:
         raise ValueError("batches gave no finite value to any quantizer of the model")
 
-    owners = {each: name for name, each in quantizers.items()}
-    for name, layer in reversed(model_tree.quantized_layers(inner).items()):
-        owners |= dict.fromkeys(model_tree.quantizers_of(layer).values(), name)
-    called = in_eval.called | in_training.called
-    uncalled = [name for name, each in in_eval.layers.items() if each not in called]
-    unseen = [owners[each] for each in in_eval.observers if each not in ranges]
-    _warn_of([*uncalled, *unseen], _NO_DATA)
-    _warn_of([owners[each] for each, ends in ranges.items() if not torch.cat(ends).any()], _ZEROS)
+    ranges = {quantizer: each.range() for quantizer, each in observers.items()}
+    _warn_of_gaps(runner, {place for each in collectors for place in each.used}, ranges)
+    model_tree.name_quantizers(runner.model)
     for quantizer, (low, high) in ranges.items():
         quantizer.set_range(low, high)
+        if (reach := observers[quantizer].channel_reach).isfinite().all():
+            quantizer.channel_reach = reach
     return model
 
 
-def _combine_ranks(
-    model: nn.Module,
-    collectors: list[RangeCollector],
-    count: int,
-    has_failed: bool,
-    group: "dist.ProcessGroup | None",
-) -> tuple[int, bool]:
-    """Returns the number of all ranks' batches, and whether any rank has failed."""
-    devices = (each.device for each in (*model.parameters(), *model.buffers()) if not each.is_meta)
-    tally = torch.tensor([count, has_failed], device=next(devices, torch.device("cpu")))
-    dist.all_reduce(tally, group=group)
-    count, failures = tally.tolist()
-    for collector in [] if failures else collectors:
-        collector.combine(group, tally.device)
-    return count, failures > 0
+def _warn_of_gaps(runner: Runner, used: set[Place], ranges: dict[Quantizer, Any]) -> None:
+    missed = model_tree.missed_weights(runner.model, used)
+    names = {each: name for name, each in model_tree.modules_of(runner.model, Quantizer).items()}
+    for name, place in reversed(runner.places.items()):
+        names |= dict.fromkeys(place.quantizers().values(), name)
+    unused = [name for name, each in runner.places.items() if each in missed]
+    passed = {
+        each.input_quantizer for each in runner.places.values() if each.alias and each not in used
+    }
+    unseen = [q for q in runner.quantizers if not (q.per_call or q in ranges or q in passed)]
+    zeros = [each for each, ends in ranges.items() if not torch.cat(ends).any()]
+    for layers, message in (
+        ([*unused, *map(names.get, unseen)], _NO_DATA),
+        (map(names.get, zeros), _ZEROS),
+    ):
+        if listed := ", ".join(map(repr, dict.fromkeys(layers))):
+            warnings.warn(message.format(listed), stacklevel=3)
 
 
 def _observer_factory(method: str, percentile: float) -> Callable[[Quantizer], MinMax]:
@@ -152,8 +133,3 @@ def _observer_factory(method: str, percentile: float) -> Callable[[Quantizer], M
     }
     check_choice("method", method, methods)
     return methods[method]
-
-
-def _warn_of(layers: list[str], message: str) -> None:
-    if layers:
-        warnings.warn(message.format(", ".join(map(repr, dict.fromkeys(layers)))), stacklevel=3)

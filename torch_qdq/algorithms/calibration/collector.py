@@ -3,73 +3,71 @@
 import contextlib
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from torch_qdq.algorithms.calibration.observers import MinMax, Range
-from torch_qdq.graph import QuantizedOp
+from torch_qdq.algorithms.calibration.observers import MinMax
 from torch_qdq.nn import Quantizer
-from torch_qdq.nn.model_tree import modules_of, prepared_layers, quantizers_of
-from torch_qdq.run.clipping import ClippedOutputs, Limits, hull
-from torch_qdq.run.modes import noting_calls
-from torch_qdq.run.padding import Padding
+from torch_qdq.nn.place import Place
+from torch_qdq.nn.uses import listening
+from torch_qdq.run.clipping import hull, static_outputs, watch_outputs
+from torch_qdq.run.ranks import Ranks
+from torch_qdq.run.runner import Batch, Runner
 
 _NOT_REACHED = math.inf, -math.inf  # Its hull with any limits is those.
 
 
 class RangeCollector:
-    def __init__(
-        self, model: nn.Module, new_observer: Callable[[Quantizer], MinMax], padding: Padding
-    ) -> None:
-        self.layers = prepared_layers(model)
-        quantizers = modules_of(model, Quantizer).values()
-        self.observers = {each: new_observer(each) for each in quantizers if not each.per_call}
-        self.called: set[nn.Module] = set()
-        self._padding = padding
-        owners = (*self.layers.values(), *modules_of(model, QuantizedOp).values())
-        self._layer_of = {each: layer for layer in owners for each in quantizers_of(layer).values()}
-        self._outputs = ClippedOutputs(model)
-        self._limits: dict[Quantizer, Limits] = dict.fromkeys(
-            self._outputs.quantizers.values(), _NOT_REACHED
-        )
+    """For one mode of the model. `used` has the places whose weights it has used."""
 
-    def observe(self, run: Callable[[Any], Any], batch: Any) -> None:
-        """The model's quantizers must be off."""
-        self._padding.start(batch)
-        with contextlib.ExitStack() as hooks:
-            hooks.enter_context(noting_calls(self.layers.values(), self.called))
+    def __init__(
+        self, runner: Runner, new_observer: Callable[[Quantizer], MinMax], is_training: bool
+    ) -> None:
+        self.observers = {
+            each: new_observer(each) for each in runner.quantizers if not each.per_call
+        }
+        self.used: set[Place] = set()
+        self._runner, self._is_training = runner, is_training
+        self._outputs = static_outputs(runner.places.values())
+        self._limits = dict.fromkeys(self._outputs.values(), _NOT_REACHED)
+        for place in runner.places.values():
+            for role, name in ("input", "column_factors"), ("output", "row_factors"):
+                observer = self.observers.get(getattr(place, f"{role}_quantizer"))
+                if observer and (vector := getattr(place.refinement, name, None)) is not None:
+                    observer.follow_channels(place.activation_axis, len(vector))
+
+    def observe(self, batch: Batch) -> None:
+        runner = self._runner
+
+        def see(quantizer: Any, args: Any, values: Tensor) -> None:
+            self.observers[quantizer].observe(batch.padding.nan_at_padding(quantizer, values))
+
+        with contextlib.ExitStack() as hooks, listening(lambda use: self.used.add(use.place)):
             for quantizer in self.observers:
-                hooks.enter_context(quantizer.register_forward_hook(self._see))
-            _, limits = self._outputs.watch(partial(run, batch))
+                hooks.enter_context(quantizer.register_forward_hook(see))
+            _, limits = watch_outputs(
+                runner.model,
+                self._outputs,
+                lambda: runner.run(batch, is_training=self._is_training),
+            )
         for quantizer, each in limits.items():
             self._limits[quantizer] = hull(self._limits[quantizer], each)
 
-    def combine(self, group: "dist.ProcessGroup | None", device: torch.device) -> None:
-        """Takes in what the other ranks saw."""
+    def finish(self, ranks: Ranks) -> dict[Quantizer, MinMax]:
+        """Takes in what the other ranks saw. Returns the observers that have seen data."""
+        places = self._runner.places.values()
         # All of these merge by maximum.
-        facts = [(layer in self.called, 0) for layer in self.layers.values()]
+        facts = [(each in self.used, 0) for each in places]
         reaches = [(-low, high) for low, high in self._limits.values()]
-        merged = torch.tensor([*facts, *reaches], dtype=torch.float64, device=device)
-        if len(merged):
-            dist.all_reduce(merged, dist.ReduceOp.MAX, group)
-        rows = iter(merged.tolist())
-        self.called = {layer for layer in self.layers.values() if next(rows)[0]}
-        self._limits = {each: (-a, b) for each, (a, b) in zip(self._limits, rows, strict=True)}
+        rows = iter(
+            ranks.max(torch.tensor([*facts, *reaches], dtype=torch.float64, device="cpu")).tolist()
+        )
+        self.used = {each for each in places if next(rows)[0]}
         for observer in self.observers.values():
-            observer.combine(group)
-
-    def ranges(self) -> dict[Quantizer, Range]:
-        """For each quantizer that saw data."""
-        for quantizer, limits in self._limits.items():
-            if limits != _NOT_REACHED:
-                self.observers[quantizer].clip(*limits)
-        observers = self.observers.items()
-        return {each: observer.range() for each, observer in observers if observer.saw_data()}
-
-    def _see(self, quantizer: Any, args: Any, values: Tensor) -> None:
-        values = self._padding.blanked(values, self._layer_of.get(quantizer))
-        self.observers[quantizer].observe(values)
+            observer.combine(ranks)
+        for quantizer, (under, over) in zip(self._limits, rows, strict=True):
+            if (-under, over) != _NOT_REACHED:
+                self.observers[quantizer].clip(-under, over)
+        return {each: observer for each, observer in self.observers.items() if observer.saw_data()}

@@ -1,12 +1,12 @@
 """Ranges from streams of tensors, in memory that does not grow, whatever their order."""
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from torch_qdq._groups import finite_range
+from torch_qdq._groups import finite_range, has_axis
 from torch_qdq.nn import FakeQuantizeFloat, FakeQuantizeMicroscaled, Quantizer
 from torch_qdq.ops.small_floats import fake_quantize_float
+from torch_qdq.run.ranks import Ranks
 
 # A bin is the sign, the exponent and five fraction bits of a float32. Such bins never move, so
 # counts from any batches and ranks just add up.
@@ -23,13 +23,28 @@ class MinMax:
         zeros = quantizer.calibrated.new_zeros(quantizer.range_shape, dtype=torch.float32)
         # The last row says whether there was any finite value. All three merge by maximum.
         self.extremes = torch.stack([zeros] * 3)
+        # The first two rows again, for each channel. Infinite if a tensor had other channels.
+        self.channel_reach, self._channel_axis = zeros.new_empty(2, 0), 0
+
+    def follow_channels(self, axis: int | None, count: int) -> None:
+        if axis is not None and self.quantizer.axis is None and not self.channel_reach.numel():
+            self.channel_reach, self._channel_axis = self.extremes.new_zeros(2, count), axis
 
     def observe(self, values: Tensor) -> None:
         if not values.is_floating_point():
             raise TypeError(f"{self.quantizer.label} needs floats, but got {values.dtype}")
         if values.dtype == torch.float64:
             values = values.float()
-        low, high = finite_range(values, self.quantizer.axis, None)
+        axis, count = self._channel_axis, self.channel_reach.size(1)
+        if count and has_axis(values.dim(), axis) and values.size(axis) == count:
+            low, high = finite_range(values, axis, None)
+            self.channel_reach = self.channel_reach.maximum(
+                torch.stack([-low, high]).to(self.extremes)
+            )
+            low, high = low.amin(0, keepdim=True), high.amax(0, keepdim=True)
+        else:
+            self.channel_reach = self.channel_reach + torch.inf
+            low, high = finite_range(values, self.quantizer.axis, None)
         if low.shape != self.quantizer.range_shape:
             raise ValueError(
                 f"{self.quantizer.label} has range_shape {list(self.quantizer.range_shape)}, "
@@ -38,13 +53,15 @@ class MinMax:
         seen = values.isfinite().any().expand_as(low)
         self.extremes = self.extremes.maximum(torch.stack([-low, high, seen]).to(self.extremes))
 
-    def combine(self, group: "dist.ProcessGroup | None") -> None:
-        dist.all_reduce(self.extremes, dist.ReduceOp.MAX, group)
+    def combine(self, ranks: Ranks) -> None:
+        self.extremes, self.channel_reach = ranks.max(self.extremes), ranks.max(self.channel_reach)
 
     def clip(self, low: float, high: float) -> None:
         """As if every value had been clamped to these limits, widened to take in zero."""
         reaches = self.extremes.new_tensor([max(-low, 0), max(high, 0), 1])
         self.extremes = self.extremes.minimum(reaches[:, None])
+        if self.channel_reach.isfinite().all():
+            self.channel_reach = self.channel_reach.minimum(reaches[:2, None])
 
     def saw_data(self) -> bool:
         return bool(self.extremes[2].any())
@@ -67,9 +84,9 @@ class Histogram(MinMax):
         counts = bins.flatten().bincount(minlength=self.counts.numel())
         self.counts = self.counts + counts.view_as(self.counts).to(self.counts.device)
 
-    def combine(self, group: "dist.ProcessGroup | None") -> None:
-        super().combine(group)
-        dist.all_reduce(self.counts, group=group)
+    def combine(self, ranks: Ranks) -> None:
+        super().combine(ranks)
+        self.counts = ranks.sum(self.counts)
 
     def range(self) -> Range:
         with torch.device("cpu"):  # Whatever the default is.

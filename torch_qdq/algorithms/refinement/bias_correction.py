@@ -1,35 +1,47 @@
 """Bias correction (Nagel et al., 2019): has the bias undo a quantized weight's mean error."""
 
-import collections
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torch_qdq.algorithms.refinement.products import Call, Product
-from torch_qdq.algorithms.refinement.runs import Runs
+from torch_qdq.algorithms.refinement.method import Change, Method
+from torch_qdq.run.products import Geometry, Product
+from torch_qdq.run.runner import Batch, Runner
 
 
-def correct_biases(runs: Runs) -> bool:
-    """A layer that has no bias gets none."""
-    products: dict[Any, Product] = {}
-    sums: dict[Any, Any] = collections.defaultdict(int)
-    counts: collections.Counter[Any] = collections.Counter()
+class Means:
+    def __init__(self, geometry: Geometry, like: Tensor) -> None:
+        self.geometry, self.count = geometry, 0
+        self.sums = like.new_zeros(geometry.groups, geometry.inputs, dtype=torch.float32)
 
-    def see(product: Product, samples: Tensor) -> None:
-        products[product.layer] = product
-        sums[product.layer] += samples.sum(1)
-        counts[product.layer] += samples.size(1)
+    @staticmethod
+    def size(geometry: Geometry) -> int:
+        return 0
 
-    def on_call(call: Call) -> None:
-        if call.product is not None and call.product.bias is not None:
-            runs.sample_call([call.product.layer], see, call)
+    def add(self, product: Product) -> None:
+        mean, weight = product.of_mean()
+        for _, samples in mean.samples():
+            self.sums += weight * samples.sum(1)
+            self.count += weight * samples.size(1)
 
-    runs.watch("Bias correction", on_call)
-    for layer, product in products.items():
-        quantized = product.turned(
-            product.quantizer(product.turned(product.weight), product.grid())
-        )
-        errors = product.rows(product.weight.float() - quantized.float())
-        shift = errors @ (sums[layer] / counts[layer])[..., None]
-        product.quantizer.change_refinement(bias_shift=shift.flatten())
-    return bool(products)
+
+class BiasCorrection(Method):
+    title, statistic = "Bias correction", Means
+
+    def __init__(self, runner: Runner, example: Batch) -> None:
+        super().__init__(runner, example)
+        self.places = [each for each in self.places if each.refinement.bias_shift is not None]
+        self.can_overfit = False
+
+    def changes(self, statistics: dict[Any, Means]) -> Iterator[Change]:
+        # A mean of n samples adds at most 1 / n to the error.
+        self.can_overfit |= any(each.count < 100 for each in statistics.values())
+        for place, means in statistics.items():
+            self.suits_a_layer, geometry = True, means.geometry
+            quantized = geometry.as_matrices(place.simulated(*self.floats(place))[0])
+            errors = self.matrices(place, geometry) - quantized.float()
+            shift = errors @ (means.sums / max(means.count, 1))[..., None]
+            yield partial(place.refinement.change, bias_shift=shift.nan_to_num(0, 0, 0))

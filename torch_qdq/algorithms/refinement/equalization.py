@@ -1,120 +1,142 @@
 """Cross-layer equalization (Nagel et al., 2019), for weights that have one scale.
 
 A ReLU lets a positive factor through, so a channel can shrink in one layer and grow in the next
-until both layers' channels have the same reach.
+until both layers' channels have the same reach. A layer takes its factors back out of its output,
+as code that no run has shown may read that too. A graph has no such code.
 """
 
 import collections
+import contextlib
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from torch_qdq.algorithms.refinement.products import Call, Product
-from torch_qdq.algorithms.refinement.runs import Runs, scale_by
-from torch_qdq.run.dataflow import tensors_in
+from torch_qdq.algorithms.refinement import factors
+from torch_qdq.algorithms.refinement.factors import Channels
+from torch_qdq.algorithms.refinement.method import Change, Method
+from torch_qdq.nn.refinement import weight_factors
+from torch_qdq.run.dataflow import Flow, TorchCall
+from torch_qdq.run.products import Product, watching_products
+from torch_qdq.run.runner import Batch, Runner
 
 _SWEEPS = 20  # A chain of layers settles within these.
 _MOST_FACTOR = 256
 _HOMOGENEOUS = {"relu", "leaky_relu", "dropout", "contiguous", "clone"}
+Pair = tuple[Any, Any]
 
 
-def equalize(runs: Runs) -> bool:
-    if all(layer.weight_quantizer.axis is not None for layer in runs.layers):
-        return False
-    flow = _Flow()
-    runs.watch("Equalization", flow.note_call, flow.note_output)
-    pairs = [pair for pair in flow.pairs() if any(each.quantizer.axis is None for each in pair)]
-    changed = set()
-    for (first, second), factors in zip(pairs, _factors(pairs), strict=True):
-        rows = factors.reciprocal()
-        scale_by(
-            first.quantizer, weight_factors=_for_weight(first, rows[:, None]), bias_factors=rows
-        )
-        scale_by(second.quantizer, weight_factors=_for_weight(second, _by_column(second, factors)))
-        changed |= {first.layer.output_quantizer, second.layer.input_quantizer}
-    runs.recalibrate(changed - {None})
-    return bool(pairs)
+class Equalization(Method):
+    title, statistic = "Equalization", Channels
 
+    def __init__(self, runner: Runner, example: Batch) -> None:
+        super().__init__(runner, example)
+        self.places = [each for each in self.places if each.takes_factors]
+        self._pairs: list[Pair] = []
+        if any(each.weight_quantizer.axis is None for each in self.places):
+            self._pairs = self._pairs_in(is_training=False)
+        if not all(first.is_whole_layer for first, _ in self._pairs):
+            in_training = set(self._pairs_in(is_training=True))
+            self._pairs = [p for p in self._pairs if p[0].is_whole_layer or p in in_training]
+        self.places = list({place: None for pair in self._pairs for place in pair})
 
-def _factors(pairs: list[tuple[Product, Product]]) -> list[Tensor]:
-    """For each pair, what the first layer's outputs are divided by."""
-    reaches = {
-        each: each.weight.abs().float().reshape(*each.weight.shape[:2], -1).amax(2)
-        for pair in pairs
-        for each in pair
-    }
-    totals = [torch.ones_like(reaches[first][:, 0]) for first, _ in pairs]
-    for _ in range(_SWEEPS):
-        for (first, second), total in zip(pairs, totals, strict=True):
-            columns = second.rows(reaches[second]).amax(1).flatten()
-            wanted = (reaches[first].amax(1) / columns).sqrt().nan_to_num(1, 1)
-            wanted = total * torch.where(wanted > 0, wanted, 1)
-            step = wanted.clamp(1 / _MOST_FACTOR, _MOST_FACTOR) / total
-            reaches[first] /= step[:, None]
-            reaches[second] *= _by_column(second, step)
-            total *= step
-    return totals
+    def changes(self, statistics: dict[Any, Channels]) -> Iterator[Change]:
+        known: dict[Pair, dict[Any, Any]] = {}
+        for first, second in self._pairs:
+            if all(each in statistics and not statistics[each].is_read for each in (first, second)):
+                self.suits_a_layer = True
+                seen = {first.output_quantizer: statistics[first].outputs}
+                seen |= {second.input_quantizer: statistics[second].inputs}
+                reaches = {q: factors.calibrated_reach(q, each) for q, each in seen.items()}
+                if unknown := [quantizer for quantizer, each in reaches.items() if each is None]:
+                    factors.warn_of_loaded_ranges(unknown)
+                else:
+                    known[first, second] = reaches
+        for (first, second), columns in self._factors(list(known), statistics).items():
+            rows, is_undone = 1 / columns, first.is_whole_layer
+            yield partial(
+                first.refinement.scale,
+                row_factors=rows,
+                **{"output_factors": columns} if is_undone else {},
+            )
+            yield partial(
+                second.refinement.scale,
+                column_factors=columns,
+                **{"input_factors": rows} if is_undone else {},
+            )
+            for quantizer, reach in known[first, second].items():
+                yield from factors.scaled_range(quantizer, reach, rows)
 
+    def _factors(self, pairs: list[Pair], statistics: dict[Any, Channels]) -> dict[Pair, Tensor]:
+        """For each pair, what the first layer's outputs are divided by."""
+        reaches = {}  # Of each weight, as [outputs, inputs of a group].
+        for place in {each for pair in pairs for each in pair}:
+            geometry = statistics[place].geometry
+            matrices = self.matrices(place, geometry).abs().flatten(0, 1)
+            inputs = len(place.input_factors) // geometry.groups
+            reaches[place] = matrices.unflatten(1, (inputs, -1)).amax(2)
+        totals = {pair: torch.ones_like(reaches[pair[0]][:, 0]) for pair in pairs}
+        for _ in range(_SWEEPS):
+            for (first, second), total in totals.items():
+                groups = statistics[second].geometry.groups
+                columns = reaches[second].unflatten(0, (groups, -1)).amax(1).flatten()
+                wanted = (reaches[first].amax(1) / columns).sqrt().nan_to_num(1, 1)
+                wanted = (total * torch.where(wanted > 0, wanted, 1)).clamp(
+                    1 / _MOST_FACTOR, _MOST_FACTOR
+                )
+                peaks = statistics[first].outputs.amax(0)
+                step = factors.within_float16(wanted, grown=columns / total, shrunk=peaks) / total
+                reaches[first] /= step[:, None]
+                reaches[second] *= weight_factors(None, step, reaches[second].shape)
+                total *= step
+        return totals
 
-def _by_column(product: Product, factors: Tensor) -> Tensor:
-    by_group = factors.view(product.groups, -1)
-    outputs = len(product.weight) // product.groups
-    return by_group if product.groups == 1 else by_group.repeat_interleave(outputs, 0)
+    def _pairs_in(self, *, is_training: bool) -> list[Pair]:
+        """Each place that only one other reads, and that is all which the other reads."""
+        runner, able = self.runner, set(self.places)
+        flow, sources = Flow(_passed_on), collections.defaultdict(set)
+        quantizers = collections.defaultdict(set)
 
+        def see(product: Product) -> None:
+            if product.call is not None:
+                sources[product.place].add(flow.tag_of(product.call.input))
+                flow.see(product.call, product.place)
+                if product.place in able:
+                    flow.tags[product.call.result] = product.place
 
-def _for_weight(product: Product, matrix: Tensor) -> Tensor:
-    return product.turned(matrix.view(*matrix.shape, *[1] * (product.weight.dim() - 2)))
+        def see_quantizer(quantizer: Any, args: Any, output: Tensor) -> None:
+            quantizers[flow.tag_of(output)].add(quantizer)
 
-
-class _Flow:
-    """Follows each layer's output through the ops that let a factor for each channel through."""
-
-    def __init__(self) -> None:
-        self._products: dict[Any, Product] = {}
-        self._origins = WeakTensorKeyDictionary()
-        self._readers: dict[Any, set[Any]] = collections.defaultdict(set)
-        self._sources: dict[Any, set[Any]] = collections.defaultdict(set)
-
-    def pairs(self) -> list[tuple[Product, Product]]:
-        """Each layer that only one other reads, and that is all which the other reads."""
+        with runner.unrefined(), contextlib.ExitStack() as stack:
+            for each in runner.quantizers:
+                stack.enter_context(each.register_forward_hook(see_quantizer))
+            alive = stack.enter_context(
+                watching_products(runner.model, self.example.padding, see, flow.see)
+            )
+            alive.append(runner.run(self.example, is_training=is_training))
+            flow.end()
         return [
-            (first, self._products[reader])
-            for layer, first in self._products.items()
-            for reader in self._readers[layer] - {None, layer}
-            if (self._readers[layer], self._sources[reader]) == ({reader}, {layer})
-            and first.weight.dim() == self._products[reader].weight.dim()
+            (first, second)
+            for first, readers in flow.readers.items()
+            for second in readers & able - {first}
+            if (readers, sources[second]) == ({second}, {first})
+            and (first.activation_axis, first.is_whole_layer)
+            == (second.activation_axis, second.is_whole_layer)
+            and None in (first.weight_quantizer.axis, second.weight_quantizer.axis)
+            and quantizers[first] <= {first.output_quantizer, second.input_quantizer}
         ]
 
-    def note_call(self, call: Call) -> None:
-        origin = self._origins.get(call.input) if isinstance(call.input, Tensor) else None
-        read = tensors_in(call.args, call.kwargs)
-        if call.product is not None:
-            layer = call.product.layer
-            self._products[layer] = call.product
-            self._sources[layer].add(origin)
-            self._readers[origin].add(layer)
-            self._origins[call.result] = layer
-        elif origin is not None and self._lets_factors_through(call, self._products[origin]):
-            self._origins[call.result] = origin
-        else:
-            self._note_reads(read)
 
-    def note_output(self, output: Any) -> None:
-        """What is still alive has been returned or kept."""
-        self._note_reads(list(self._origins.keys()))
-        self._origins.clear()
-
-    def _note_reads(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors:
-            self._readers[self._origins.get(tensor)].add(None)
-
-    @staticmethod
-    def _lets_factors_through(call: Call, origin: Product) -> bool:
-        spatial = origin.weight.dim() - 2
-        if call.name == "pad":
-            options = dict(zip(("input", "pad", "mode", "value"), call.args, strict=False))
-            options |= call.kwargs
-            return len(options["pad"]) <= 2 * spatial and not options.get("value")
-        return call.name in {*_HOMOGENEOUS, f"max_pool{spatial}d", f"avg_pool{spatial}d"}
+def _passed_on(call: TorchCall, place: Any) -> Any:
+    """`place`, if the call lets a factor for each of its output channels through."""
+    spatial = -1 - place.activation_axis
+    if call.name == "pad":
+        options = call.arguments("input", "pad", "mode", "value")
+        return place if len(options["pad"]) <= 2 * spatial and not options.get("value") else None
+    return (
+        place
+        if call.name in {*_HOMOGENEOUS, f"max_pool{spatial}d", f"avg_pool{spatial}d"}
+        else None
+    )

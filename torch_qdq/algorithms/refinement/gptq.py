@@ -1,18 +1,21 @@
 """GPTQ (Frantar et al., 2022): rounds a row one weight at a time, and lets the rest make up for it.
 
 The grids stay those of the float weight, so the order of rounding leaves no trace in the layout.
+It takes the form of LDLQ (Chee et al., 2023), which gives the same codes and needs no inverse.
 """
 
+import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from torch_qdq._groups import spread
-from torch_qdq.algorithms.refinement.products import Product
-from torch_qdq.algorithms.refinement.runs import Runs
-from torch_qdq.run.progress import progress_bar
+from torch_qdq.algorithms.refinement.method import Change, Method
+from torch_qdq.nn.parameters import grids
+from torch_qdq.run.products import Geometry, Product
 
 # Shares of each input's own variance and mean square. The paper's share of the mean diagonal would
 # drown all other inputs in a few outliers, such as GPT-2 has.
@@ -20,131 +23,146 @@ _DAMPING = 0.08
 _LEAST_DAMPING = 1e-3
 _BLOCK = 128  # Columns whose errors reach the later ones in one matmul.
 _STRIP = 256
-_MOST_STATISTICS = 1 << 26  # Values held at one time, unless one layer has more.
-_MOST_WEIGHTS = 1 << 23  # Rounded at one time.
+_MOST_WEIGHTS = 1 << 20  # Rounded at one time.
+# A layer's statistics may have the larger of these sizes. Past that, its inputs are cut into
+# chunks, and a weight makes up only for those of its own chunk.
+_MOST_VALUES = 1 << 24
+_MOST_VALUES_PER_WEIGHT = 16
 
 
-class _Moments:
-    """Of the inputs of one layer, by group."""
+class Moments:
+    """Of the inputs of one place, for each chunk of each group."""
 
-    def __init__(self, product: Product, samples: Tensor) -> None:
-        groups, inputs = product.groups, samples.size(2)
-        self.product = product
-        self.counts = samples.new_zeros(groups, 1, dtype=torch.int64)
-        self.sums = samples.new_zeros(groups, inputs)
-        self.products = samples.new_zeros(groups, inputs, inputs)
+    def __init__(self, geometry: Geometry, like: Tensor) -> None:
+        self.geometry, (self.chunks, self.width) = geometry, _chunks_of(geometry)
+        shape = geometry.groups, self.chunks, self.width
+        self.counts = like.new_zeros(geometry.groups, dtype=torch.int64)
+        self.sums = like.new_zeros(shape, dtype=torch.float32)
+        self.products = like.new_zeros(*shape, self.width, dtype=torch.float32)
 
-    def add(self, samples: Tensor, groups: slice) -> None:
-        self.counts[groups] += samples.size(1)
-        self.sums[groups] += samples.sum(1)
-        # The matrix is symmetric, so this leaves out most of what lies under its diagonal.
-        for start in range(0, samples.size(2), _STRIP):
-            rest = samples[..., start:]
-            self.products[groups, start : start + _STRIP, start:] += rest[..., :_STRIP].mT @ rest
+    @staticmethod
+    def size(geometry: Geometry) -> int:
+        chunks, width = _chunks_of(geometry)
+        return geometry.groups * chunks * width**2
 
-    def into_hessian(self) -> Tensor:
-        if self.product.is_linear and self.product.groups > 1:
-            # An expert with fewer tokens than inputs would fit them at the cost of all others.
-            # With no products, each of its weights is rounded to nearest.
-            is_starved = self.counts[:, 0] < self.sums.size(1)
-            self.products[is_starved], self.sums[is_starved] = 0, 0
-        self.products.nan_to_num_(0, 0, 0).triu_().add_(self.products.triu(1).mT)
-        diagonal = self.products.diagonal(dim1=1, dim2=2)
-        variances = (diagonal - self.sums.square() / self.counts).nan_to_num_(0).clamp_(min=0)
-        diagonal += _DAMPING * variances
-        return self.products
+    def add(self, product: Product) -> None:
+        for groups, samples in product.samples():
+            samples = self.in_chunks(samples)
+            self.counts[groups] += samples.size(2)
+            self.sums[groups] += samples.sum(2)
+            # The matrix is symmetric, so this leaves out most of what lies under its diagonal.
+            for start in range(0, self.width, _STRIP):
+                rest = samples[..., start:]
+                strip = self.products[groups, :, start : start + _STRIP, start:]
+                strip += rest[..., :_STRIP].mT @ rest
+
+    def in_chunks(self, rows: Tensor, fill: int = 0) -> Tensor:
+        """From `[groups, count, inputs]` to `[groups, chunks, count, width]`."""
+        if short_by := self.chunks * self.width - rows.size(2):
+            rows = functional.pad(rows, (0, short_by), value=fill)
+        return rows.unflatten(2, (self.chunks, self.width)).transpose(1, 2)
+
+    def feedback(self) -> tuple[Tensor, Tensor]:
+        """The inputs from the least important, and in row i what later errors add to input i."""
+        products = self.products.flatten(0, 1).nan_to_num_(0, 0, 0)
+        for end in range(_STRIP, self.width, _STRIP):
+            products[:, end:, end - _STRIP : end] = products[:, end - _STRIP : end, end:].mT
+        counts = self.counts.repeat_interleave(self.chunks)[:, None]
+        squares = products.diagonal(dim1=1, dim2=2)
+        variances = (
+            (squares - self.sums.flatten(0, 1).square() / counts).nan_to_num_(0).clamp_(min=0)
+        )
+        diagonal = squares + _DAMPING * variances
+        # The inputs that matter most go first, while there are most others to make up for them.
+        order = diagonal.argsort(dim=1, descending=True, stable=True).flip(1)
+        sizes = diagonal.gather(1, order).sqrt()
+        sizes = sizes.where(sizes > 0, 1)
+        factor, damping = torch.empty_like(products), _LEAST_DAMPING
+        failures = counts.new_ones(len(factor), dtype=torch.int32)
+        while failures.any():
+            step = max(_MOST_WEIGHTS // order.numel(), 1)
+            for some, part in zip(order.split(step, 1), factor.split(step, 1), strict=True):
+                rows = products.gather(1, some[..., None].expand_as(part))
+                part.copy_(rows.gather(2, order[:, None].expand_as(part)))
+            factor.div_(sizes[:, None]).div_(sizes[..., None])  # Or float32 could not factor it.
+            if self.geometry.axes is not None and self.geometry.groups > 1:
+                # An expert with fewer tokens than inputs would fit them at the cost of all others.
+                factor[counts[:, 0] < self.width] = 0
+            factor.diagonal(dim1=1, dim2=2).fill_(1 + damping)
+            torch.linalg.cholesky_ex(factor.mT, out=(factor.mT, failures))  # In place.
+            damping *= 10
+        factor.mul_(sizes[:, None])
+        return order, factor.div_(factor.diagonal(dim1=1, dim2=2).clone()[..., None])
 
 
-def gptq(runs: Runs) -> bool:
-    found, pending = False, list(runs.layers)
-    while pending:
-        gathered, pending = _gather(runs, pending)
-        for layer in progress_bar([*gathered], "GPTQ", "layer", runs.is_shown):
-            product, found = gathered[layer].product, True
-            offsets = product.turned(_offsets(product, gathered.pop(layer).into_hessian()))
-            product.quantizer.change_refinement(offsets=offsets.contiguous(), bias_shift=None)
-    return found
+class Gptq(Method):
+    title, statistic = "GPTQ", Moments
+
+    def changes(self, statistics: dict[Any, Moments]) -> Iterator[Change]:
+        for place, moments in statistics.items():
+            self.suits_a_layer = True
+            weight, bias, _ = place.refined(*self.floats(place, moments.geometry))
+            offsets = _offsets(place, weight, bias, moments)
+            yield partial(place.refinement.change, offsets=offsets, bias_shift=None)
 
 
-def _gather(runs: Runs, layers: list[Any]) -> tuple[dict[Any, _Moments], list[Any]]:
-    """For the first layers that the model calls. Also returns those that had no room."""
-    gathered: dict[Any, _Moments] = {}
-    wanted, later = set(layers), []
-
-    def see(product: Product, samples: Tensor, seen: slice) -> None:
-        layer, groups, inputs = product.layer, product.groups, samples.size(2)
-        if layer in wanted and layer not in gathered:
-            held = sum(each.products.numel() for each in gathered.values())
-            if gathered and held + groups * inputs**2 > _MOST_STATISTICS:
-                wanted.remove(layer)
-                later.append(layer)
-            else:
-                gathered[layer] = _Moments(product, samples)
-        if layer in gathered and product.axes == gathered[layer].product.axes:
-            gathered[layer].add(samples, seen)
-        elif layer in gathered:  # It is read along two axes, and has a grid for each.
-            del gathered[layer]
-            wanted.remove(layer)
-
-    runs.sample("GPTQ, statistics", wanted, see)
-    return gathered, later
+def _chunks_of(geometry: Geometry) -> tuple[int, int]:
+    """How many there are, and how many inputs each has."""
+    weights = geometry.groups * geometry.outputs * geometry.inputs
+    most = max(_MOST_VALUES, _MOST_VALUES_PER_WEIGHT * weights)
+    chunks = max(math.ceil(geometry.groups * geometry.inputs**2 / most), 1)
+    return chunks, math.ceil(geometry.inputs / chunks)
 
 
-def _offsets(product: Product, hessian: Tensor) -> Tensor:
-    quantizer, weight = product.quantizer, product.weight
-    own, (scale, zero_point) = product.turned(weight), product.grid()
+def _offsets(place: Any, weight: Tensor, bias: Tensor | None, moments: Moments) -> Tensor:
+    quantizer, geometry = place.weight_quantizer, moments.geometry
+    (scale, zero_point), _ = grids(weight, bias, quantizer, place.input_quantizer)
     zero_point = torch.zeros_like(scale) if zero_point is None else zero_point
-    steps, zeros = (
-        product.turned(spread(each, own, **quantizer.grouping(own)).expand_as(own))
-        for each in (scale, zero_point.to(torch.int16 if quantizer.num_bits < 16 else torch.int32))
+    # Each with a value for each block of each row.
+    grid = [scale, zero_point]
+    if quantizer.block_size is None:
+        grid = [each.expand(geometry.groups * geometry.outputs) for each in grid]
+    matrices = [geometry.as_matrices(each) for each in (weight, *grid)]
+    blocks = torch.arange(geometry.inputs, device=weight.device) // (
+        quantizer.block_size or geometry.inputs
     )
-    # The inputs that matter most go first, while there are most others to make up for them.
-    order = hessian.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
-    factor = _inverse_factor(
-        hessian.take_along_dim(order[:, None], 2).take_along_dim(order[..., None], 1)
-    )
-    parts = []
-    for columns in _in_parts(order, *map(product.rows, (weight, steps, zeros))):
-        values, step, zero = columns
-        nearest = (values / step).round()
-        _round(values, step, quantizer.quant_min - zero, quantizer.quant_max - zero, factor)
-        offsets = (values - nearest).nan_to_num_(0).clamp_(-127, 127).to(torch.int8)
-        parts.append(offsets.take_along_dim(order.argsort(1)[..., None], 1).mT)
-    return torch.cat(parts, 1).reshape(weight.shape)
+    order, feedback = moments.feedback()
+    parts, count = [], max(_MOST_WEIGHTS // order.numel(), 1)
+    for own, *by_block in zip(*(each.split(count, 1) for each in matrices), strict=True):
+        rows = own, *(each.index_select(2, blocks) for each in by_block)
+        # Each as `[chunks, inputs in order, outputs]`.
+        chunks = (
+            moments.in_chunks(*each).flatten(0, 1).mT for each in zip(rows, (0, 1, 0), strict=True)
+        )
+        values, step, zero = (c.gather(1, order[..., None].expand_as(c)).float() for c in chunks)
+        # A weight that is zero may have been pruned, and stays zero.
+        lowest, highest = (
+            (end - zero) * (values != 0) for end in (quantizer.quant_min, quantizer.quant_max)
+        )
+        steps = _rounded(values, step, lowest, highest, feedback)
+        offsets = (
+            steps.sub_((values / step).round_()).nan_to_num_(0).clamp_(-127, 127).to(torch.int8)
+        )
+        offsets = offsets.gather(1, order.argsort(1)[..., None].expand_as(offsets))
+        parts.append(offsets.view(geometry.groups, -1, offsets.size(2))[:, : geometry.inputs].mT)
+    return geometry.as_weight(torch.cat(parts, 1), weight.shape)
 
 
-def _in_parts(order: Tensor, *matrices: Tensor) -> Iterator[list[Tensor]]:
-    """Some rows at a time, each as a new tensor of `[groups, inputs in order, outputs]`."""
-    count = max(_MOST_WEIGHTS // order.numel(), 1)
-    for part in zip(*(each.split(count, 1) for each in matrices), strict=True):
-        yield [each.mT.take_along_dim(order[..., None], 1).float().contiguous() for each in part]
-
-
-def _inverse_factor(hessian: Tensor) -> Tensor:
-    """The upper Cholesky factor of the damped inverse. Row i says who makes up for input i."""
-    diagonal = hessian.diagonal(dim1=1, dim2=2)
-    sizes = diagonal.sqrt().where(diagonal > 0, 1)
-    hessian.div_(sizes[:, None]).div_(sizes[..., None])  # Or float32 could not factor it.
-    damping = _LEAST_DAMPING
-    while True:
-        diagonal += damping
-        # With the inputs reversed, one factorization and one solve do it.
-        lower, failures = torch.linalg.cholesky_ex(hessian.flip(1, 2))
-        if not failures.any():
-            identity = torch.eye(hessian.size(1), dtype=hessian.dtype, device=hessian.device)
-            factor = torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
-            return factor.div_(sizes[:, None])
-        damping *= 10
-
-
-def _round(values: Tensor, step: Tensor, lowest: Tensor, highest: Tensor, factor: Tensor) -> None:
-    """Leaves in `values` the number of steps that each weight gets."""
-    for start in range(0, values.size(1), _BLOCK):
-        end = min(start + _BLOCK, values.size(1))
-        errors = torch.empty_like(values[:, start:end])
-        for i in range(start, end):
-            done = errors[:, : i - start]
-            value = values[:, i] - (factor[:, None, start:i, i] @ done)[:, 0]
-            values[:, i] = (value / step[:, i]).round_().clamp_(lowest[:, i], highest[:, i])
-            errors[:, i - start] = (value - values[:, i] * step[:, i]) / factor[:, i, i, None]
-        values[:, end:] -= factor[:, start:end, end:].mT @ errors
+def _rounded(
+    values: Tensor, step: Tensor, lowest: Tensor, highest: Tensor, feedback: Tensor
+) -> Tensor:
+    """The number of steps that each weight gets, from the last input to the first."""
+    steps, errors = torch.empty_like(values), torch.empty_like(values)
+    for end in range(values.size(1), 0, -_BLOCK):
+        start = max(end - _BLOCK, 0)
+        wanted = values[:, start:end].baddbmm(feedback[:, start:end, end:], errors[:, end:])
+        for i in reversed(range(start, end)):
+            value = (
+                wanted[:, i - start]
+                + (feedback[:, None, i, i + 1 : end] @ errors[:, i + 1 : end])[:, 0]
+            )
+            steps[:, i] = value = (
+                value.div_(step[:, i]).round_().clamp_(lowest[:, i], highest[:, i])
+            )
+            errors[:, i] = values[:, i] - value * step[:, i]
+    return steps

@@ -2,33 +2,36 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from torch_qdq._checks import check_choice
-from torch_qdq.algorithms.refinement.bias_correction import correct_biases
-from torch_qdq.algorithms.refinement.equalization import equalize
-from torch_qdq.algorithms.refinement.gptq import gptq
-from torch_qdq.algorithms.refinement.runs import Runs, State
-from torch_qdq.algorithms.refinement.smoothing import smooth
-from torch_qdq.algorithms.sensitivity import metrics
+from torch_qdq.algorithms.refinement import held_out
+from torch_qdq.algorithms.refinement.bias_correction import BiasCorrection
+from torch_qdq.algorithms.refinement.equalization import Equalization
+from torch_qdq.algorithms.refinement.gathering import gather
+from torch_qdq.algorithms.refinement.gptq import Gptq
+from torch_qdq.algorithms.refinement.method import Change, Method, refinable_places
+from torch_qdq.algorithms.refinement.smoothing import Smoothing
+from torch_qdq.integrations import adapters
 from torch_qdq.nn import model_tree
-from torch_qdq.run import modes
-from torch_qdq.run.batches import Forward, check_batches, checked_forward
-from torch_qdq.run.padding import MaskOf
-from torch_qdq.run.progress import shows_progress
+from torch_qdq.nn.refinement import PARTS
+from torch_qdq.run.batches import Forward
+from torch_qdq.run.masks import MaskOf
+from torch_qdq.run.metrics import Damage, Metric
+from torch_qdq.run.runner import Batch, Runner
 
 M = TypeVar("M", bound=nn.Module)
 
-# Those that scale the weights come before those that round them. Each says if it suits any layer.
-_METHODS: dict[str, Callable[[Runs], bool]] = {
-    "equalization": equalize,
-    "smoothquant": smooth,
-    "gptq": gptq,
-    "bias_correction": correct_biases,
+# Those that scale the weights come before those that round them.
+_METHODS: dict[str, type[Method]] = {
+    "equalization": Equalization,
+    "smoothquant": Smoothing,
+    "gptq": Gptq,
+    "bias_correction": BiasCorrection,
 }
 
 
@@ -38,69 +41,133 @@ def refine(
     *,
     methods: str | Iterable[str] | None = None,
     forward: Forward | None = None,
-    metric: str | metrics.Metric | None = None,
+    metric: str | Metric | None = None,
     mask: MaskOf | None = None,
     progress: bool | None = None,
+    reference: nn.Module | None = None,
 ) -> M:
     """Brings a calibrated model closer to the float one, without training. Returns it.
 
-    A method is kept only if it lowers the damage on the batches. What it finds is stored in the
-    quantizers, and the parameters do not change. If the call fails, nothing has changed.
+    Each method is fitted on three quarters of the data. Only if it lowers the damage on the rest
+    is it kept, and then fitted on all. What it finds is stored in buffers of the layers, and the
+    parameters do not change. If the call fails, nothing has changed.
 
     Args:
         model: From `prepare` or `prepare_graph`, and calibrated.
-        batches: As for `calibrate`, but read several times, so an iterator is kept as a list.
+        batches: As for `calibrate`. They are read once, and kept for the length of the call.
         methods: Any of "equalization", "smoothquant", "gptq" and "bias_correction", which run in
             that order. None tries each on the layers that it suits.
         forward: As for `report`.
         metric: As for `report`.
         mask: As for `calibrate`.
         progress: As for `calibrate`.
+        reference: The float model to come closer to. A model that has been trained since
+            `prepare` needs one, as its own float weights are good only once they are rounded.
     """
-    inner, names = model_tree.unwrapped(model), _checked_methods(methods)
-    if any(map(modes.is_sharded, inner.modules())):
-        raise ValueError("model is sharded by FSDP, which frees the weights; refine it before that")
-    check_batches(batches)
-    metrics.check_metric(metric)
-    options = checked_forward(forward), mask, metric, shows_progress(progress)
-    runs = Runs(inner, list(batches) if isinstance(batches, Iterator) else batches, *options)
-    model_tree.require_quantizers(runs.quantizers())
-    if not runs.layers:
-        raise ValueError(
-            "model has no quantized weight to refine; small floats are left as they are"
+    names = _checked_methods(methods)
+    if not isinstance(reference, nn.Module | None):
+        raise TypeError(
+            f"reference must be an nn.Module or None, but got {type(reference).__name__}"
         )
-    device = next((p.device.type for p in inner.parameters() if not p.is_meta), "cpu")
+    judge = None if reference is None else Runner(reference, [], forward=forward)
+    options: Any = {"forward": forward, "mask": mask, "metric": metric, "progress": progress}
+    runner = Runner(model, batches, looks_at="products", reference=judge, **options)
+    _check_model(runner, judge)
+
+    device = next((p.device.type for p in runner.model.parameters() if not p.is_meta), "cpu")
     # A caller's inference mode would give a model that cannot be trained.
-    with (
-        torch.inference_mode(False),
-        torch.autocast(device, enabled=False),
-        modes.inspecting(inner),
-    ):
-        original = State(runs.quantizers())
+    with torch.inference_mode(False), torch.autocast(device, enabled=False), runner:
+        undo = _undoing(runner)
         try:
-            unsuited = _try_methods(runs, names)
+            unsuited = _try_methods(runner, names)
         except BaseException:
-            original.restore()
+            undo()
             raise
     if unsuited and methods is not None:
         warnings.warn(f"These methods suit no layer: {', '.join(unsuited)}", stacklevel=2)
     return model
 
 
-def _try_methods(runs: Runs, names: list[str]) -> list[str]:
+def _check_model(runner: Runner, judge: Runner | None) -> None:
+    if runner.is_sharded:
+        raise ValueError("model is sharded by FSDP, which frees the weights; refine it before that")
+    model_tree.require_quantizers(runner.quantizers)
+    if not refinable_places(runner):
+        raise ValueError(
+            "model has no quantized weight to refine; small floats are left as they are"
+        )
+    if judge is not None:
+        if not set(judge.quantizers).isdisjoint(runner.quantizers):
+            raise ValueError("reference must be a float model, and no part of model")
+        return
+    placed = model_tree.placed_weights(runner.model)
+    trained = [
+        name
+        for name, place in runner.places.items()
+        if place in placed and place.refinement is not None
+        if any(map(place.refinement.has_moved, placed[place].tensors[:1]))
+    ]
+    if name := next(map(repr, [*trained, *adapters.trained_adapters(runner.model)]), None):
+        raise ValueError(
+            f"model has been changed since prepare, as in {name}. After QAT its float weights are "
+            "no model to come closer to; pass reference=, the float model that it is to match"
+        )
+
+
+def _try_methods(runner: Runner, names: list[str]) -> list[str]:
     """Returns those that suit no layer."""
-    least, unsuited = runs.damage(), []
-    if math.isnan(least):
+    parts, unsuited = held_out.split(runner), []
+    least = held_out.damage_on(runner, parts[1])
+    if math.isnan(least.mean):
         raise ValueError("batches give a damage of NaN, so no method could be judged")
     for name in names:
-        before = State(runs.quantizers())
-        if not _METHODS[name](runs):
-            unsuited.append(name)
-        elif not before.is_current() and (damage := runs.damage()) < least:
-            least = damage
-        else:
-            before.restore()
+        method = _METHODS[name](runner, parts[0][0])
+        fitted, whole = proposals = list[Change](), list[Change]()
+        for part, statistics in gather(method, parts):
+            runner.enable(runner.as_given)
+            proposals[part].extend(method.changes(statistics))
+            del statistics
+        unsuited += [] if method.suits_a_layer else [name]
+        if not fitted:
+            continue
+        undo = _undoing(runner)
+        damage = _damage_with(fitted, runner, parts[1])
+        undo()
+        if damage.mean < least.mean and not (
+            method.can_overfit and held_out.may_be_higher(damage, least)
+        ):
+            # These have seen the batches, which can therefore show only that they have gone wrong.
+            damage = _damage_with(whole, runner, parts[1])
+            if damage.mean < least.mean:
+                least = damage
+            else:
+                undo()
     return unsuited
+
+
+def _damage_with(changes: list[Change], runner: Runner, batches: list[Batch]) -> Damage:
+    """Uses them up, as they hold a byte for each weight."""
+    while changes:
+        changes.pop(0)()
+    return held_out.damage_on(runner, batches)
+
+
+def _undoing(runner: Runner) -> Callable[[], None]:
+    """A function that brings back all that a method may change, as it is now."""
+    refinements = [each.refinement for each in refinable_places(runner)]
+    parts = {each: {name: getattr(each, name) for name in PARTS} for each in refinements}
+    reaches = {each: each.channel_reach for each in runner.quantizers}
+    tensors = [(t, t.clone()) for each in runner.quantizers for t in each.state_dict().values()]
+
+    def undo() -> None:
+        for refinement, each in parts.items():
+            refinement.change(**each)
+        for quantizer, reach in reaches.items():
+            quantizer.channel_reach = reach
+        for tensor, value in tensors:
+            tensor.copy_(value)
+
+    return undo
 
 
 def _checked_methods(methods: Any) -> list[str]:

@@ -3,148 +3,137 @@
 The factors are powers of two, so they change no result in float, wherever they are applied.
 """
 
-from dataclasses import dataclass, field
+import collections
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from torch_qdq.algorithms.refinement.products import Call, Product
-from torch_qdq.algorithms.refinement.runs import Runs, scale_by
-from torch_qdq.graph import QuantizedGraph
-from torch_qdq.graph.nodes import op_of
-from torch_qdq.nn import FakeQuantize, QuantizedLayer, model_tree
+from torch_qdq.algorithms.refinement import factors
+from torch_qdq.algorithms.refinement.factors import Channels
+from torch_qdq.algorithms.refinement.method import Change, Method
+from torch_qdq.run.products import Product, watching_products
+from torch_qdq.run.runner import Batch, Runner
 
 _STRENGTHS = 0.5, 0.4, 0.6, 0.3, 0.7, 0.8  # The paper's alpha.
 # With float inputs, outliers only magnify the weights' errors, most of which GPTQ then removes.
 _STRENGTH_FOR_WEIGHTS = 0.25
 _MOST_BITS_FOR_WEIGHTS = 4
-_MOST_EXPONENT = 8  # Of a factor, so that float16 holds the results.
+_MOST_EXPONENT = 8
 _WORTHWHILE = 0.8  # Of the error that there was, as a multiplication may have to stay.
 
 
-@dataclass(eq=False)
-class _Input:
-    """One that some layers share, with the least, greatest and mean square of each channel."""
+class Smoothing(Method):
+    title, statistic = "SmoothQuant", Channels
 
-    low: Tensor
-    high: Tensor
-    squares: Tensor
-    count: int
-    products: dict[Any, Product] = field(default_factory=dict)
+    def __init__(self, runner: Runner, example: Batch) -> None:
+        super().__init__(runner, example)
+        self.places = [each for each in self.places if self._can_scale_input(each)]
+        # In a graph, a quantizer may serve several ops. All must take the factors.
+        users, able = collections.defaultdict(list), set(self.places)
+        for place in runner.places.values():
+            for role, quantizer in place.quantizers().items():
+                users[quantizer].append(place if role == "input" and place in able else None)
+        sharing = {each: users.get(each.input_quantizer) or [each] for each in self.places}
+        self.places = [each for each in self.places if None not in sharing[each]]
+        self._groups = self._readers_of_each_tensor({each: sharing[each] for each in self.places})
 
-    def take_in(self, other: "_Input") -> None:
-        self.low, self.high = self.low.minimum(other.low), self.high.maximum(other.high)
-        self.squares, self.count = self.squares + other.squares, self.count + other.count
-        self.products |= other.products
+    def changes(self, statistics: dict[Any, Channels]) -> Iterator[Change]:
+        for group in self._groups:
+            found = {place: statistics[place] for place in group if place in statistics}
+            sizes = {len(place.input_factors) for place in group}
+            if len(sizes) > 1 or not found or any(each.is_read for each in found.values()):
+                continue
+            self.suits_a_layer = True
+            seen = torch.stack([each.inputs for each in found.values()]).amax(0)
+            reaches = {
+                p.input_quantizer: factors.calibrated_reach(p.input_quantizer, seen) for p in group
+            }
+            if unknown := [quantizer for quantizer, each in reaches.items() if each is None]:
+                factors.warn_of_loaded_ranges(unknown)
+                continue
+            reach = torch.stack([seen, *reaches.values()]).amax(0)  # type: ignore[list-item]
+            if (best := self._best_factors(found, reach)) is not None:
+                for place in group:
+                    yield partial(
+                        place.refinement.scale, input_factors=1 / best, column_factors=best
+                    )
+                for quantizer, each in reaches.items():
+                    yield from factors.scaled_range(quantizer, each, 1 / best)  # type: ignore[arg-type]
 
+    def _can_scale_input(self, place: Any) -> bool:
+        if not (place.takes_factors and place.activation_axis == -1):
+            return False
+        if place.input_quantizer is not None:
+            return place.input_quantizer in self.runner.as_given
+        return place.is_whole_layer and place.weight_quantizer.num_bits <= _MOST_BITS_FOR_WEIGHTS
 
-def smooth(runs: Runs) -> bool:
-    layers, changed = _eligible(runs), set()
-    inputs = _gather(runs, layers) if layers else []
-    for input in inputs:
-        holders = set(map(_holder, input.products))
-        readers = {layer for layer in layers if _holder(layer) in holders}
-        if readers == input.products.keys() and (factors := _best_factors(input)) is not None:
-            for holder, layer in {_holder(each): each for each in readers}.items():
-                name = "input_factors" if layer.input_quantizer else "float_input_factors"
-                scale_by(holder, **{name: factors.reciprocal()})
-            for product in input.products.values():
-                scale_by(product.quantizer, weight_factors=product.turned(factors[None]))
-            changed |= holders
-    runs.recalibrate(changed)
-    return bool(inputs)
+    def _readers_of_each_tensor(self, groups: dict[Any, list[Any]]) -> list[list[Any]]:
+        """They get the same factors, so that an export can fold those."""
+        groups = {place: groups[members[0]] for place, members in groups.items()}
+        first_readers = WeakTensorKeyDictionary()
 
+        def see(product: Product) -> None:
+            if product.place in groups and product.call is not None:
+                ours = groups[first_readers.setdefault(product.call.input, product.place)]
+                if ours is not (theirs := groups[product.place]):
+                    ours += theirs
+                    groups.update(dict.fromkeys(theirs, ours))
 
-def _holder(layer: Any) -> FakeQuantize:
-    """The quantizer that keeps the factors of the layer's input."""
-    return layer.input_quantizer or layer.weight_quantizer
+        if len(groups) > 1:
+            with (
+                self.runner.unrefined(),
+                watching_products(self.runner.model, self.example.padding, see),
+            ):
+                self.runner.run(self.example)
+        return list({id(each): each for each in groups.values()}.values())
 
-
-def _eligible(runs: Runs) -> set[Any]:
-    """The layers whose input is quantized from floats, for nothing but quantized linear layers."""
-    refused: set[Any] = {None}
-    for layer in model_tree.quantized_layers(runs.model).values():
-        quantizers = model_tree.quantizers_of(layer).items()
-        refused.update(
-            each for role, each in quantizers if role != "input" or layer not in runs.layers
+    def _best_factors(self, found: dict[Any, Channels], reach: Tensor) -> Tensor | None:
+        """Those of the strength with the least expected error. They multiply the weights."""
+        weights = {place: self.matrices(place, each.geometry)[0] for place, each in found.items()}
+        columns, peaks = (
+            torch.stack([_peaks(w, 0) for w in weights.values()]).amax(0),
+            reach.amax(0),
         )
-    for model in model_tree.modules_of(runs.model, QuantizedGraph).values():
-        for trace in model.eval_trace, model.train_trace:
-            for node in trace.program.graph().find_nodes(op="call_module"):
-                if any(op_of(user) not in ("aten.linear", "aten.sym_size") for user in node.users):
-                    refused.add(model.get_submodule(node.target))
-    return {
-        layer
-        for layer in runs.layers
-        if (layer.input_quantizer not in refused and layer.input_quantizer.enabled)
-        or (
-            isinstance(layer, QuantizedLayer)
-            and layer.input_quantizer is None
-            and _holder(layer).num_bits <= _MOST_BITS_FOR_WEIGHTS
-        )
-    }
+        count = max(sum(each.count for each in found.values()), 1)
+        squares = torch.stack([each.squares for each in found.values()]).sum(0) / count
+
+        def powers_of_two(exponents: Tensor) -> Tensor:
+            """With a median of 1, which an unused channel gets too."""
+            exponents = exponents.where(exponents.isfinite(), torch.nan)
+            exponents = (exponents - exponents.nanmedian()).nan_to_num(0)
+            powers = exponents.round().clamp(-_MOST_EXPONENT, _MOST_EXPONENT).exp2()
+            return factors.within_float16(powers, grown=columns, shrunk=peaks)
+
+        def expected_error(scales: Tensor) -> float:
+            """Of the outputs, if rounding is noise whose size is one step."""
+            width, power, error = (reach / scales).amax(1).sum(), (squares / scales**2).sum(), 0.0
+            for place, weight in weights.items():
+                weight, inputs, grid = (
+                    weight * scales,
+                    place.input_quantizer,
+                    place.weight_quantizer,
+                )
+                steps = _peaks(weight, 1) / grid.quant_max
+                steps = steps.max().expand_as(steps) if grid.axis is None else steps
+                step = 0 if inputs is None else width / (inputs.quant_max - inputs.quant_min)
+                error += float((step * weight.norm()) ** 2 + power * steps.square().sum())
+            return error
+
+        if all(place.input_quantizer is None for place in found):
+            mild = powers_of_two(_STRENGTH_FOR_WEIGHTS * squares.sqrt().log2())
+            return mild if mild.max() > 1 else None
+        candidates = [
+            powers_of_two(s * peaks.log2() - (1 - s) * columns.log2()) for s in _STRENGTHS
+        ]
+        errors = list(map(expected_error, candidates))
+        is_worthwhile = min(errors) < _WORTHWHILE * expected_error(torch.ones_like(peaks))
+        return candidates[errors.index(min(errors))] if is_worthwhile else None
 
 
-def _gather(runs: Runs, layers: set[Any]) -> list[_Input]:
-    """Layers that read one tensor, or share a quantizer, get the same factors."""
-    inputs: dict[FakeQuantize, _Input] = {}
-    first_reader = WeakTensorKeyDictionary()
-
-    def merge(quantizer: FakeQuantize, other: _Input) -> None:
-        ours = inputs.setdefault(quantizer, other)
-        if ours is not other:
-            ours.take_in(other)
-            inputs.update({key: ours for key, each in inputs.items() if each is other})
-
-    def see(product: Product, samples: Tensor) -> None:
-        x = samples[0]
-        found = _Input(x.amin(0), x.amax(0), x.square().sum(0), len(x), {product.layer: product})
-        merge(_holder(product.layer), found)
-
-    def on_call(call: Call) -> None:
-        if call.product is not None and call.product.is_linear and call.product.layer in layers:
-            runs.sample_call(layers, see, call)
-            quantizer = _holder(call.product.layer)
-            if quantizer in inputs:
-                merge(first_reader.setdefault(call.input, quantizer), inputs[quantizer])
-
-    runs.watch("SmoothQuant", on_call)
-    return list(dict.fromkeys(inputs.values()))
-
-
-def _best_factors(input: _Input) -> Tensor | None:
-    """Those of the strength with the least expected error. The weights are multiplied by them."""
-    if all(layer.input_quantizer is None for layer in input.products):
-        factors = _powers_of_two(_STRENGTH_FOR_WEIGHTS * input.squares.sqrt().log2())
-        return factors if factors.max() > 1 else None
-    reach = input.high.maximum(-input.low)
-    columns = torch.stack([each.weight.abs().amax(0) for each in input.products.values()])
-    columns = columns.amax(0).float()
-    best, least = None, _WORTHWHILE * _expected_error(input, torch.ones_like(reach))
-    for strength in _STRENGTHS:
-        factors = _powers_of_two(strength * reach.log2() - (1 - strength) * columns.log2())
-        if (error := _expected_error(input, factors)) < least:
-            best, least = factors, error
-    return best
-
-
-def _powers_of_two(exponents: Tensor) -> Tensor:
-    """With a median of 1, which an unused channel gets too."""
-    exponents = exponents.where(exponents.isfinite(), torch.nan)
-    exponents = (exponents - exponents.nanmedian()).nan_to_num(0)
-    return exponents.round().clamp(-_MOST_EXPONENT, _MOST_EXPONENT).exp2()
-
-
-def _expected_error(input: _Input, factors: Tensor) -> float:
-    """Of the outputs, if rounding is noise whose size is one step."""
-    width = (input.high / factors).max().clamp(min=0) - (input.low / factors).min().clamp(max=0)
-    power, error = (input.squares / factors**2).sum() / input.count, 0.0
-    for layer, product in input.products.items():
-        weight, inputs = product.weight.float() * factors, layer.input_quantizer
-        steps = weight.abs().amax(1) / product.quantizer.quant_max
-        steps = steps.max().expand_as(steps) if product.quantizer.axis is None else steps
-        step = 0 if inputs is None else width / (inputs.quant_max - inputs.quant_min)
-        error += float((step * weight.norm()) ** 2 + power * steps.square().sum())
-    return error
+def _peaks(weight: Tensor, dim: int) -> Tensor:
+    """Without a copy, as a language model's head is large."""
+    return weight.amax(dim).maximum(-weight.amin(dim))

@@ -1,6 +1,7 @@
 """`choose_precision`, which gives each weight the width that a budget allows."""
 
 import math
+import statistics
 import warnings
 from collections.abc import Iterable
 from numbers import Real
@@ -9,18 +10,18 @@ from typing import Any
 from torch import nn
 
 from torch_qdq._checks import check_choice, check_integer
-from torch_qdq.algorithms.sensitivity import metrics
 from torch_qdq.algorithms.sensitivity.knapsack import Point, Widths
 from torch_qdq.algorithms.sensitivity.overrides import overrides_for
 from torch_qdq.algorithms.sensitivity.search import Search
-from torch_qdq.algorithms.sensitivity.trials import Trials
-from torch_qdq.algorithms.sensitivity.weights import Weight, quantized_weights
+from torch_qdq.algorithms.sensitivity.weights import SharedWeight, quantized_weights
 from torch_qdq.nn import model_tree
-from torch_qdq.nn.refinement import Refinement
-from torch_qdq.run import modes
-from torch_qdq.run.batches import Forward, check_batches, checked_forward, require_batches
-from torch_qdq.run.padding import MaskOf, Padding
-from torch_qdq.run.progress import shows_progress
+from torch_qdq.nn.uses import listening
+from torch_qdq.run.batches import Forward
+from torch_qdq.run.masks import MaskOf
+from torch_qdq.run.metrics import Damage, Metric
+from torch_qdq.run.runner import Batch, Runner, Trial
+
+Sizes = dict[SharedWeight, dict[int, int]]  # The bytes at each width.
 
 
 def choose_precision(
@@ -32,7 +33,7 @@ def choose_precision(
     forward: Forward | None = None,
     widths: Iterable[int] = (4, 8),
     packing: str = "exported",
-    metric: str | metrics.Metric | None = None,
+    metric: str | Metric | None = None,
     progress: bool | None = None,
     mask: MaskOf | None = None,
 ) -> dict[str, dict[str, Any] | None]:
@@ -61,34 +62,28 @@ def choose_precision(
     Raises:
         ValueError: If the budget cannot be met. The message gives the best that can be had.
     """
-    model = model_tree.unwrapped(model)
-    check_batches(batches)
+    runner = Runner(model, batches, forward=forward, mask=mask, metric=metric, progress=progress)
     _check_budget(max_damage, max_bytes)
-    choices = _checked_widths(widths)
+    choices, model = _checked_widths(widths), runner.model
     check_choice("packing", packing, ["exported", "dense"])
-    metrics.check_metric(metric)
-    run, padding = checked_forward(forward), Padding(model, mask)
-    is_shown = shows_progress(progress)
-    model_tree.require_quantizers(model_tree.quantized_layers(model))
+    model_tree.require_quantizers(runner.places)
     model_tree.refuse_small_floats(model, "choose_precision")
-    if model_tree.modules_of(model, Refinement):
+    if any(each.refinement and each.refinement.parts() for each in runner.places.values()):
         raise ValueError("model is refined for its present widths; choose first, and then refine")
-    # Every trial must see the same data, which a loader that shuffles would not give.
-    kept = list(batches)
-    require_batches(len(kept))
-    trials = Trials(model, kept, run, metric, padding, is_shown)
 
-    with modes.inspecting(model), padding.attached():
+    with runner:
+        # Every trial must see the same data, which a loader that shuffles would not give.
+        kept = list(runner.batches("Reading"))
         sizes = {
             weight: {width: weight.bytes_at(width, packing) for width in options}
-            for weight, options in _widths_by_weight(model, trials, choices).items()
+            for weight, options in _widths_by_weight(runner, kept, choices).items()
         }
         if max_bytes is None:
             assert max_damage is not None
-            best = _search(trials, sizes).least_size(max_damage)
+            best = _search(runner, kept, sizes).least_size(max_damage)
         else:
             _require_room(sizes, max_bytes, choices, packing)
-            best = _search(trials, sizes).least_damage(max_bytes)
+            best = _search(runner, kept, sizes).least_damage(max_bytes)
     _require_damage_within(best, max_damage, max_bytes, choices)
     chosen = zip(sizes, best.widths, strict=True)
     return overrides_for(
@@ -116,40 +111,61 @@ def _checked_widths(widths: Iterable[int]) -> list[int]:
 
 
 def _widths_by_weight(
-    model: nn.Module, trials: Trials, choices: list[int]
-) -> dict[Weight, list[int]]:
+    runner: Runner, batches: list[Batch], choices: list[int]
+) -> dict[SharedWeight, list[int]]:
     """A weight that the batches do not reach would seem to do no harm at any width."""
-    weights = quantized_weights(model)
+    weights = quantized_weights(runner.model)
     if not weights:
         raise ValueError("model has no quantized weights; prepare it with weights=8, for example")
-    reached = trials.reached([layer for each in weights for layer in each.quantizers])
-    if not reached:
+    reached: set[Any] = set()
+    with listening(lambda use: reached.add(use.place)):
+        for batch in batches:
+            runner.expected(batch, keeps=True)
+    if all(reached.isdisjoint(each.quantizers) for each in weights):
         raise ValueError(
             "batches reach no quantized weight; forward must run the model it is given"
         )
     unseen = [each for each in weights if reached.isdisjoint(each.quantizers)]
     if unseen:
-        names = {layer: name for name, layer in model_tree.quantized_layers(model).items()}
+        names = {layer: name for name, layer in runner.places.items()}
         listed = ", ".join(repr(names[layer]) for each in unseen for layer in each.quantizers)
         warnings.warn(f"These layers saw no data, and keep their widths: {listed}", stacklevel=3)
     present = {each: [max(one.num_bits for one in each.quantizers.values())] for each in unseen}
     return dict.fromkeys(weights, choices) | present
 
 
-def _search(trials: Trials, sizes: dict[Weight, dict[int, int]]) -> Search:
-    def measure(candidates: list[Widths]) -> list[float]:
-        whole = [dict(zip(sizes, each, strict=True)) for each in candidates]
-        return trials.damages(whole, alone=False)
+def _search(runner: Runner, batches: list[Batch], sizes: Sizes) -> Search:
+    """`calibrate` runs in float, so the activations' ranges hold for any widths of the weights."""
 
-    singles = [{weight: width} for weight, options in sizes.items() for width in options]
-    damages = iter(trials.damages(singles, alone=True))
-    alone = [{width: next(damages) for width in options} for options in sizes.values()]
+    def trial(widths: Iterable[tuple[SharedWeight, int]]) -> Trial:
+        return {each: width for weight, width in widths for each in weight.quantizers.values()}
+
+    def damages(title: str, trials: list[Trial], base: Trial) -> list[float]:
+        """What is no number is infinite."""
+        by_batch = [
+            [
+                d.summed()
+                for d in runner.damages(b, runner.expected(b), trials, f"{title}, batch {n}", base)
+            ]
+            for n, b in enumerate(batches, 1)
+        ]
+        means = (Damage.of(each).mean for each in zip(*by_batch, strict=True))
+        return [each if math.isfinite(each) else math.inf for each in means]
+
+    def measure(candidates: list[Widths]) -> list[float]:
+        usual = dict(zip(sizes, map(statistics.mode, zip(*candidates, strict=True)), strict=True))
+        changes = [trial(zip(sizes, each, strict=True) - usual.items()) for each in candidates]
+        return damages(
+            "Confirming", changes, dict.fromkeys(runner.quantizers) | {**trial(usual.items())}
+        )
+
+    singles = [trial([(weight, width)]) for weight, options in sizes.items() for width in options]
+    found = iter(damages("Sensitivities", singles, {}))
+    alone = [{width: next(found) for width in options} for options in sizes.values()]
     return Search(list(sizes.values()), alone, measure)
 
 
-def _require_room(
-    sizes: dict[Weight, dict[int, int]], max_bytes: float, choices: list[int], packing: str
-) -> None:
+def _require_room(sizes: Sizes, max_bytes: float, choices: list[int], packing: str) -> None:
     least = sum(min(each.values()) for each in sizes.values())
     if least > max_bytes:
         is_padded = packing == "exported" and choices[0] < 4

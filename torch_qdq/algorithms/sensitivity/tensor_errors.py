@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torch_qdq.algorithms.sensitivity.report import TensorError
-from torch_qdq.nn import Quantizer, Table
-from torch_qdq.nn.model_tree import quantizers_of
+from torch_qdq.nn import FakeQuantize, Quantizer, Table
+from torch_qdq.nn.parameters import grids, shifted
+from torch_qdq.nn.place import Place
+from torch_qdq.nn.uses import Use, listening
 from torch_qdq.run.clipping import Limits
 from torch_qdq.run.padding import Padding
 
@@ -51,53 +53,60 @@ class ErrorSums:
         )
 
 
-class LayerErrors:
-    """Gathers the errors of a layer's quantizers, while it is attached."""
+class PlaceErrors:
+    """Gathers the errors of a place's quantizers, while it is attached."""
 
-    def __init__(self, layer: nn.Module, padding: Padding) -> None:
-        self.layer = layer
-        self.padding = padding
-        self.limits: dict[Quantizer, Limits] = {}
-        self.tensors = {quantizer: name for name, quantizer in quantizers_of(layer).items()}
-        self.sums = {name: ErrorSums() for name in self.tensors.values()}
-        self.was_called = False
+    def __init__(self, place: Place) -> None:
+        self.place, self.was_called = place, False
+        self._roles = {quantizer: role for role, quantizer in place.quantizers().items()}
+        self._sums = {role: ErrorSums() for role in self._roles.values()}
 
     @contextlib.contextmanager
-    def attached(self, limits: dict[Quantizer, Limits]) -> Iterator[None]:
+    def attached(self, padding: Padding, limits: dict[Quantizer, Limits]) -> Iterator[None]:
         """What a ReLU or a clamp removes beyond `limits` is no error."""
-        self.limits, layer = limits, self.layer
-        with contextlib.ExitStack() as hooks:
-            if isinstance(layer, Table):
+        self._padding, self._limits, place = padding, limits, self.place
+        with contextlib.ExitStack() as hooks, listening(self._see_weight):
+            if isinstance(place, Table):
                 hooks.enter_context(
-                    layer.register_forward_pre_hook(self._see_table, with_kwargs=True)
+                    place.register_forward_pre_hook(self._see_table, with_kwargs=True)
                 )
             else:
-                for each in self.tensors:
-                    hooks.enter_context(each.register_forward_hook(self._see, with_kwargs=True))
+                for each in self._roles.keys() - {place.weight_quantizer}:
+                    hooks.enter_context(each.register_forward_pre_hook(self._see, with_kwargs=True))
             yield
 
     def results(self) -> dict[str, TensorError]:
-        return {name: sums.result() for name, sums in self.sums.items() if sums.sums[0] > 0}
+        return {role: sums.result() for role, sums in self._sums.items() if sums.sums[0] > 0}
 
-    def _see(self, quantizer: Any, args: Any, kwargs: Any, output: Any) -> None:
+    def _see(self, quantizer: Any, args: Any, kwargs: Any) -> None:
         self.was_called = True
-        name = self.tensors[quantizer]
-        if name == "weight" and self.sums[name].sums[0] > 0:
-            return  # It is the same for each batch.
         input, *grid = args + tuple(kwargs.values())
         exact = input.float()
-        if limits := self.limits.get(quantizer):
+        if limits := self._limits.get(quantizer):
             exact = exact.clamp(min(limits[0], 0), max(limits[1], 0))
         # Again in float32, or half floats would show their own rounding.
         quantized, steps = quantizer.forward(exact, *grid), quantizer.step_sizes(exact, *grid)
-        counted = exact if name == "weight" else self.padding.blanked(exact, self.layer)
-        self.sums[name].add(counted, quantized, steps)
+        counted = self._padding.nan_at_padding(quantizer, exact)
+        self._sums[self._roles[quantizer]].add(counted, quantized, steps)
+
+    def _see_weight(self, use: Use) -> None:
+        """Once, as it is the same for each batch."""
+        place, quantizer = use.place, use.place.weight_quantizer
+        if place is not self.place or not quantizer or use.read or self._sums["weight"].sums[0]:
+            return
+        weight = use.weight.float()
+        self.was_called, rounded, grid = True, weight, []
+        if isinstance(quantizer, FakeQuantize):
+            grid = [grids(weight, use.bias, quantizer, place.input_quantizer)[0]]
+            rounded = shifted(weight, getattr(place.refinement, "offsets", None), quantizer, *grid)
+        steps = quantizer.step_sizes(weight, *grid)
+        self._sums["weight"].add(weight, quantizer.forward(rounded, *grid), steps)
 
     def _see_table(self, table: Table, args: Any, kwargs: Any) -> None:
         (input,) = args + tuple(kwargs.values())
-        self._see(table.input_quantizer, (input,), {}, None)
+        self._see(table.input_quantizer, (input,), {})
         exact, outputs = table.fn(input.float().clone()), table.output_quantizer
         steps = outputs.step_sizes(exact)
         clipped = (outputs.forward(exact) - exact).abs() > _CLIPPED * steps
-        counted = self.padding.blanked(exact, table)
-        self.sums["output"].add(counted, table.forward(input.float().clone()), steps, clipped)
+        counted = self._padding.nan_at_padding(outputs, exact)
+        self._sums["output"].add(counted, table.forward(input.float().clone()), steps, clipped)

@@ -13,21 +13,16 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from torch_qdq._compat import tree_leaves
 from torch_qdq.export.litert import elementwise, moves, pools, products, reductions
 from torch_qdq.export.litert.builder import Builder, Operand
-from torch_qdq.export.litert.call import Call
-from torch_qdq.export.litert.decompositions import decomposed, is_in_place, leaves_of
+from torch_qdq.export.litert.call import OpToWrite
+from torch_qdq.export.litert.decompositions import decomposed, is_in_place
 from torch_qdq.export.litert.graph import Unsupported
 from torch_qdq.export.litert.steps import write_step
-from torch_qdq.graph.nodes import (
-    arguments_of,
-    has_tag,
-    is_torch_op,
-    op_of,
-    operands_of,
-)
+from torch_qdq.graph.nodes import arguments_of, has_tag, is_torch_op, op_of, operands_of
 from torch_qdq.graph.program import NAME, SUBPROGRAM, fetch
-from torch_qdq.integer.kernels import Kernel
+from torch_qdq.integer.kernels import KernelStep
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Parameters, Step
 from torch_qdq.targets.families import aten
@@ -52,7 +47,7 @@ class Result:
     written: Any
 
 
-class Lowering:
+class Recorder:
     """`tensors` has each of the model's quantized tensors that is computed in the file."""
 
     def __init__(self, model: IntegerModel, add: Builder) -> None:
@@ -69,10 +64,10 @@ class Lowering:
         self, graph: fx.Graph, owner: nn.Module, inputs: Iterator[Result], outer: Node | None
     ) -> Any:
         """`outer` is the model's own op, if the graph is a decomposition of it."""
-        results: dict[Node, Result] = {}
+        results: dict[Node, Any] = {}
         for node in graph.nodes:
             if node.op == "output":
-                return _looked_up(node.args[0], results)
+                return fx.map_arg(node.args[0], results.__getitem__)
             if node.op == "placeholder":
                 results[node] = next(inputs)
             elif node.op == "get_attr":
@@ -114,7 +109,7 @@ class Lowering:
             raise Unsupported
         if writer := _WRITERS.get(op_of(node)):
             named: Any = fx.map_arg(arguments_of(node), lambda each: results[each].written)
-            call = Call(op_of(node), [*named.values()], named, example, applied_to)
+            call = OpToWrite(op_of(node), [*named.values()], named, example, applied_to)
             if (result := writer(self._add, call)) is not NotImplemented:
                 return Result(example, result)
         return Result(example, self._decomposed(node, results, args, kwargs, outer))
@@ -129,16 +124,18 @@ class Lowering:
     def _step(
         self, step: Step, args: list[Any], options: Any, example: Any, applied_to: Any
     ) -> Operand:
-        if isinstance(step, Kernel):
+        if isinstance(step, KernelStep):
             op = step.op.rpartition(".")[0]
-            result = _WRITERS[op](self._add, Call(op, args, options, example, applied_to, step))
+            result = _WRITERS[op](
+                self._add, OpToWrite(op, args, options, example, applied_to, step)
+            )
         else:
             result = write_step(self._add, step, *args)
         if step.output is None:
             self.codes_behind[result] = args[0]
             return result
         result = elementwise.clamped(
-            self._add, result, step.output, may_fuse=isinstance(step, Kernel)
+            self._add, result, step.output, may_fuse=isinstance(step, KernelStep)
         )
         self.tensors[self._names[step]] = result
         return result
@@ -158,16 +155,12 @@ class Lowering:
         return map_aggregate(outputs, lambda each: getattr(each, "written", None))
 
 
-def _looked_up(nodes: Any, results: dict[Node, Any]) -> Any:
-    return fx.map_arg(nodes, results.__getitem__)
-
-
 def _operands_in(arguments: Any) -> list[Operand]:
-    return [each for each in leaves_of(arguments) if isinstance(each, Operand)]
+    return [each for each in tree_leaves(arguments) if isinstance(each, Operand)]
 
 
 def _memory_of(arguments: Any) -> set[int]:
-    tensors = (each for each in leaves_of(arguments) if isinstance(each, Tensor))
+    tensors = (each for each in tree_leaves(arguments) if isinstance(each, Tensor))
     return {each.untyped_storage().data_ptr() for each in tensors}
 
 

@@ -6,14 +6,15 @@ from torch import Tensor
 
 from torch_qdq.export.litert.builder import Builder, Operand, in_order
 from torch_qdq.export.litert.graph import DTYPES, Graph, Unsupported, Value
-from torch_qdq.export.litert.lowering import Lowering, Result
+from torch_qdq.export.litert.lowering import Recorder, Result
 from torch_qdq.graph import structure
 from torch_qdq.graph.nodes import op_of
+from torch_qdq.integer.freeze import FACTORS
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Quantize
 from torch_qdq.run.outputs import named_outputs, unused_name
-from torch_qdq.targets import TARGETS
+from torch_qdq.targets import TARGETS, families
 
 TAP = "tensor "  # Starts the name of an output that is there for the check.
 
@@ -44,7 +45,7 @@ def graph_of(
 ) -> Graph:
     """`has_taps` makes each quantized tensor a further output."""
     add = Builder(is_delegated=is_delegated(model))
-    lowering, given = Lowering(model, add), []
+    recorder, given = Recorder(model, add), []
     placeholders = model.trace.program.graph().find_nodes(op="placeholder")
     for name, node, tensor in zip(input_names(model), placeholders, inputs, strict=True):
         value = Value(tuple(tensor.shape), tensor.dtype)
@@ -54,16 +55,16 @@ def graph_of(
         add.graph.inputs[name] = value
         given.append(Result(tensor, in_order(value)))
 
-    for name, result in _named(model, lowering.run(given)).items():
+    for name, result in _named(model, recorder.run(given)).items():
         add.name = name
         try:
-            _add_output(add, name, _output(add, lowering, name, result, integer_io))
+            _add_output(add, name, _output(add, recorder, name, result, integer_io))
         except Unsupported as error:
             raise NotImplementedError(
                 f"model has an output that cannot be written for LiteRT, {name!r}: it needs an op "
                 f"{error}"
             ) from None
-    for name, codes in lowering.tensors.items() if has_taps else ():
+    for name, codes in recorder.tensors.items() if has_taps else ():
         _add_output(add, TAP + name, add.as_in_torch(codes))
     add.graph.remove_unused()
     return add.graph
@@ -75,12 +76,30 @@ def _only_grid(model: IntegerModel, name: str, placeholder: Any) -> Grid:
         for user in placeholder.users
         if op_of(user) != "aten.sym_size"
     ]
+    if _is_smoothed(placeholder):
+        raise ValueError(
+            f"integer_io=True needs one grid for each float input, but SmoothQuant has given each "
+            f"channel of {name} its own. Leave out integer_io, or prepare the model again and call "
+            "refine with methods that lack 'smoothquant'"
+        )
     if len(steps) != 1 or not isinstance(steps[0], Quantize):
         raise ValueError(
             f"integer_io=True needs one grid for each float input, but {name} is unused, or is "
             "read in float or on several grids"
         )
     return steps[0].output
+
+
+def _is_smoothed(node: Any) -> bool:
+    moves = families.REARRANGEMENTS + families.SELECTIONS
+    return any(
+        _is_smoothed(user)
+        if op_of(user) in moves
+        else any(
+            str(each.target).endswith(f"_quantizer.{FACTORS}") for each in user.all_input_nodes
+        )
+        for user in node.users
+    )
 
 
 def _named(model: IntegerModel, results: list[Result]) -> dict[str, Result]:
@@ -93,9 +112,9 @@ def _named(model: IntegerModel, results: list[Result]) -> dict[str, Result]:
     return {name: by_copy[id(each)] for name, each in outputs.items()}
 
 
-def _output(add: Builder, lowering: Lowering, name: str, result: Result, integer_io: bool) -> Value:
+def _output(add: Builder, recorder: Recorder, name: str, result: Result, integer_io: bool) -> Value:
     x: Operand = add.operand(result.written)
-    codes = lowering.codes_behind.get(x)
+    codes = recorder.codes_behind.get(x)
     if codes is not None and codes.value.grid is not None:
         value = add.as_in_torch(codes)  # Codes are cheaper to transpose.
         if integer_io:

@@ -14,9 +14,10 @@ from torch_qdq.export.litert.batch import with_free_batch
 from torch_qdq.export.litert.check import Agreement, Check
 from torch_qdq.export.litert.flatbuffer import serialized
 from torch_qdq.export.litert.signature import check_inputs, graph_of
-from torch_qdq.integer.convert import arithmetic_name, check_has_no_hooks, convert
+from torch_qdq.integer.convert import arithmetic_name, check_has_no_hooks, convert_on_cpu
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.nn import model_tree
+from torch_qdq.run import models
 from torch_qdq.run.batches import example_arguments
 from torch_qdq.run.modes import plain_settings
 
@@ -47,14 +48,14 @@ def export_litert(
         RuntimeError: If the interpreter computes something else. It names the first such tensor.
     """
     check_flags(verify=verify, integer_io=integer_io)
-    destination, model = checked_path(path), model_tree.unwrapped(model)
+    destination, model = checked_path(path), models.unwrapped(model)
     model_tree.refuse_small_floats(model, "export_litert")
     if importlib.util.find_spec("ai_edge_litert") is None:
         raise ImportError("export_litert needs the litert extra: pip install ai-edge-litert")
     with plain_settings():
         check_has_no_hooks(model)
         is_converted = isinstance(model, IntegerModel)
-        integer: Any = (model_tree.copy_of(model) if is_converted else convert(model)).cpu()
+        integer: Any = models.copy_of(model, on_cpu=True) if is_converted else convert_on_cpu(model)
         if arithmetic_name(integer.target_name) not in ("xnnpack", "litert-reference"):
             raise ValueError(
                 "model must be prepared with target='litert' or target='litert-reference', "

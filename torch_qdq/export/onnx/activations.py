@@ -11,7 +11,8 @@ import torch
 from onnxscript import ir
 
 from torch_qdq.export.onnx.builder import Builder, constant_of, only_reader, rank_of
-from torch_qdq.export.onnx.placeholders import Grid, Lookup
+from torch_qdq.export.onnx.placeholders import Lookup
+from torch_qdq.integer.grid import Grid
 
 # Quantizing before these gives the same codes as after them, and takes no more work.
 _COMMUTING = {
@@ -103,8 +104,8 @@ class Activations:
             if node.op_type in _COMMUTING and len(node.outputs) == 1:
                 inputs = self._quantized(node.inputs[0], grid), *node.inputs[1:]
                 return add.ops(node.op_type, inputs, node.attributes)[0]
-        codes, every = add.op("QuantizeLinear", value, *_parameters(grid)), torch.iinfo(grid.dtype)
-        if (grid.lowest, grid.highest) == (every.min, every.max):
+        codes = add.op("QuantizeLinear", value, *_parameters(grid))
+        if grid.fills_its_dtype:
             return codes
         return add.op("Clip", codes, *torch.tensor([grid.lowest, grid.highest], dtype=grid.dtype))
 
@@ -123,11 +124,8 @@ class Activations:
         indices = add.cast(add.op("Reshape", codes, [-1]), torch.int32)
         found = add.op("GatherElements", grid.codes_of(lookup.values), indices)
         found = add.op("Reshape", found, add.op("Shape", codes), allowzero=1)
-        return (
-            add.op("Transpose", found, perm=[0, rank - 1, *range(1, rank - 1)])
-            if is_image
-            else found
-        )
+        order = [0, rank - 1, *range(1, rank - 1)]
+        return add.op("Transpose", found, perm=order) if is_image else found
 
     def _negated(self, codes: Codes) -> Codes:
         """The runtime has no integer subtraction, but flipping each bit mirrors a grid."""
@@ -142,10 +140,8 @@ class Activations:
         if given is None or not given.numel() or not rank:
             return
         axes = sorted((given.flatten() % rank).tolist())
-        kept, keeps = (
-            [d for d in range(rank) if d not in axes],
-            node.attributes.get_int("keepdims", 1),
-        )
+        kept = [axis for axis in range(rank) if axis not in axes]
+        keeps = node.attributes.get_int("keepdims", 1)
         if kept == [0, 1]:
             mean = add.op("GlobalAveragePool", node.inputs[0])
             mean = mean if keeps else add.op("Squeeze", mean, axes)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_qdq.export.comparison import Differences, compare
+from torch_qdq.export.comparison import Differences, compare, distance
 from torch_qdq.export.simulation import Simulation
-from torch_qdq.nn.model_tree import quantized_layers, quantizers_of
+from torch_qdq.nn.model_tree import places_of
 
 # Shares of a tensor's largest value, as large as the errors of float32 sums.
 _NUDGES = 5e-7, -5e-7, 1e-6, -1e-6, 1.5e-6, -1.5e-6, 2e-6, -2e-6
@@ -46,7 +46,6 @@ def verify_files(
     simulation: Simulation,
     expected: dict[str, Tensor],
     feeds: dict[str, Any],
-    *,
     file: Path,
     tapped_file: Path,
     tolerance: float,
@@ -93,8 +92,8 @@ def _ties_explain(
     """Whether the outputs move about as far if the simulation's own ties fall another way."""
     quantizers = {
         quantizer
-        for layer in quantized_layers(simulation.model).values()
-        for tensor, quantizer in quantizers_of(layer).items()
+        for layer in places_of(simulation.model).values()
+        for tensor, quantizer in layer.quantizers().items()
         if tensor != "weight"
     }
     for nudge in _NUDGES:
@@ -119,8 +118,7 @@ def _nudged(nudge: float, quantizer: nn.Module, args: tuple[Any, ...]) -> tuple[
 
 
 def _gap(a: Tensor, b: Tensor) -> float:
-    same = (a == b) | (a.isnan() & b.isnan())
-    return float(torch.where(same, 0, a.double() - b.double()).norm())
+    return float(distance(a, b).norm())
 
 
 def _run_file(file: Path, feeds: dict[str, Any], optimized: bool) -> list[Tensor]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.export import Dim
+from torch.export import Dim, ShapesCollection
 
 from torch_qdq._compat import tree_map_only
 from torch_qdq.export.simulation import Simulation
@@ -13,10 +13,21 @@ from torch_qdq.graph import QuantizedGraph
 from torch_qdq.graph.signature import Signature
 from torch_qdq.graph.structure import Path, shown
 from torch_qdq.preparation.graph import sizes
-from torch_qdq.run.batches import cloned
+from torch_qdq.run.state import copied
 
 
-def arguments_to_trace(simulation: Simulation, dynamic_shapes: Any) -> Any:
+def example_to_trace(simulation: Simulation, dynamic_shapes: Any) -> tuple[Any, Any]:
+    """With its `dynamic_shapes`, which by default free what may vary in a graph."""
+    arguments = _widened(simulation, dynamic_shapes)
+    if dynamic_shapes is not None or not isinstance(simulation.model, QuantizedGraph):
+        return arguments, dynamic_shapes
+    free = ShapesCollection()
+    for tensor, dims in _free_dims(simulation, None).values():
+        free[tensor] = dict.fromkeys(dims, Dim.AUTO)
+    return arguments, free.dynamic_shapes(simulation.model, *simulation.arguments)
+
+
+def _widened(simulation: Simulation, dynamic_shapes: Any) -> Any:
     """The example, with no free size of 1. torch would write that 1 into the graph's reshapes."""
     try:
         free = _free_dims(simulation, dynamic_shapes).values()
@@ -26,7 +37,7 @@ def arguments_to_trace(simulation: Simulation, dynamic_shapes: Any) -> Any:
     if any(wider[id(tensor)] is not tensor for tensor, _ in free):
         arguments = tree_map_only(Tensor, lambda t: wider.get(id(t), t), simulation.arguments)
         with contextlib.suppress(Exception):  # The 1 may be there to broadcast.
-            args, kwargs = cloned(arguments)
+            args, kwargs = copied(arguments)
             simulation.model(*args, **kwargs)
             return arguments
     return simulation.arguments

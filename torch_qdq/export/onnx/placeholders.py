@@ -4,60 +4,28 @@ The exporter's time grows with the nodes that it sees, and it has no 4-bit tenso
 written also depends on their neighbours, which shows only in the ONNX graph.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_qdq.graph import QuantizedOp
 from torch_qdq.graph.ops import FixedGrid
 from torch_qdq.integer.freeze import FrozenElementwiseOp, StoredParameters
-from torch_qdq.integer.grid import Grid as Grid
-from torch_qdq.nn import FakeQuantize, QuantizedLayer
-from torch_qdq.nn.model_tree import joined, modules_of, quantized_layers, quantizers_of
-from torch_qdq.nn.transposed import by_group
+from torch_qdq.integer.grid import Grid
+from torch_qdq.nn import FakeQuantize, QuantizedTensor, Table
+from torch_qdq.nn.model_tree import LoneQuantizer, joined, modules_of, places_of
+from torch_qdq.nn.transposed import by_channel, by_group
 
 DOMAIN = "torch_qdq"
-_STORED = "weight_codes", "weight_scale", "weight_zero_point", "bias_codes", "bias_scale"
-
-
-@dataclass(frozen=True)
-class Dynamic:
-    """A grid that is fitted to each token, or to the whole tensor."""
-
-    per_token: bool
-    symmetric: bool
-    codes: tuple[int, int]
-    gain: float | None
-
-
-@dataclass(frozen=True, eq=False)
-class Weight:
-    name: str
-    codes: Tensor
-    scale: Tensor
-    zero_point: Tensor
-    num_bits: int
-    axis: int | None
-    block_size: int | None
-
-
-@dataclass(frozen=True, eq=False)
-class Float8Weight:
-    name: str
-    codes: Tensor
-    scale: Tensor
-    axis: int | None
-    block_size: int | None
 
 
 @dataclass(frozen=True, eq=False)
 class Bias:
     name: str
-    values: Tensor  # Floats, or codes if there is a scale.
-    scale: Tensor | None
+    values: QuantizedTensor | Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +36,7 @@ class Lookup:
     values: Tensor
 
 
-Item = Grid | Dynamic | Weight | Float8Weight | Bias | Lookup
+Item = FakeQuantize | QuantizedTensor | Bias | Lookup  # The tensor is a weight.
 
 
 def install(frozen: nn.Module, *, has_unsigned_activations: bool) -> list[Item]:
@@ -79,25 +47,20 @@ def install(frozen: nn.Module, *, has_unsigned_activations: bool) -> list[Item]:
         items.append(item)
         return len(items) - 1
 
-    layers = quantized_layers(frozen)
+    layers = places_of(frozen)
     for layer in layers.values() if has_unsigned_activations else ():
-        if isinstance(layer, QuantizedLayer | QuantizedOp):
-            for tensor, quantizer in quantizers_of(layer).items():
+        if not isinstance(layer, Table | LoneQuantizer):
+            for tensor, quantizer in layer.quantizers().items():
                 if tensor != "weight" and isinstance(quantizer, FakeQuantize):
                     _make_unsigned(quantizer)
     for name, layer in layers.items():
         if isinstance(layer, StoredParameters):
-            weight, bias = _parameters_of(name, layer)
-            indices = added(weight), None if bias is None else added(bias)
-            vars(layer)["simulated_parameters"] = partial(_parameters, items, layer, *indices)
-            for buffer in [each for each, _ in layer.named_buffers(recurse=False)]:
-                if buffer in _STORED:
-                    delattr(layer, buffer)  # Each would cost the exporter as much as a node.
+            vars(layer)["simulated"] = _parameters_of(name, layer, added)
         elif isinstance(layer, FrozenElementwiseOp) and (lookup := _lookup_of(layer)):
             layer.forward = partial(_like, added(lookup))  # type: ignore[method-assign]
     for quantizer in modules_of(frozen, FakeQuantize).values():
-        if item := _activation_of(quantizer):
-            quantizer.forward = partial(_quantized, added(item), quantizer.forward)  # type: ignore[method-assign]
+        if _has_placeholder(quantizer):
+            quantizer.forward = partial(_quantized, added(quantizer), quantizer.forward)  # type: ignore[method-assign]
     return items
 
 
@@ -110,53 +73,48 @@ def _make_unsigned(quantizer: FakeQuantize) -> None:
         quantizer.symmetric = False
 
 
-def _activation_of(quantizer: Any) -> Grid | Dynamic | None:
-    """None for one that has no integer kernels, and that is traced as the ops that it calls."""
-    if (
-        quantizer is None
-        or type(quantizer) not in (FakeQuantize, FixedGrid)
-        or not (quantizer.enabled and quantizer.is_ready and quantizer.num_bits <= 8)
-        or (quantizer.round_mode, quantizer.reciprocal) != ("HALF_TO_EVEN", False)
-        or not (quantizer.axis is None or quantizer.per_token)
-    ):
-        return None
-    codes = quantizer.quant_min, quantizer.quant_max
-    if quantizer.per_call:
-        gain = None if quantizer.log_gain is None else float(quantizer._gain())
-        dynamic = Dynamic(quantizer.per_token, quantizer.symmetric, codes, gain)
-        return dynamic if quantizer.is_fused else None
-    return Grid.of(quantizer)
+def _has_placeholder(quantizer: Any) -> bool:
+    """Any other is traced as the ops that it calls."""
+    return (
+        type(quantizer) in (FakeQuantize, FixedGrid)
+        and (quantizer.enabled and quantizer.is_ready)
+        and (quantizer.axis is None or quantizer.per_token)
+        and (quantizer.is_fused or not quantizer.per_call)
+    )
+
+
+def suits_kernels(quantizer: FakeQuantize) -> bool:
+    """Whether the runtime's integer kernels take its codes, and round as it does."""
+    rounding = quantizer.round_mode, quantizer.reciprocal
+    return quantizer.num_bits <= 8 and rounding == ("HALF_TO_EVEN", False)
 
 
 def _lookup_of(op: FrozenElementwiseOp) -> Lookup | None:
-    grid = _activation_of(op.input_quantizer)
-    if not isinstance(grid, Grid) or not isinstance(_activation_of(op.output_quantizer), Grid):
+    ends: Any = op.input_quantizer, op.output_quantizer
+    if not all(
+        _has_placeholder(each) and suits_kernels(each) and not each.per_call for each in ends
+    ):
         return None
+    grid = Grid.of(ends[0])
     return Lookup(grid, op(grid.values_of(grid.every_code())).flatten())
 
 
-def _parameters_of(name: str, layer: StoredParameters) -> tuple[Weight | Float8Weight, Bias | None]:
-    stored = joined(name, "weight"), layer.weight_codes, layer.weight_scale
-    grouping, bias = layer.weight_grouping, getattr(layer, "bias", None)
-    weight = (
-        Float8Weight(*stored, **grouping)
-        if layer.weight_codes.is_floating_point()
-        else Weight(*stored, layer.weight_zero_point, layer.num_bits, **grouping)
-    )
-    if layer.bias_codes is not None:
-        return weight, Bias(joined(name, "bias"), layer.bias_codes, layer.bias_scale)
-    return weight, None if bias is None else Bias(joined(name, "bias"), bias.detach(), None)
+def _parameters_of(
+    name: str, layer: StoredParameters, added: Callable[[Item], int]
+) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    weight, bias, groups = layer.stored_weight, layer.stored_bias, layer.stored_weight.groups
+    codes = by_channel(weight.codes, groups)  # A file has the scales along one axis.
+    index = added(replace(weight, codes=codes, groups=1, name=joined(name, "weight")))
+    of_weight, of_bias = partial(_placeholder, index, [], codes.shape), None
+    if bias is not None:
+        shape = (bias if isinstance(bias, Tensor) else bias.codes).shape
+        of_bias = partial(_placeholder, added(Bias(joined(name, "bias"), bias)), [], shape)
+    return lambda *_: (by_group(of_weight(), groups), None if of_bias is None else of_bias())
 
 
 def _placeholder(index: int, inputs: list[Tensor], shape: Any) -> Tensor:
-    return torch.onnx.ops.symbolic(
-        f"{DOMAIN}::Placeholder",
-        inputs,
-        {"index": index},
-        dtype=torch.float32,
-        shape=shape,
-        version=1,
-    )
+    symbolic = partial(torch.onnx.ops.symbolic, f"{DOMAIN}::Placeholder", version=1)
+    return symbolic(inputs, {"index": index}, dtype=torch.float32, shape=shape)
 
 
 def _like(index: int, input: Tensor) -> Tensor:
@@ -166,12 +124,3 @@ def _like(index: int, input: Tensor) -> Tensor:
 def _quantized(index: int, forward: Any, input: Tensor, grid: Any = None) -> Tensor:
     is_plain = grid is None and input.dtype == torch.float32 and input.dim() > 0
     return _like(index, input) if is_plain else forward(input, grid)
-
-
-def _parameters(
-    items: list[Any], layer: StoredParameters, weight: int, bias: int | None
-) -> tuple[Tensor, Tensor | None]:
-    return (
-        by_group(_placeholder(weight, [], items[weight].codes.shape), layer.weight_groups),
-        None if bias is None else _placeholder(bias, [], items[bias].values.shape),
-    )

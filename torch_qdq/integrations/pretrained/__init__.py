@@ -3,15 +3,18 @@
 Only `quantizer.py` imports transformers at its top, and it waits until something else has.
 """
 
-import importlib
+from collections.abc import Callable
+from typing import Any
 
 from torch_qdq._integration.deferred import when_imported
 
 
-def register_with_transformers() -> None:
-    """Call it once `prepare` can be imported, as it acts at once if transformers came first."""
-    when_imported("transformers.quantizers.auto", _import_quantizer)
+def register_with_transformers(prepare: Callable[..., Any]) -> None:
+    """`prepare` stands above this folder, which therefore cannot import it."""
 
+    def register() -> None:
+        from torch_qdq.integrations.pretrained.quantizer import QdqQuantizer
 
-def _import_quantizer() -> None:
-    importlib.import_module("torch_qdq.integrations.pretrained.quantizer")
+        QdqQuantizer.prepare = staticmethod(prepare)
+
+    when_imported("transformers.quantizers.auto", register)

@@ -9,7 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-PATTERN = r"(input|weight|output)_quantizer\.|torch_qdq_[0-9a-f]+$"
+from torch_qdq.nn.refinement import PARTS
+
+OWN_PART = rf"(input|weight|output)_quantizer\..*|refinement\.({'|'.join(PARTS)}|mark|sample)$"
+PATTERN = rf"{OWN_PART}|torch_qdq_[0-9a-f]+$"
 _DISGUISED = re.compile(r"(?:^|\.)torch_qdq_((?:[0-9a-f]{2})+)$")
 
 

@@ -1,22 +1,42 @@
 """Quantizes a float model of transformers as a description says, and loads the quantizers."""
 
 import glob
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor
 
-from torch_qdq.integrations import offloading
 from torch_qdq.integrations.pretrained import keys, names
-from torch_qdq.integrations.pretrained.description import quantizer_keys
-from torch_qdq.integrations.pretrained.parsing import Description
+from torch_qdq.integrations.pretrained.description import POINTER, quantizer_keys
+from torch_qdq.integrations.pretrained.parsing import Description, parse
 from torch_qdq.nn import model_tree
-from torch_qdq.preparation import eligibility, prepare, undo
+from torch_qdq.nn.layer_types import registered_base
+from torch_qdq.nn.refinement import Refinement
+
+_MOST_OF_ANOTHER_HEAD = 10_000  # Layers.
 
 
-def quantize_as_described(model: Any, description: Description, files: Iterable[str]) -> None:
+def description_beside(files: list[str]) -> Description | None:
+    """For a model that is loaded with the config of a prepared one. None if the folder is float."""
+    path = Path(files[0]).with_name("config.json") if files else None
+    config = json.loads(path.read_bytes()) if path and path.is_file() else {}
+    if (stored := config.get("quantization_config", POINTER)) != POINTER:
+        return parse(stored)
+    if _read_tensors(files):
+        raise ValueError(
+            "config is that of a quantized model, but the folder's config.json does not describe "
+            "it. Load the folder without config, or delete config.quantization_config for floats"
+        )
+    return None
+
+
+def quantize_as_described(
+    model: Any, description: Description, files: Iterable[str], prepare: Callable[..., Any]
+) -> None:
     """In place. transformers has loaded, tied and dispatched the weights."""
     own_names = _OwnNames(model)
     layers = {
@@ -28,7 +48,7 @@ def quantize_as_described(model: Any, description: Description, files: Iterable[
     }
     # An override covers all that its module holds, so outer layers come first.
     modules = model_tree.names_by_module(model)
-    in_float = dict.fromkeys(modules[each][0] for each in eligibility.obstacles(model))
+    in_float = dict.fromkeys(modules[each][0] for each in modules if registered_base(type(each)))
     overrides = {glob.escape(name): each for name, each in sorted((in_float | layers).items())}
     try:
         prepare(
@@ -43,11 +63,17 @@ def quantize_as_described(model: Any, description: Description, files: Iterable[
         )
     except ValueError as error:
         raise ValueError(f"quantization_config does not fit the model: {error}") from None
-    if differing := model_tree.quantized_layers(model).keys() ^ layers.keys():
+    if differing := model_tree.places_of(model).keys() ^ layers.keys():
         raise ValueError(f"quantization_config does not fit the model at {min(differing)!r}")
-    stored = _read_tensors(files, description.tensors)
-    _load(model, {own: each for key, each in stored.items() if (own := own_names.of_key(key))})
-    vars(model)[undo.LOADED] = True
+    stored = _read_tensors(files)
+    if len(stored) != description.tensors:
+        raise ValueError(
+            f"quantization_config expects {description.tensors} tensors of quantizers, but the "
+            f"weights files have {len(stored)}. If the model was saved in float since, delete "
+            "quantization_config from its config.json"
+        )
+    tensors = {own: each for key, each in stored.items() if (own := own_names.of_key(key))}
+    _load(model, tensors, description.version)
 
 
 class _OwnNames:
@@ -69,6 +95,10 @@ class _OwnNames:
         if own is None and (name.startswith(self.prefix) or not self.has_other_head):
             raise ValueError(f"quantization_config has the layer {name!r}, but the model does not")
         self.seen.add(name)
+        if len(self.seen) > len(self.known) + _MOST_OF_ANOTHER_HEAD:
+            raise ValueError(
+                "quantization_config is damaged: it has far more layers than the model"
+            )
         return own
 
     def of_key(self, key: str) -> str | None:
@@ -83,10 +113,10 @@ class _OwnNames:
 
 def _holder_of(key: str) -> str:
     """The module of the float model that a quantizer's tensor belongs to."""
-    return re.sub(r"(\.\w+_quantizers)?\.(input|weight|output)_quantizer\..*", "", key)
+    return re.sub(rf"(\.\w+_quantizers)?\.({keys.OWN_PART})", "", key)
 
 
-def _read_tensors(files: Iterable[str], count: int) -> dict[str, Tensor]:
+def _read_tensors(files: Iterable[str]) -> dict[str, Tensor]:
     """Not through transformers, whose conversions and offloading are meant for weights."""
     tensors = {}
     for path in files:
@@ -94,24 +124,21 @@ def _read_tensors(files: Iterable[str], count: int) -> dict[str, Tensor]:
             with safe_open(path, framework="pt") as file:
                 for key in filter(re.compile(keys.PATTERN).search, file.keys()):
                     tensors[keys.revealed(key) or key] = file.get_tensor(key)
-    if len(tensors) != count:
-        raise ValueError(
-            f"quantization_config expects {count} tensors of quantizers, but the weights files "
-            f"have {len(tensors)}. If the model was saved in float since, delete "
-            "quantization_config from its config.json"
-        )
     return tensors
 
 
-def _load(model: Any, tensors: dict[str, Tensor]) -> None:
-    # A refinement goes to the device of its layer's weight, but an offloaded one has none.
-    for key, tensor in tensors.items():
-        tensors[key] = tensor.to(offloading.execution_device(model.get_submodule(_holder_of(key))))
+def _load(model: Any, tensors: dict[str, Tensor], version: int) -> None:
     try:
         model.load_state_dict(tensors, strict=False)
     except RuntimeError as error:
         raise ValueError(f"quantization_config does not fit the weights files: {error}") from None
-    if differing := quantizer_keys(model) ^ tensors.keys():
+    differing = quantizer_keys(model) ^ tensors.keys()
+    if version == 1:  # It had other keys for what refine finds, which loading has translated.
+        differing = {key for key in differing if ".refinement." not in key}
+    if differing:
         key = min(differing)
         problem = "has no use for" if key in tensors else "needs, but the weights files lack,"
         raise ValueError(f"quantization_config {problem} the tensor {key!r}")
+    for name, refinement in model_tree.modules_of(model, Refinement).items():
+        if refinement.problem:
+            raise ValueError(f"The weights files are damaged: {name} does not fit its mark")

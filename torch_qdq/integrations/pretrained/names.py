@@ -2,10 +2,12 @@
 
 import collections
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator
 
-_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
+_MOST_RANGES = 32  # In one name.
 _INDEX = re.compile("0|[1-9][0-9]*")
 
 
@@ -17,14 +19,19 @@ def abbreviated(names: Iterable[str]) -> list[str]:
 
 
 def expanded(name: str) -> Iterator[str]:
-    if not (found := _RANGE.search(name)):
-        yield name
-        return
-    first, last = map(int, found.groups())
-    if first > last:
+    """One at a time, as a damaged name may stand for any number of them."""
+    pieces = _RANGE.split(name)
+    ranges = [range(int(a), int(b) + 1) for a, b in zip(pieces[1::3], pieces[2::3], strict=True)]
+    if len(ranges) > _MOST_RANGES:
+        raise ValueError(f"quantization_config is damaged: a name has {len(ranges)} ranges")
+    if not all(ranges):
         raise ValueError(f"quantization_config is damaged: {name!r} has an empty range")
-    for index in range(first, last + 1):
-        yield from expanded(f"{name[: found.start()]}{index}{name[found.end() :]}")
+    for count in range(math.prod(map(len, ranges))):
+        parts = [pieces[0]]
+        for indices, text in zip(ranges, pieces[3::3], strict=True):
+            count, position = divmod(count, len(indices))
+            parts += str(indices[position]), text
+        yield "".join(parts)
 
 
 def _merged_at(position: int, paths: list[tuple[str, ...]]) -> Iterator[tuple[str, ...]]:

@@ -20,6 +20,7 @@ class Description:
         tensors: How many the quantizers have in the weights files.
     """
 
+    version: int
     target: str
     all_weights: bool
     groups: list[tuple[list[str], dict[str, Any]]]
@@ -48,7 +49,7 @@ def parse(stored: dict[str, Any]) -> Description:
             f"quantization_config has the unknown target {stored['target']!r}; call "
             "register_target before loading"
         )
-    return Description(stored["target"], stored["all_weights"], groups, tensors)
+    return Description(stored["version"], stored["target"], stored["all_weights"], groups, tensors)
 
 
 def _group(stored: Any) -> tuple[list[str], dict[str, Any]]:

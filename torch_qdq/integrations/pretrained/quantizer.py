@@ -7,8 +7,8 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_qdq.integrations.pretrained import keys
-from torch_qdq.integrations.pretrained.description import METHOD
-from torch_qdq.integrations.pretrained.loading import quantize_as_described
+from torch_qdq.integrations.pretrained.description import METHOD, POINTER
+from torch_qdq.integrations.pretrained.loading import description_beside, quantize_as_described
 from torch_qdq.integrations.pretrained.parsing import parse
 
 
@@ -24,6 +24,8 @@ class QdqConfig(QuantizationConfigMixin):
 class QdqQuantizer(HfQuantizer):
     """Lets transformers load the float model, and then prepares it."""
 
+    prepare: Any
+
     def __init__(self, quantization_config: QdqConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         if not self.pre_quantized:
@@ -31,7 +33,8 @@ class QdqQuantizer(HfQuantizer):
                 "quantization_config is only for loading a saved model; quantize a float one with "
                 "torch_qdq.prepare"
             )
-        self.description = parse(quantization_config.to_dict())
+        stored = quantization_config.to_dict()
+        self.description = None if stored == POINTER else parse(stored)
 
     def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
         self.files = kwargs.get("checkpoint_files") or []
@@ -43,7 +46,8 @@ class QdqQuantizer(HfQuantizer):
         # to train them, and save_pretrained would drop the state dict that FSDP has gathered.
         del model.hf_quantizer, model.config.quantization_config
         model._keys_to_ignore_on_load_unexpected = self.ignored_keys
-        quantize_as_described(model, self.description, self.files)
+        if description := self.description or description_beside(self.files):
+            quantize_as_described(model, description, self.files, self.prepare)
         return model
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:

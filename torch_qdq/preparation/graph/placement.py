@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from torch import nn
 from torch.fx import Node
 
-from torch_qdq.graph import ElementwiseOp, QuantizedOp, WeightedOp
+from torch_qdq.graph import ElementwiseOp
 from torch_qdq.graph.nodes import arguments_of, example, is_volatile
 from torch_qdq.graph.ops import FixedGrid
 from torch_qdq.nn import FakeQuantize
+from torch_qdq.nn.place import Place
 from torch_qdq.nn.settings import Settings
 from torch_qdq.nn.small_floats import AnyFakeQuantize
 from torch_qdq.preparation import quantizers
-from torch_qdq.preparation.eligibility import BY_REQUEST
+from torch_qdq.preparation.eligibility import BY_REQUEST, NEEDS_STATIC
 from torch_qdq.preparation.graph.masks import is_product
 from torch_qdq.preparation.graph.matching import Group, Matching
 from torch_qdq.preparation.graph.naming import OpName
@@ -43,7 +44,7 @@ def left_in_float(matching: Matching, settings: dict[Group, Settings]) -> dict[G
         elif group.kernel.weight is None and each.activations and each.activations.format:
             reasons[group] = "only an op with a weight takes small floats"
         elif group.kernel.weight is None and not _is_static(each):
-            reasons[group] = "its integer kernel needs static ranges"
+            reasons[group] = NEEDS_STATIC
 
     # Between float ops, a kernel with no product to speed up would only add two roundings.
     groups = [
@@ -67,7 +68,7 @@ def left_in_float(matching: Matching, settings: dict[Group, Settings]) -> dict[G
 
 
 class Placement:
-    """Adds a `QuantizedOp` to the model for each group of `settings`."""
+    """Adds a `Place` to the model for each group of `settings`."""
 
     def __init__(
         self, matching: Matching, settings: dict[Group, Settings], names: dict[Node, OpName]
@@ -98,11 +99,12 @@ class Placement:
         insertions = Insertions()
         for group in self._settings:
             name, weight = self._names[group.main], group.kernel.weight
-            cls = WeightedOp if weight else ElementwiseOp if group.is_table else QuantizedOp
-            op = cls(stands_for_parent=name.stands_for_parent)
+            cls = ElementwiseOp if group.is_table else Place
+            op = cls("" if name.stands_for_parent else None)
+            op.prepared_with = self._settings[group]
             with example(group.result).device:
                 self._add_inputs(group, op, insertions)
-                if isinstance(op, WeightedOp):
+                if weight is not None:
                     self._add_weight(group, op, insertions)
                 if group in self._outputs:
                     insertions.outputs[group.result] = self._add(group, op, "output", group.result)
@@ -131,7 +133,7 @@ class Placement:
             tensor = self._ties[tensor]
         return tensor
 
-    def _add_inputs(self, group: Group, op: QuantizedOp, insertions: Insertions) -> None:
+    def _add_inputs(self, group: Group, op: Place, insertions: Insertions) -> None:
         paths: dict[Hashable, str] = {}
         for read, tensor in self._inputs[group].items():
             if tensor not in paths:
@@ -140,21 +142,20 @@ class Placement:
             if tensor not in self._producers:
                 insertions.reads[read] = paths[tensor]
 
-    def _add_weight(self, group: Group, op: WeightedOp, insertions: Insertions) -> None:
+    def _add_weight(self, group: Group, op: Place, insertions: Insertions) -> None:
         role, arguments = group.kernel.weight, arguments_of(group.main)
         assert role is not None
         weight, groups = example(arguments[role.name]), 1
         if role.is_transposed_convolution:
             groups = arguments["groups"]
-        op.is_convolution = weight.dim() > 2
         quantizer = quantizers.weight_quantizer(
             self._settings[group], weight, role.channel_axis, groups
         )
         if quantizer is not None:
             insertions.weighted[group] = self._names[group.main].path
-            op.add_quantizer("weight", self._labelled(quantizer, group, "weight"), is_owner=True)
+            op.add_quantizer("weight", self._labelled(quantizer, group, "weight"))
 
-    def _add(self, group: Group, op: QuantizedOp, role: str, tensor: Hashable) -> str:
+    def _add(self, group: Group, op: Place, role: str, tensor: Hashable) -> str:
         """Returns the path of the tensor's quantizer, which its first op owns."""
         grid = self._grid_of(tensor)
         is_owner = grid not in self._quantizers

@@ -10,19 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from torch_qdq._checks import check_choice
 from torch_qdq.graph import structure
-from torch_qdq.graph.model import Trace, graph_class
+from torch_qdq.graph.model import QuantizedGraph, Trace
 from torch_qdq.graph.nodes import MODULE, fixed_nodes, op_of
 from torch_qdq.graph.signature import Signature
 from torch_qdq.graph.submodules import refuse_direct_calls
 from torch_qdq.integrations.pretrained.saving import extend_save_pretrained
 from torch_qdq.nn import Quantizer, model_tree
+from torch_qdq.nn.host import add_refinement
+from torch_qdq.nn.mixins import mix_in
 from torch_qdq.nn.settings import (
     ActivationSpec,
     Settings,
     WeightSpec,
-    checked_options,
+    checked_settings,
 )
 from torch_qdq.preparation.graph import editing, following, sizes, training
 from torch_qdq.preparation.graph.matching import Group, Matching
@@ -33,8 +34,9 @@ from torch_qdq.preparation.graph.precision import needing_floats
 from torch_qdq.preparation.graph.rewrites import rewrite
 from torch_qdq.preparation.graph.tracing import Traced, trace
 from torch_qdq.preparation.overrides import Change, Overrides, changes_by_layer, overridden
+from torch_qdq.run import models
 from torch_qdq.run.batches import example_arguments
-from torch_qdq.targets import TARGETS, families
+from torch_qdq.targets import families
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -70,17 +72,16 @@ def prepare_graph(
     Raises:
         RuntimeError: If the model cannot be traced. `prepare` takes such models.
     """
-    model_tree.check_float_model(model, "prepare_graph")
+    models.check_float_model(model, "prepare_graph")
     if placed := model_tree.modules_of(model, Quantizer):
         raise ValueError(f"model has a quantizer already, {next(iter(placed))!r}; use prepare")
-    check_choice("target", target, TARGETS)
     options = {"weights": weights, "activations": activations, "learn_ranges": learn_ranges}
-    defaults = Settings(TARGETS[target], outputs=True, tables=True, **checked_options(options))
+    defaults = checked_settings(target, outputs=False, tables=True, **options)
     arguments = example_arguments(model, example_args)
 
     # Otherwise a caller's inference mode would give a model that cannot be trained.
     with torch.inference_mode(False):
-        result: Any = model_tree.copy_of(model)
+        result: Any = models.copy_of(model)
         signature, in_eval, trace_again = _trace_in_eval_mode(result, arguments, dynamic_shapes)
         in_training = _trace_in_train_mode(result, trace_again, in_eval)
         traces = list(filter(None, [in_eval, in_training]))
@@ -97,7 +98,8 @@ def prepare_graph(
         result.eval_trace, result.train_trace = _carry_out(insertions, result, in_eval, in_training)
     result.traced_signature, result.target_name, result.float_ops = signature, target, float_ops
     vars(result).pop("forward", None)
-    result.__class__ = graph_class(result.__class__)
+    for weight in mix_in(result, QuantizedGraph).placed_weights():
+        add_refinement(weight)
     refuse_direct_calls(result)
     extend_save_pretrained(result)
     return result

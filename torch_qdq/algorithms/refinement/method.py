@@ -1,0 +1,70 @@
+"""What a method of `refine` is: it names some places, asks for statistics, and proposes changes."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Protocol
+
+from torch import Tensor
+
+from torch_qdq.integrations import adapters, offloading
+from torch_qdq.nn import FakeQuantize, model_tree
+from torch_qdq.readers.parts import as_rows
+from torch_qdq.run.products import Geometry, Product
+from torch_qdq.run.runner import Batch, Runner
+
+Change = Callable[[], Any]
+
+
+class Statistic(Protocol):
+    """Of one place. It is made for the first of its products, and then given each."""
+
+    def __init__(self, geometry: Geometry, like: Tensor) -> None: ...
+
+    @staticmethod
+    def size(geometry: Geometry) -> int:
+        """How many values it holds. Those of size 0 reach a method all together."""
+
+    def add(self, product: Product) -> None: ...
+
+
+class Method:
+    """`places` starts as all that can be refined, and a method keeps those that it may suit.
+
+    It is asked for changes twice: from the batches that it is fitted on, to be judged on the
+    others, and then from all batches. It changes nothing by itself.
+    """
+
+    title: ClassVar[str]
+    statistic: ClassVar[type[Statistic]]
+
+    def __init__(self, runner: Runner, example: Batch) -> None:
+        self.runner, self.example = runner, example
+        self.places: list[Any] = refinable_places(runner)
+        self.suits_a_layer, self.can_overfit = False, True
+        self._placed = model_tree.placed_weights(runner.model)
+        self._merges = adapters.merges_of(runner.model)
+
+    def changes(self, statistics: dict[Any, Any]) -> Iterator[Change]:
+        raise NotImplementedError
+
+    def floats(self, place: Any, geometry: Geometry | None = None) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias that the place is given. Nobody keeps them, to save memory."""
+        placed = self._placed[place]
+        with offloading.loaded(placed.host):
+            weight, bias = placed.floats()
+            if place in self._merges:
+                weight, bias = self._merges[place](weight, bias)
+        return (as_rows(weight, geometry.axes) if geometry and geometry.axes else weight), bias
+
+    def matrices(self, place: Any, geometry: Geometry) -> Tensor:
+        """Of the weight with its factors, in float32."""
+        return geometry.as_matrices(place.refined(*self.floats(place, geometry))[0]).float()
+
+
+def refinable_places(runner: Runner) -> list[Any]:
+    return [
+        place
+        for place in runner.places.values()
+        if place.refinement is not None
+        and place.weight_quantizer in runner.as_given
+        and all(isinstance(each, FakeQuantize) for each in place.quantizers().values())
+    ]

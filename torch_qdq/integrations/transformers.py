@@ -1,0 +1,48 @@
+"""What we know of the classes of transformers. They go by name, so that it needs no import."""
+
+from typing import Any
+
+from torch import nn
+
+from torch_qdq.nn.layer_types import register_transposed_linear
+from torch_qdq.nn.model_tree import joined
+from torch_qdq.readers.products import PRODUCTS
+
+_ACTIVATIONS = "FastGELU GELU NewGELU QuickGELU SiLU"
+TABLE_ACTIVATIONS = {
+    f"transformers.activations.{name}"
+    for name in (
+        *(f"{each}Activation" for each in _ACTIVATIONS.split()),
+        "GELUTanh",
+        "PytorchGELUTanh",
+    )
+}
+
+register_transposed_linear("transformers.pytorch_utils.Conv1D")
+PRODUCTS["grouped_mm_fallback"] = ("input", "weight", "offs"), PRODUCTS["_grouped_mm"][1]
+
+
+def is_theirs(module: nn.Module) -> bool:
+    """Also code from the hub, which is in `transformers_modules`."""
+    return type(module).__module__.startswith("transformers")
+
+
+def routers(model: nn.Module) -> set[str]:
+    """The names of the modules that choose among experts."""
+    found = set()
+    for prefix, module in model.named_modules():
+        if is_theirs(module):
+            names = dict(module.named_children()).keys()
+            if any("expert" in name for name in names):
+                found |= {
+                    joined(prefix, n) for n in names & {"gate", "router", "shared_expert_gate"}
+                }
+            if type(module).__name__.endswith("Router"):
+                found.add(prefix)
+    return found - {""}
+
+
+def has_no_classes(model: Any) -> bool:
+    """Whether its `logits` are values that no softmax reads."""
+    kind = getattr(getattr(model, "config", None), "problem_type", None)
+    return kind in ("regression", "multi_label_classification")
