@@ -215,3 +215,11 @@ def test_description_that_a_float_model_has_kept_is_replaced(tmp_path):
     quantized = trained(model, **BLOCKS)
     quantized.save_pretrained(tmp_path)
     assert_same_model(load(tmp_path), quantized)
+
+
+def test_a_head_that_was_resized_after_prepare(tmp_path):
+    ids = tokens(2)
+    model = qdq.calibrate(qdq.prepare(language_model("llama", tie_word_embeddings=True)), [ids])
+    model.resize_token_embeddings(model.config.vocab_size + 8, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    assert load(tmp_path)(ids).logits.equal(model(ids).logits)

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import torch_qdq as qdq
 from models import Forward, assert_state_is, report, state_of
@@ -147,3 +148,50 @@ def test_a_language_model_with_its_cache_and_padding(monkeypatch):
     assert skipping < 0.7 * most_uses(report, model, batches[0])[1]
     assert most_uses(qdq.refine, model, batches, methods="gptq")[0] == fewest + len(batches)
     assert_state_is(model, state_of(whole))
+
+
+class Sharing(Block):
+    def forward(self, x, shared):
+        y = super().forward(x)
+        return y + shared.setdefault("first", y) / 4
+
+
+def with_a_dict_between(m, x):
+    shared = {}
+    for block in m.sharing:
+        x = block(x, shared)
+    return x
+
+
+def with_a_relu_in_place(m, x):
+    x = m.blocks[0](x)
+    for block in m.blocks[1:]:
+        x = block(m.relu(x)) + x
+    return m.sharing[0](x, {})
+
+
+@pytest.mark.parametrize("function", [with_a_dict_between, with_a_relu_in_place, chain])
+def test_a_block_that_does_more_than_return_is_not_skipped(function, monkeypatch):
+    blocks, sharing = nn.ModuleList(stack(5)), nn.ModuleList(Sharing() for _ in range(5))
+    model = Forward(function, blocks=blocks, sharing=sharing, relu=nn.ReLU(inplace=True))
+    model, x, taps = qdq.prepare(model, **WEIGHTS), correlated(32, 16), {}
+    if function is chain:
+        model.blocks[1].up.register_forward_hook(lambda *call: taps.update(output=call[-1]))
+
+    def damages():
+        options = {"forward": lambda m, x: (m(x), taps.get("output"))}
+        return {each.name: each.damage for each in report(model, x, **options).layers}
+
+    found = damages()
+    monkeypatch.setattr(runner, "_LEAST_TRIALS_TO_SKIP", 999)
+    assert damages() == found
+
+
+def test_a_pruned_layer_is_no_state_that_prevents_a_replay(monkeypatch):
+    monkeypatch.setattr(gathering, "_MOST_STATISTICS", 3 * 16 * 16)
+    x, uses = correlated(512, 16), set()
+    for depth in 4, 12:
+        model = qdq.prepare(stack(depth), **WEIGHTS)
+        prune.l1_unstructured(model[0].up, "weight", 0.5)
+        uses.add(most_uses(qdq.refine, model, x.split(128), methods="gptq")[0])
+    assert len(uses) == 1

@@ -261,3 +261,42 @@ def test_a_graph_and_a_model_in_bfloat16():
     assert (
         quantized(Tagger().bfloat16(), (x.bfloat16(), MASK)).flat.input_quantizer.scale < 10 / 255
     )
+
+
+class Embedding(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.table, self.first, self.second = nn.Embedding(8, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+        self.table.weight.data.uniform_()[0] = 100
+        self.function = function
+
+    def forward(self, input_ids, attention_mask):
+        return self.function(self, self.table(input_ids.long()), attention_mask)
+
+    def sees_token_0(self, mask, **options):
+        ids = torch.where(mask == 0, 0, 2).int()
+        model = calibrate(qdq.prepare(self, overrides={"table": None}), (ids, mask), **options)
+        return [bool(each.input_quantizer.scale > 10 / 255) for each in (model.first, model.second)]
+
+
+def both(m, x, mask):
+    return m.first(x) + m.second(x)
+
+
+def test_tokens_are_followed_through_a_copy():
+    assert Embedding(both).sees_token_0(MASK) == [False, False]
+
+
+def test_a_square_mask_may_be_a_causal_one():
+    assert Embedding(both).sees_token_0(torch.ones(4, 4).tril()) == [True, True]
+
+
+@pytest.mark.parametrize(("name", "counts"), [("score", True), ("loss", False)])
+def test_padding_that_reaches_a_scalar_counts_unless_that_is_the_loss(name, counts):
+    model = Embedding(lambda *call: {"hidden": (y := both(*call)), name: y.mean()})
+    assert model.sees_token_0(MASK) == [counts, counts]
+
+
+def test_a_head_for_training_has_padding_too():
+    model = Embedding(lambda m, x, mask: both(m, x, mask) if m.training else m.first(x))
+    assert model.sees_token_0(MASK, train_mode=True) == [False, False]

@@ -1,11 +1,14 @@
 """Every run starts from the same state, of the batch and of the model, and leaves both so."""
 
+import itertools
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import torch_qdq as qdq
-from models import calibrate, perceptron, report
+from models import Forward, calibrate, perceptron, report
 
 STEPS = {
     "calibrate": qdq.calibrate,
@@ -78,3 +81,34 @@ def test_batches_draw_different_numbers_and_leave_the_generator():
     qdq.calibrate(model, range(2), forward=forward)
     assert not torch.equal(*drawn)
     assert torch.get_rng_state().equal(state)
+
+
+class Counter:
+    count = 0
+
+    def __call__(self):
+        self.count += 1
+        return self.count
+
+
+@pytest.mark.parametrize(
+    ("new", "step"),
+    [
+        (Counter, lambda state: state()),
+        (lambda: np.zeros(1), lambda state: np.add(state, 1, out=state).item()),
+        (torch.Generator, lambda state: torch.randn(4, generator=state)),
+    ],
+)
+def test_other_holders_of_state(new, step):
+    model = Forward(lambda m, x: m.layers(x) + step(m.state), layers=perceptron(), state=new())
+    x = torch.randn(16, 8)
+    model = calibrate(qdq.prepare(model), x)
+    assert 0 < report(model, x).damage < 1e-4
+    assert torch.as_tensor(step(model.state)).equal(torch.as_tensor(step(new())))
+
+
+def test_state_that_cannot_be_reset_is_refused():
+    count, x = itertools.count(), torch.randn(16, 8)
+    model = Forward(lambda m, x: m.layers(x) + next(count), layers=perceptron())
+    with pytest.raises(ValueError, match="model gives two results for one batch"):
+        report(calibrate(qdq.prepare(model), x), x)

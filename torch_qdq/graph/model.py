@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from torch_qdq._compat import is_traced
 from torch_qdq.graph.nodes import arguments_of, op_of
 from torch_qdq.graph.program import Program, evaluate, fetch
 from torch_qdq.graph.signature import Signature
@@ -14,6 +15,7 @@ from torch_qdq.graph.structure import filled
 from torch_qdq.graph.submodules import refuse_direct_calls
 from torch_qdq.nn.host import Host, PlacedWeight
 from torch_qdq.nn.mixins import like_forward_of
+from torch_qdq.nn.refinement import NOT_WHOLE, Refinement
 from torch_qdq.targets.families import CONVOLUTIONS
 
 
@@ -44,6 +46,10 @@ class QuantizedGraph(Host):
     __deepcopy__ = None  # That of a GraphModule would bring back the float graph.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not is_traced():  # An equalized pair has its factors in two places.
+            refinements = [each for each in self.modules() if isinstance(each, Refinement)]
+            if abs(sum(each.imbalance() for each in refinements)) > 1e-2:
+                raise RuntimeError(NOT_WHOLE)
         trace = self.train_trace if self.training else self.eval_trace
         results = trace.program.run(self, *self.traced_signature.inputs(args, kwargs))
         return filled(trace.outputs, iter(results))

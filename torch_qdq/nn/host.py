@@ -1,17 +1,19 @@
 """A module that holds the float weights of some places. Each front end has one kind."""
 
-from collections.abc import Callable
+import collections
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_qdq.nn import migration
 from torch_qdq.nn.fake_quantize import FakeQuantize
 from torch_qdq.nn.mixins import Mixin
 from torch_qdq.nn.place import Parameters, Place
-from torch_qdq.nn.refinement import Refinement
+from torch_qdq.nn.refinement import Refinement, differs
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +43,7 @@ class Host(Mixin):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         placed = [each for each in self.placed_weights() if each.place.refinement is not None]
-        migration.forget_for_old_ranges(
-            self, [each.place.refinement for each in placed], state_dict, prefix
-        )
+        migration.forget_for_old_ranges(self, [each.place for each in placed], state_dict, prefix)
         for each in placed:
             if each.place.refinement is not None and each.sources:
                 incoming = state_dict.get(prefix + each.sources[0])
@@ -57,6 +57,30 @@ class Host(Mixin):
             for each in placed:
                 add_refinement(each)
             migration.take_old_refinements([each.place for each in placed])
+
+
+def follow_ties(model: nn.Module, weights: Iterable[PlacedWeight]) -> None:
+    """A checkpoint may have a tied weight only under the name of another module."""
+    holders: dict[Tensor, list[Any]] = collections.defaultdict(list)
+    for module in model.modules():
+        for name, each in module.named_parameters(recurse=False):
+            holders[each].append((module, name))
+    for placed in weights:
+        if placed.place.refinement is not None and placed.sources:
+            own = placed.host.get_submodule(placed.sources[0].rpartition(".")[0])
+            for module, name in holders[placed.tensors[0]]:
+                if module is not own:
+                    hook = partial(_meet_tied_weight, placed.place.refinement, name)
+                    module.register_load_state_dict_pre_hook(hook)
+
+
+def _meet_tied_weight(
+    refinement: Refinement, name: str, module: nn.Module, state: Any, prefix: str, *_: Any
+) -> None:
+    present, incoming = getattr(module, name), state.get(prefix + name)
+    fits = isinstance(incoming, Tensor) and incoming.shape == present.shape and not incoming.is_meta
+    if fits and differs(present, incoming):
+        refinement.meet_weight(present, incoming)
 
 
 @torch.inference_mode(False)

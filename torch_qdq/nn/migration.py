@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torch_qdq.nn.refinement import FACTORS, PARTS, weight_factors
+from torch_qdq.nn.refinement import PARTS, Refinement, weight_factors
 from torch_qdq.nn.settings import ActivationSpec, Settings, WeightSpec
 
 _OLD_KEYS = [
@@ -57,20 +57,18 @@ def _columns_of(matrix: Tensor, rows: Tensor | None, refinement: Any) -> Tensor 
         columns = whole if rows is None else whole / rows[:, None]
         columns = columns[:: whole.numel() // inputs].flatten()
         return columns if weight_factors(rows, columns, whole.shape).allclose(whole) else None
-    except (
-        RuntimeError,
-        TypeError,
-        IndexError,
-    ):  # Of other shapes, or for a place with no factors.
+    except (RuntimeError, TypeError, IndexError):  # Of other shapes, or for a place with none.
         return None
 
 
 def forget_for_old_ranges(
-    host: nn.Module, refinements: list[Any], state_dict: dict[str, Any], prefix: str
+    host: nn.Module, places: list[Any], state_dict: dict[str, Any], prefix: str
 ) -> None:
     """A whole state that has ranges, and nothing on refinement, is that of an unrefined model."""
-    parts = {name for each in refinements for name in each.parts_in_use()}
-    if not parts or any(each.awaits_weight for each in refinements):
+    refinements = [each.refinement for each in places]
+    if not any(map(Refinement.parts_in_use, refinements)) or any(
+        each.awaits_weight for each in refinements
+    ):
         return
     scales = {k: v for k, v in host.named_buffers(prefix[:-1]) if k.endswith("_quantizer.scale")}
     is_whole = state_dict.keys() >= {*scales, *dict(host.named_parameters(prefix[:-1]))}
@@ -78,12 +76,16 @@ def forget_for_old_ranges(
         "refinement." in k for k in state_dict if k.startswith(prefix)
     ):
         return
-    # Ranges that are ours already need our factors.
-    if parts.isdisjoint(FACTORS) or not all(
-        state_dict[k].to(v).equal(v) for k, v in scales.items()
-    ):
+    are_ours = all(state_dict[key].to(each).equal(each) for key, each in scales.items())
+    if not (are_ours and any(map(_has_scaled_ranges, places))):
         for each in refinements:
             each.change(**dict.fromkeys(PARTS))
+
+
+def _has_scaled_ranges(place: Any) -> bool:
+    parts = place.refinement.parts_in_use()
+    sides = {"input_factors": place.input_quantizer, "row_factors": place.output_quantizer}
+    return any(name in parts and each and not each.per_call for name, each in sides.items())
 
 
 def update_place(place: Any) -> None:

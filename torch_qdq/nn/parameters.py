@@ -96,10 +96,11 @@ def grids(
 def shifted(
     weight: Tensor, offsets: Tensor | None, weights: FakeQuantize, grid: ScaleAndZero
 ) -> Tensor:
-    """So that the nearest codes are those that `refine` has chosen."""
+    """So that the nearest codes are those that `refine` has chosen. A pruned weight stays 0."""
     if offsets is None:
         return weight
     dtype, grouping = torch.promote_types(weight.dtype, torch.float32), weights.grouping(weight)
+    offsets = offsets * weight.detach().bool()
     return dequantize_affine(offsets, grid[0].detach(), dtype=dtype, **grouping).add_(weight)
 
 

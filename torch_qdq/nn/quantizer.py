@@ -190,7 +190,7 @@ class Quantizer(nn.Module):
         if self.log_gain is not None:
             self.log_gain.zero_()
         self.calibrated.fill_(True)
-        self._known_ready, self.channel_reach = True, self.calibrated.new_empty(0)
+        self._known_ready, self.channel_reach = True, torch.empty(0, device="cpu")
 
     def _can_read_state(self) -> bool:
         if is_traced():

@@ -14,7 +14,7 @@ FACTORS = "input_factors", "column_factors", "row_factors", "output_factors"
 ROUNDING = "bias_shift", "offsets"  # These hold for one weight on one grid.
 PARTS = *FACTORS, *ROUNDING
 _SAMPLED = 16
-_NOT_WHOLE = (
+NOT_WHOLE = (
     "Only a part of what refine found has been loaded. Pass the whole state dict to "
     "load_state_dict. A loader that goes by the keys of the model, as torch.distributed.checkpoint "
     "does, needs a refined model, or dcp_to_torch_save first"
@@ -76,10 +76,14 @@ class Refinement(nn.Module):
             raise RuntimeError(self.problem)
         return self._parts if self.enabled else ()
 
+    def imbalance(self) -> float:
+        """It sums to zero over a model, as each factor is taken out again somewhere."""
+        return self._imbalance if self.parts() else 0.0
+
     def check_in_graph(self) -> None:
         """A graph holds for the parts that there were when it was traced."""
         if torch.compiler.is_dynamo_compiling() or (is_traced() and torch.compiler.is_compiling()):
-            assert_on_device(self.mark[0] == _bits_of(self._parts), _NOT_WHOLE)
+            assert_on_device(self.mark[0] == _bits_of(self._parts), NOT_WHOLE)
 
     def applied_to(self, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Any:
         """With the factors. `is_transposed` is for a matrix that has its outputs last."""
@@ -122,7 +126,7 @@ class Refinement(nn.Module):
             return
         if _has_values(incoming) and not self.mark.is_meta:
             has_rounding = not set(ROUNDING).isdisjoint(self._parts)
-            if has_rounding and (self.has_moved(incoming) or _differs(present, incoming)):
+            if has_rounding and (self.has_moved(incoming) or differs(present, incoming)):
                 self.change(**dict.fromkeys(ROUNDING))
             self.sample = _sample_of(incoming).to(self.sample.device)
 
@@ -158,7 +162,14 @@ class Refinement(nn.Module):
         keys = {name: prefix + name for name in (*PARTS, "mark", "sample")}
         stored = {name: state_dict[key] for name, key in keys.items() if key in state_dict}
         if not stored:  # A float model's checkpoint has nothing for us, which is no error.
+            self.awaits_weight &= not self.meets_weight
             return
+        if "mark" in stored and not (stored["mark"].is_meta or stored["mark"].any()):
+            for name in stored.keys() & PARTS:  # The layer may have been resized since `prepare`.
+                present = getattr(self, name)
+                if present is not None and (stored[name] == (name in FACTORS)).all():
+                    unused = stored[name].new_full(present.shape, name in FACTORS)
+                    stored[name] = state_dict[keys[name]] = unused
         if problem := self.problem_with(stored):
             errors.append(prefix + problem)
             return
@@ -196,9 +207,11 @@ class Refinement(nn.Module):
 
     def _read_state(self) -> None:
         self._stamp, self._parts = self._current_stamp(), self.parts_in_use()
+        logs = [getattr(self, name).cpu().double().log() for name in FACTORS if name in self._parts]
+        self._imbalance = sum(float(each.flatten().cumsum(0).mean()) for each in logs)
         self.problem = self.problem_with(dict(self.named_buffers()))
         if not (self.problem or self.mark.is_meta or self.mark.tolist() == self._true_mark()):
-            self.problem = _NOT_WHOLE
+            self.problem = NOT_WHOLE
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Follows only the device. What `to_empty` leaves, a float checkpoint would not set."""
@@ -242,7 +255,7 @@ def _has_values(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta and tensor.numel() > 0
 
 
-def _differs(present: Tensor, incoming: Tensor) -> bool:
+def differs(present: Tensor, incoming: Tensor) -> bool:
     return _has_values(present) and not present.equal(incoming.to(present))
 
 

@@ -10,7 +10,7 @@ from torch_qdq.integrations import adapters, offloading
 from torch_qdq.integrations.lora import QuantizedLora
 from torch_qdq.integrations.pretrained.saving import extend_save_pretrained
 from torch_qdq.nn import model_tree
-from torch_qdq.nn.host import add_refinement
+from torch_qdq.nn.host import add_refinement, follow_ties
 from torch_qdq.nn.layer import QuantizedLayer, weight_of
 from torch_qdq.nn.mixins import mix_in
 from torch_qdq.nn.place import Place
@@ -79,8 +79,10 @@ def prepare(
         result = _carry_out(plan, model if inplace else models.copy_of(model))
     if all_weights:
         _make_readers(result)
-    for placed in model_tree.placed_weights(result).values():
+    placed_weights = model_tree.placed_weights(result).values()
+    for placed in placed_weights:
         add_refinement(placed, offloading.execution_device(placed.host))
+    follow_ties(result, placed_weights)
     model_tree.name_quantizers(result)
     extend_save_pretrained(result)
     return result

@@ -53,7 +53,8 @@ class _Segmented:
             # The model's own state is fetched anew wherever it is read.
             if node.op == "call_function" and node.target is not fetch:
                 stretches[-1].append(node)
-                stretches += [[]] * (op_of(node) in ("aten.linear", *CONVOLUTIONS))
+                if op_of(node) in ("aten.linear", *CONVOLUTIONS):
+                    stretches.append([])
         computed = {*self._inputs, *(node for each in stretches for node in each)}
         self.segments = [_Segment(self, each, computed) for each in stretches]
         self._output = self._compiled.graph.output_node()

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -88,6 +88,18 @@ def watching(model: nn.Module, on_call: Callable[[TorchCall], None]) -> Iterator
     outputs: list[Any] = []
     with model.register_forward_hook(lambda *call: outputs.append(call[-1])), _Watcher(on_call):
         yield outputs
+
+
+@contextlib.contextmanager
+def hooked(
+    modules: Iterable[nn.Module], hook: Any, *, before: bool = False, **options: bool
+) -> Iterator[None]:
+    """Puts one forward hook on each of the modules."""
+    with contextlib.ExitStack() as hooks:
+        for each in modules:
+            register: Any = each.register_forward_pre_hook if before else each.register_forward_hook
+            hooks.enter_context(register(hook, **options))
+        yield
 
 
 def name_of(function: Any) -> str:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from torch_qdq._compat import tree_map_only
 from torch_qdq.integrations import transformers
-from torch_qdq.run.dataflow import name_of, tensors_in
+from torch_qdq.run.dataflow import hooked, name_of, tensors_in
 
 MaskOf = Callable[[Any], Tensor | None]
 
@@ -45,11 +45,8 @@ class GivenMasks:
         self._other = _OtherPadding() if changes_padding else None
         modules = {self._model, *self._takers} if given is None else self._names
         hook = self._follow_names if given is None else self._follow_given
-        with self._other or contextlib.nullcontext(), contextlib.ExitStack() as hooks:
-            for each in modules:
-                hooks.enter_context(
-                    each.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
-                )
+        hooks = hooked(modules, hook, before=True, prepend=True, with_kwargs=True)
+        with self._other or contextlib.nullcontext(), hooks:
             yield
 
     def _follow_given(self, module: nn.Module, *arguments: Any) -> Any:
@@ -93,12 +90,12 @@ class _OtherPadding(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._tokens: list[tuple[Tensor, Tensor]] = []
+        self._tokens: list[Tensor] = []  # Each is stacked on its padding.
         self._generator = torch.Generator().manual_seed(0)
 
     def of(self, sequence: Tensor, padded: Tensor) -> Tensor:
         if not sequence.is_floating_point():
-            self._tokens.append((sequence, padded))
+            self._tokens.append(torch.stack([sequence, padded.expand_as(sequence).to(sequence)]))
             return sequence
         noise = torch.randn(sequence.shape, generator=self._generator, device="cpu")
         return torch.where(padded, noise.to(sequence), sequence)
@@ -106,10 +103,11 @@ class _OtherPadding(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if name_of(func) == "embedding" and len(args) > 1:
             indices, weight = sorted(args[:2], key=Tensor.is_floating_point)
-            for tokens, padded in self._tokens:
-                if (indices.data_ptr(), indices.numel()) == (tokens.data_ptr(), tokens.numel()):
-                    other = ((tokens + padded) % len(weight)).view(indices.shape)
-                    args = [other if each is indices else each for each in args]
+            for both in [each.to(indices) for each in self._tokens]:
+                for ours, at in both, both.transpose(1, -1):
+                    if indices.flatten().equal(ours.flatten()):
+                        other = ((ours + at) % len(weight)).reshape(indices.shape)
+                        args = [other if each is indices else each for each in args]
         return func(*args, **(kwargs or {}))
 
 
@@ -145,6 +143,9 @@ def _sequences_for(mask: Tensor, tensors: list[Tensor]) -> list[Tensor]:
 
 def _padding_in(name: str, mask: object, module: nn.Module) -> Tensor | None:
     if not isinstance(mask, Tensor) or mask.dim() != 2:
+        return None
+    is_declared = name.endswith("padding_mask") or transformers.is_theirs(module)
+    if mask.size(0) == mask.size(1) and not is_declared:  # It may be one of [tokens, tokens].
         return None
     # torch marks the padding, and so does a mask that is added to the scores.
     if name.endswith("padding_mask") or not mask.any() or (mask < 0).any():

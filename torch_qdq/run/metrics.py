@@ -1,6 +1,7 @@
 """How far a quantized model's output is from the float model's."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +16,12 @@ from torch_qdq.run.padding import Padding
 
 Metric = Callable[[Any, Any], Tensor | float]
 _PIECE = 1 << 18
+_BY_PRODUCTS = re.compile("hidden|attentions|state|past_key|cache|mems|router")
 
 
 @dataclass(frozen=True)
 class Damage:
-    """The sum of the metric's terms in each row of the output, and how many terms there are."""
+    """The sum of the metric's terms for each sample, and how many terms there are."""
 
     rows: Tensor
     count: int
@@ -44,13 +46,16 @@ def check_metric(metric: str | Metric | None) -> None:
 def default_metric(output: Any) -> str:
     """KL is blind to values that are no logits, and only their name tells."""
     logits = _logits(output)
-    return "kl" if logits is not None and logits.dim() <= 3 and logits.shape[-1:] > (1,) else "mse"
+    if logits is None or not logits.is_floating_point() or len(compared(output)) > 1:
+        return "mse"
+    return "kl" if logits.dim() <= 3 and logits.shape[-1:] > (1,) else "mse"
 
 
 def compared(output: Any) -> dict[str, Tensor]:
-    """The logits if the output names them, or else its floats, less any scalar loss."""
-    logits = _logits(output)
-    found = named_outputs(output) if logits is None else {"logits": logits}
+    """Its floats, less any scalar loss, and less what transformers returns on the way to logits."""
+    found, logits = named_outputs(output), _logits(output)
+    if logits is not None:
+        found = {"logits": logits} | {k: v for k, v in found.items() if not _BY_PRODUCTS.search(k)}
     floats = {name: each for name, each in found.items() if each.is_floating_point()}
     if not floats:
         raise TypeError(
@@ -75,15 +80,23 @@ def measure(metric: str | Metric, expected: Any, actual: Any, padding: Padding) 
     parts = []
     pairs = list(zip(compared(expected).items(), compared(actual).values(), strict=True))
     for (name, a), b in pairs[:1] if metric == "kl" else pairs:
-        if (padded := _padding_of(padding, name, a)) is not None:
-            if padded.stride(-1) == 0:  # Whole rows.
-                a, b = a[~padded[..., 0]], b[~padded[..., 0]]
-            elif metric == "mse":
-                a, b = a[~padded, None], b[~padded, None]
-        for rows in zip(_in_pieces(a), _in_pieces(b), strict=True):
+        padded, shape = _padding_of(padding, name, a), torch.atleast_2d(a).shape
+        samples = torch.arange(shape[0], device=a.device).repeat_interleave(shape[1:-1].numel())
+        if padded is not None and a.dim() > 1 and padded.stride(-1) == 0:  # Whole rows.
+            real = ~padded[..., 0]
+            a, b, samples = a[real], b[real], samples[real.flatten()]
+        elif padded is not None and metric == "mse":
+            samples = samples.repeat_interleave(shape[-1])[~padded.flatten()]
+            a, b = a[~padded, None], b[~padded, None]
+        sums, count = torch.zeros(shape[0], dtype=torch.float64, device="cpu"), 0
+        pieces = _in_pieces(a)
+        owners = samples.cpu().split([len(each) for each in pieces])
+        for ours, theirs, at in zip(pieces, _in_pieces(b), owners, strict=True):
             # The damage of one layer can be under float32's rounding of the logits.
-            terms = _BUILT_IN[metric](*(each.double() for each in rows))
-            parts.append(Damage(terms.sum(1).cpu(), terms.numel()))
+            terms = _BUILT_IN[metric](ours.double(), theirs.double())
+            sums.index_add_(0, at, terms.sum(1).cpu())
+            count += terms.numel()
+        parts.append(Damage(sums, count))
     return Damage.of(parts)
 
 

@@ -92,7 +92,7 @@ class _Seen:
         sizes = [*self.shape]
         sizes[self.axis] = 1
         if self.whole is not None and other.whole is not None and is_alike:
-            return moved.view(sizes) & _moved(self.whole, other.whole)
+            return moved.view(sizes) & _moved(self.whole, other.whole, _noise_of(self.whole))
         # More rows than that are no tokens, and each may hold real values too.
         return moved.view(sizes) & (moved.double().mean() <= padded_share + 1e-9)
 
@@ -101,7 +101,7 @@ def _padding_of_output(ours: Tensor, theirs: Tensor, masks: Iterable[Tensor]) ->
     """None if it has moved in a place that no mask explains."""
     if ours.shape != theirs.shape:
         return None
-    moved = _moved(ours, theirs)
+    moved = _moved(ours, theirs, _NOISE)
     if not moved.any():
         return moved.any()
     layouts = [each for mask in masks for each in layouts_of(mask, ours)]
@@ -111,10 +111,12 @@ def _padding_of_output(ours: Tensor, theirs: Tensor, masks: Iterable[Tensor]) ->
     )
 
 
-def _moved(ours: Tensor, theirs: Tensor) -> Tensor:
+def _moved(ours: Tensor, theirs: Tensor, noise: float) -> Tensor:
+    """By more than its own rounding, and than `noise` of the largest in its row."""
     sizes = torch.atleast_1d(ours).nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
     is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-    return ~(is_same | ((ours - theirs).abs() <= _noise_of(ours) * sizes))
+    allowed = (noise * sizes).maximum(_noise_of(ours) * ours.nan_to_num(0, 0, 0).abs())
+    return ~(is_same | ((ours - theirs).abs() <= allowed))
 
 
 def _noise_of(tensor: Tensor) -> float:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from torch_qdq._compat import standing_in, tree_map_only, version_of
+from torch_qdq._compat import has_hooks, standing_in, tree_leaves, tree_map_only, version_of
 from torch_qdq.graph.structure import CONSTANTS
 from torch_qdq.nn import Quantizer
 from torch_qdq.nn.place import Place
 from torch_qdq.nn.uses import listening
-from torch_qdq.run.dataflow import tensors_in
+from torch_qdq.run.dataflow import hooked, tensors_in
 from torch_qdq.run.state import copied
 
 
@@ -65,15 +65,19 @@ class Recording:
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         self._known, self._objects = WeakTensorKeyDictionary(), dict[int, Any]()
-        with contextlib.ExitStack() as hooks, listening(lambda use: self._note(use.place)):
-            for each in self._blocks:
-                hooks.enter_context(
-                    each.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
-                )
-                hooks.enter_context(each.register_forward_hook(self._leave))
-            for each in self._model.modules():
-                if isinstance(each, Quantizer | Place):
-                    hooks.enter_context(each.register_forward_pre_hook(lambda m, _: self._note(m)))
+        # Those that do more than return something.
+        self._impure = {
+            block
+            for block in self._blocks
+            if any(has_hooks(each, "forward", "forward_pre") for each in block.modules())
+        }
+        users = [each for each in self._model.modules() if isinstance(each, Quantizer | Place)]
+        with (
+            listening(lambda use: self._note(use.place)),
+            hooked(self._blocks, self._enter, before=True, prepend=True, with_kwargs=True),
+            hooked(self._blocks, self._leave, with_kwargs=True),
+            hooked(users, lambda module, _: self._note(module), before=True),
+        ):
             yield
         del self._known, self._objects
 
@@ -101,7 +105,7 @@ class Recording:
     @contextlib.contextmanager
     def skipping(self, count: int) -> Iterator[None]:
         """In the next run, that many calls only return what they did in this one."""
-        pending = self.calls[:count][::-1]
+        pending = [each for each in self.calls[:count][::-1] if each.block not in self._impure]
 
         def skip(*args: Any, **kwargs: Any) -> Any:
             output = copied(pending.pop().output, self._model)
@@ -127,11 +131,16 @@ class Recording:
                 lambda leaf: not isinstance(leaf, CONSTANTS), self._kept, arguments
             )
             self.calls.append(BlockCall(block, kept))
+            self._given = _state_of(arguments)
+        else:
+            self._impure.add(block)
 
-    def _leave(self, block: nn.Module, args: Any, output: Any) -> None:
+    def _leave(self, block: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         self._depth -= 1
         if self._depth == 0:
             call = self.calls[-1]
+            if self._given != _state_of((args, kwargs)):
+                self._impure.add(block)
             call.checksum = checksum_of(output)
             call.output = copied(output, self._model) if self._keeps_outputs else None
             for position, tensor in enumerate(tensors_in(output)):
@@ -149,6 +158,12 @@ class Recording:
         if isinstance(kept, Earlier):
             self._last_reads[kept] = len(self.calls)
         return kept
+
+
+def _state_of(arguments: Any) -> list[Any]:
+    """It changes if a tensor or a container is written to."""
+    leaves = tree_leaves(arguments)
+    return [(id(each), isinstance(each, Tensor) and version_of(each)) for each in leaves]
 
 
 def checksum_of(output: Any) -> Tensor:

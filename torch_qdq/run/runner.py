@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from torch_qdq.integrations import transformers
@@ -15,6 +16,7 @@ from torch_qdq.nn.refinement import Refinement
 from torch_qdq.run import metrics, models, modes
 from torch_qdq.run.batches import Forward, check_batches, checked_forward, require_batches
 from torch_qdq.run.blocks import in_blocks
+from torch_qdq.run.dataflow import hooked
 from torch_qdq.run.masks import GivenMasks, MaskOf, NoPadding, checked_mask
 from torch_qdq.run.metrics import Damage
 from torch_qdq.run.outputs import named_outputs
@@ -79,7 +81,7 @@ class Runner:
                 self.axes.setdefault(quantizer, place.activation_axis)
         self._refinements = list(model_tree.modules_of(self.model, Refinement).values())
         self._stateless: weakref.WeakSet[Batch] = weakref.WeakSet()
-        self._room = _MOST_KEPT_OUTPUTS
+        self._room, self._is_repeatable = _MOST_KEPT_OUTPUTS, False
 
     def __enter__(self) -> "Runner":
         with contextlib.ExitStack() as stack:
@@ -111,15 +113,15 @@ class Runner:
             yield self.batch(*each)
         require_batches(count)
 
-    def batch(self, data: Any, mask: Tensor | None) -> Batch:
+    def batch(self, data: Any, mask: Tensor | None, *, is_training: bool = False) -> Batch:
         """Finds its padding. Under FSDP, all ranks must run equally often."""
         batch, runs = Batch(data, mask), [Probe(), Probe()]
         may_be_padded = self._masks.may_be_given if self._mask_of is None else mask is not None
         if may_be_padded and (mask is None or mask.any() or self.is_sharded):
             with contextlib.suppress(NoPadding):
-                self._probe(batch, runs[0], changes_padding=False)
+                self._probe(batch, runs[0], is_training, changes_padding=False)
                 if self._masks.found or self.is_sharded:
-                    self._probe(batch, runs[1], changes_padding=True)
+                    self._probe(batch, runs[1], is_training, changes_padding=True)
                 if self._masks.found:
                     batch.padding = runs[0].compared_with(runs[1], self._masks.found)
         return batch
@@ -137,9 +139,7 @@ class Runner:
         is_first, batch.random = batch.random is None, batch.random or self._unused_random
         with contextlib.ExitStack() as stack:
             stack.enter_context(modes.drawing_from(batch.random, self._devices))
-            for quantizer, width in self._trial.items():
-                if width is not None:
-                    stack.enter_context(_as_if_prepared_at(quantizer, width))
+            stack.enter_context(_at_widths(self._trial))
             if is_training:
                 stack.callback(self.model.eval)
                 self.model.train()
@@ -169,6 +169,9 @@ class Runner:
         runner = self._reference or self
         with runner.unrefined():
             output = runner.run(batch)
+            if not self._is_repeatable:
+                _check_repeats(output, runner.run(batch))
+                self._is_repeatable = True
         if self.metric is None:
             has_classes = not transformers.has_no_classes(self.model)
             self.metric = metrics.default_metric(output) if has_classes else "mse"
@@ -214,10 +217,7 @@ class Runner:
     def _skippable(self, batch: Batch, base: Trial) -> Recording | None:
         """If no block needs anything that another did but its output, and nor does the model."""
         recording, values = self.recording(keeps_outputs=True), Values()
-        with contextlib.ExitStack() as stack:
-            for quantizer, width in base.items():
-                if width is not None:
-                    stack.enter_context(_as_if_prepared_at(quantizer, width))
+        with _at_widths(base):
             with recording.attached():
                 whole = checksum_of(named_outputs(self.run(batch, dict.fromkeys(base))))
             try:
@@ -230,7 +230,7 @@ class Runner:
                 return None
         return recording if len(whole) > 1 and is_close(whole, skipped) else None
 
-    def _probe(self, batch: Batch, probe: Probe, *, changes_padding: bool) -> None:
+    def _probe(self, batch: Batch, probe: Probe, is_training: bool, changes_padding: bool) -> None:
         def see(quantizer: Any, args: Any, output: Tensor) -> None:
             probe.nan_at_padding(quantizer, output, self.axes.get(quantizer))
 
@@ -240,29 +240,40 @@ class Runner:
             stack.enter_context(self.model.register_forward_hook(lambda *c: outputs.append(c[-1])))
             if self._looks_at == "products":
                 stack.enter_context(watching_products(self.model, probe, lambda product: None))
-            for each in self.quantizers if self._looks_at == "quantizers" else ():
-                stack.enter_context(each.register_forward_hook(see))
-            result = self.run(batch)
+            elif self._looks_at == "quantizers":
+                stack.enter_context(hooked(self.quantizers, see))
+            result = self.run(batch, is_training=is_training)
         # What `forward` makes of the model's output may hide that a real value has moved.
-        found = named_outputs(result) | named_outputs(
-            {"model's": [o for o in outputs if o is not result]}
-        )
-        floats = {
-            name: each for name, each in found.items() if each.is_floating_point() and each.numel()
-        }
-        probe.outputs = {name: each for name, each in floats.items() if each.dim()} or floats
+        own = [each for each in outputs if each is not result]
+        found = named_outputs(result) | named_outputs({"model's": own})
+        floats = {k: v for k, v in found.items() if v.is_floating_point() and v.numel()}
+        # Labels are often the inputs, padding and all.
+        probe.outputs = {k: v for k, v in floats.items() if v.dim() or k[-4:] != "loss"} or floats
+
+
+def _check_repeats(first: Any, second: Any) -> None:
+    """A GPU need not sum in the same order twice."""
+    for a, b in zip(named_outputs(first).values(), named_outputs(second).values(), strict=False):
+        if a.is_floating_point() and a.shape == b.shape and not a.equal(b):
+            noise = max(1e-4, 8 * torch.finfo(a.dtype).eps)
+            if (a.float() - b.float()).norm() > noise * a.float().norm():
+                raise ValueError(
+                    "model gives two results for one batch, so no damage can be measured. It has "
+                    "state that is not in a buffer or an attribute; reset that in forward="
+                )
 
 
 @contextlib.contextmanager
-def _as_if_prepared_at(quantizer: Any, width: int) -> Iterator[None]:
-    is_signed, is_narrow = quantizer.quant_min < 0, quantizer.quant_min == -quantizer.quant_max
-    low, high = code_range(width, is_signed, is_narrow)
-    changes = {"num_bits": width, "quant_min": low, "quant_max": high, "log_gain": None}
-    before = {name: getattr(quantizer, name) for name in changes}
-    try:
-        for name, value in changes.items():
-            setattr(quantizer, name, value)
+def _at_widths(trial: Trial) -> Iterator[None]:
+    """As if the quantizers had been prepared with them."""
+    quantizer: Any
+    with contextlib.ExitStack() as stack:
+        for quantizer, width in trial.items():
+            if width is not None:
+                low, high = quantizer.quant_min, quantizer.quant_max
+                low, high = code_range(width, low < 0, low == -high)
+                changes = {"num_bits": width, "quant_min": low, "quant_max": high, "log_gain": None}
+                for name, value in changes.items():
+                    stack.callback(setattr, quantizer, name, getattr(quantizer, name))
+                    setattr(quantizer, name, value)
         yield
-    finally:
-        for name, value in before.items():
-            setattr(quantizer, name, value)

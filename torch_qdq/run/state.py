@@ -1,12 +1,14 @@
 """Lets each run start from the same state, of the batch and of the model."""
 
 import collections
+import contextlib
 import copy
 import operator
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -56,6 +58,7 @@ class Snapshot:
     def __init__(self, model: nn.Module) -> None:
         self._tensors: list[tuple[Tensor, Tensor]] = []
         self._holders: list[tuple[Any, Any, Any]] = []  # Each with the keys that do not count.
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
         self._seen: set[int] = set()
         for module in model.modules():
             is_wrapper = type(module).__module__.startswith("torch.distributed")
@@ -63,13 +66,17 @@ class Snapshot:
                 self._take(vars(module), MODULE_INTERNALS)
 
     def has_changed(self) -> bool:
-        return any(self._changed_tensors()) or any(self._changed_holders())
+        """Not for a tensor that is computed anew, as pruning does with a weight."""
+        has_drawn = any(not each.get_state().equal(state) for each, state in self._generators)
+        return has_drawn or any(self._changed_tensors()) or any(self._changed_holders(_is_same))
 
     def restore(self) -> None:
         with torch.inference_mode():  # Which may write to any tensor.
             for tensor, value in self._changed_tensors():
                 tensor.copy_(value)
-        for holder, items, ignored in self._changed_holders():
+        for generator, state in self._generators:
+            generator.set_state(state)
+        for holder, items, ignored in self._changed_holders(operator.is_):
             if isinstance(holder, dict):
                 for key in holder.keys() - items.keys() - ignored:
                     del holder[key]
@@ -79,15 +86,21 @@ class Snapshot:
                 holder.extend(items.values())
 
     def _take(self, value: Any, ignored: Any = frozenset()) -> None:
-        if isinstance(value, CONSTANTS) or callable(value) or id(value) in self._seen:
+        if isinstance(value, (*CONSTANTS, nn.Module, type)) or id(value) in self._seen:
             return
         self._seen.add(id(value))
-        if type(value) is Tensor:
-            if value.layout == torch.strided and not (value.is_meta or value.is_nested):
+        if isinstance(value, np.ndarray):
+            with contextlib.suppress(TypeError, ValueError):  # Of a kind that torch has not.
+                self._take(torch.from_numpy(value) if value.flags.writeable else None)
+        elif isinstance(value, torch.Generator):
+            self._generators.append((value, value.get_state()))
+        elif type(value) is Tensor:
+            if _has_values(value):
                 self._tensors.append((value, value.detach().clone()))
         elif isinstance(value, (dict, tuple, *_SEQUENCES)):
             items = _items_of(value, ignored)
-            self._holders += [(value, items, ignored)] * (not isinstance(value, tuple))
+            if not isinstance(value, tuple):
+                self._holders.append((value, items, ignored))
             for each in items.values():
                 self._take(each)
         elif hasattr(value, "__dict__") and not isinstance(value, Tensor | type(sys)):
@@ -101,13 +114,20 @@ class Snapshot:
             if is_like and not (tensor.equal(value) or tensor.allclose(value, 0, 0, True)):
                 yield tensor, value
 
-    def _changed_holders(self) -> Iterator[tuple[Any, Any, Any]]:
+    def _changed_holders(self, is_same: Any) -> Iterator[tuple[Any, Any, Any]]:
         for holder, items, ignored in self._holders:
             now = _items_of(holder, ignored)
-            if now.keys() != items.keys() or not all(
-                map(operator.is_, now.values(), items.values())
-            ):
+            if now.keys() != items.keys() or not all(map(is_same, now.values(), items.values())):
                 yield holder, items, ignored
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    are_plain = a is not b and all(type(each) is Tensor and _has_values(each) for each in (a, b))
+    return (a.dtype, a.device) == (b.dtype, b.device) and a.equal(b) if are_plain else a is b
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
 
 
 def _items_of(holder: Any, ignored: Any) -> dict[Any, Any]:

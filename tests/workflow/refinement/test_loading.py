@@ -12,7 +12,16 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import torch_qdq as qdq
 from models import Forward, assert_state_is, report, state_of
-from refinable import KINDS, correlated, error_of, lopsided, prepared, refinements
+from refinable import (
+    KINDS,
+    LanguageModel,
+    correlated,
+    error_of,
+    lopsided,
+    prepared,
+    refinements,
+    tokens,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 LOUD = torch.tensor([80] + [1] * 15)
@@ -155,10 +164,10 @@ def test_one_layers_weights_after_equalization(kind):
     assert "row_factors" in refinements(refined)
     refined.second.load_state_dict(model.second.state_dict())
     assert refined(x).equal(expected)
-    # The report's reference is the float model, whatever has become of the factors.
-    next(m for m in refined.first.modules() if hasattr(m, "mark")).change(row_factors=None)
-    true = float((refined(x) - model(x)).detach().square().mean())
-    assert report(refined, x).damage == pytest.approx(true, rel=1e-3)
+    if kind == "prepare":  # The report's reference is the float model, whatever the factors are.
+        refined.first.refinement.change(row_factors=None)
+        true = float((refined(x) - model(x)).detach().square().mean())
+        assert report(refined, x).damage == pytest.approx(true, rel=1e-3)
 
 
 @pytest.mark.parametrize("weights", [4, qdq.WeightSpec(5, 8), qdq.WeightSpec(5, per_channel=False)])
@@ -209,3 +218,49 @@ def test_a_model_that_was_prepared_without_data():
         empty = fill(qdq.prepare(copy.deepcopy(model).to("meta"), activations=None))
         empty.load_state_dict(model.state_dict(), assign=empty.gate.weight.is_meta)
         assert empty.cpu()(x).equal(expected)
+
+
+def test_other_floats_straight_after_shards_drop_the_rounding(case):
+    _, _, refined, loaded, _ = case
+    state = refined.state_dict()
+    for has_refinement in True, False:
+        shard = {
+            key: each for key, each in state.items() if ("refinement" in key) == has_refinement
+        }
+        loaded.load_state_dict(shard, strict=False)
+    assert "offsets" in refinements(copy.deepcopy(loaded))
+    torch.manual_seed(1)
+    loaded.load_state_dict(two_readers().state_dict(), strict=False)
+    assert "offsets" not in refinements(loaded)
+
+
+def test_a_tied_weight_that_is_stored_under_its_other_name():
+    x, other = tokens(256), LanguageModel().state_dict()
+    model = qdq.refine(prepared("prepare", LanguageModel(), x, weights=4), x.split(64))
+    assert "offsets" in refinements(model.head)
+    del other["head.weight"]
+    model = copy.deepcopy(model)
+    model.load_state_dict(other, strict=False)
+    assert "offsets" not in refinements(model.head)
+    assert "offsets" in refinements(qdq.refine(qdq.calibrate(model, [x]), x.split(64)).head)
+
+
+def test_half_of_an_equalized_pair_of_a_graph_is_refused():
+    model, x = lopsided(lambda m, x: m.second(m.first(x).relu())), correlated(16, 3, 8, 8)
+    plain = prepared("prepare_graph", model, x, weights=qdq.WeightSpec(8, per_channel=False))
+    refined = qdq.refine(copy.deepcopy(plain), x.split(4), methods="equalization")
+    first = {key: each for key, each in plain.state_dict().items() if key.startswith("first.")}
+    refined.load_state_dict(first, strict=False)
+    with pytest.raises(RuntimeError, match="Only a part of what refine found"):
+        refined(x)
+
+
+def test_ranges_without_any_refinement_are_those_of_an_unrefined_model():
+    """As in format 0.2."""
+    model, x = lopsided(lambda m, x: m.second(m.first(x).relu())), correlated(16, 3, 8, 8)
+    del model.third
+    plain = prepared("prepare", model, x, weights=qdq.WeightSpec(8, per_channel=False))
+    refined = qdq.refine(copy.deepcopy(plain), x.split(4))
+    assert "row_factors" in refinements(refined)
+    refined.load_state_dict({k: v for k, v in plain.state_dict().items() if "refinement" not in k})
+    assert refined(x).equal(plain(x))

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import torch_qdq as qdq
 from models import Forward, assert_state_is, calibrate, perceptron, report, state_of
@@ -164,6 +165,7 @@ def test_pruned_weights_stay_zero(weights):
 PEAK = """
 import re, torch, torch_qdq as qdq
 from torch import nn
+from torch.nn.utils import prune
 
 def megabytes(name):
     return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1000
@@ -198,3 +200,22 @@ def test_chunks_of_a_wide_layer_still_gain():
     model = qdq.prepare(Forward(lambda m, x: m.layer(x), layer=layer), weights=4, activations=None)
     before = error_of(model, layer, unseen)
     assert error_of(qdq.refine(model, [x], methods="gptq"), layer, unseen) < before / 3
+
+
+def test_the_tokens_of_one_sample_are_not_many_samples():
+    def sequences(count):
+        return torch.randn(count, 1, 256) + 0.1 * torch.randn(count, 32, 256)
+
+    for seed in range(6):
+        torch.manual_seed(seed)
+        model, unseen = qdq.prepare(nn.Linear(256, 10), weights=4, activations=None), sequences(200)
+        before = report(model, unseen).damage
+        qdq.refine(model, sequences(4).split(1))
+        assert report(model, unseen).damage < 1.02 * before
+
+
+def test_a_weight_that_is_pruned_after_refine_stays_zero():
+    layer = qdq.prepare(nn.Linear(32, 64), weights=4, activations=None)
+    assert "offsets" in refinements(qdq.refine(layer, correlated(512, 32).split(128)))
+    prune.l1_unstructured(layer, "weight", 0.5)
+    assert not layer.integer_parameters()[0].dequantize()[layer.weight == 0].any()

@@ -7,7 +7,16 @@ import torch
 from torch import nn
 
 import torch_qdq as qdq
-from models import Output, assert_state_is, calibrate, perceptron, quantized, report, state_of
+from models import (
+    Forward,
+    Output,
+    assert_state_is,
+    calibrate,
+    perceptron,
+    quantized,
+    report,
+    state_of,
+)
 from support import INF, assert_same_bits
 from torch_qdq.nn import FakeQuantize, NumericVerify
 
@@ -113,10 +122,10 @@ def test_model_is_left_as_it_was(x):
 
 
 @pytest.mark.parametrize("outputs", [False, True])
-def test_model_runs_once_in_float_once_whole_and_once_for_each_layer(x, outputs):
+def test_model_runs_twice_in_float_once_whole_and_once_for_each_layer(x, outputs):
     model, runs = quantized(perceptron().to(x.device), x, outputs=outputs), []
     report(model, x, forward=lambda m, x: runs.append(x) or m(x))
-    assert len(runs) == 4
+    assert len(runs) == 5
 
 
 def test_compiled_model_keeps_its_names(x):
@@ -185,3 +194,13 @@ def test_a_regressor_is_not_taken_for_a_classifier():
     chosen = qdq.choose_precision(coarse, [x], max_damage=before.damage / 100, widths=(2, 8))
     assert chosen[""]["weights"].num_bits == 8
     assert report(qdq.refine(coarse, [x]), x).damage < before.damage
+
+
+def test_an_output_beside_the_logits_counts():
+    def detect(m, x):
+        return {"logits": m.classes(x), "boxes": m.boxes(x), "last_hidden_state": m.other(x)}
+
+    model = Forward(detect, **{name: nn.Linear(8, 4) for name in ("classes", "boxes", "other")})
+    x = torch.randn(16, 8)
+    found = report(quantized(model, x), x)
+    assert {each.name for each in found.layers if each.damage > 0} == {"classes", "boxes"}

@@ -71,24 +71,21 @@ def calibrate(
         model, batches, forward=forward, mask=mask, progress=progress, looks_at="quantizers"
     )
     check_flags(across_ranks=across_ranks, train_mode=train_mode)
-    new_observer, ranks = (
-        _observer_factory(method, percentile),
-        Ranks(runner.model, group, across_ranks),
-    )
+    new_observer = _observer_factory(method, percentile)
+    ranks = Ranks(runner.model, group, across_ranks)
     model_tree.require_quantizers(runner.quantizers)
     if any(tensor.is_meta for each in runner.quantizers for tensor in each.state_dict().values()):
         raise ValueError("model has quantizers on the meta device; call prepare after loading it")
 
     # What evaluation saw comes last and so wins, as that is what is deployed.
-    collectors = [
-        RangeCollector(runner, new_observer, each) for each in [True] * train_mode + [False]
-    ]
+    modes = [True, False] if train_mode else [False]
+    collectors = [RangeCollector(runner, new_observer, is_training) for is_training in modes]
     count = 0
     with ranks.failing_together("calibrate"), runner:
         for data in runner.data("Calibrating"):
-            batch, count = runner.batch(*data), count + 1
+            count += 1
             for collector in collectors:
-                collector.observe(batch)
+                collector.observe(*data)
     require_batches(int(ranks.sum(torch.tensor([count], device="cpu"))))
     observers = dict(item for each in collectors for item in each.finish(ranks).items())
     if collectors[-1].observers and not observers:
@@ -100,7 +97,7 @@ def calibrate(
     for quantizer, (low, high) in ranges.items():
         quantizer.set_range(low, high)
         if (reach := observers[quantizer].channel_reach).isfinite().all():
-            quantizer.channel_reach = reach
+            quantizer.channel_reach = reach.cpu()
     return model
 
 

@@ -1,8 +1,8 @@
 """What calibration learns from running a model, before it changes anything."""
 
-import contextlib
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from torch_qdq.nn import Quantizer
 from torch_qdq.nn.place import Place
 from torch_qdq.nn.uses import listening
 from torch_qdq.run.clipping import hull, static_outputs, watch_outputs
+from torch_qdq.run.dataflow import hooked
 from torch_qdq.run.ranks import Ranks
-from torch_qdq.run.runner import Batch, Runner
+from torch_qdq.run.runner import Runner
 
 _NOT_REACHED = math.inf, -math.inf  # Its hull with any limits is those.
 
@@ -38,20 +39,16 @@ class RangeCollector:
                 if observer and (vector := getattr(place.refinement, name, None)) is not None:
                     observer.follow_channels(place.activation_axis, len(vector))
 
-    def observe(self, batch: Batch) -> None:
-        runner = self._runner
+    def observe(self, data: Any, mask: Tensor | None) -> None:
+        runner, is_training = self._runner, self._is_training
+        batch = runner.batch(data, mask, is_training=is_training)
 
         def see(quantizer: Any, args: Any, values: Tensor) -> None:
             self.observers[quantizer].observe(batch.padding.nan_at_padding(quantizer, values))
 
-        with contextlib.ExitStack() as hooks, listening(lambda use: self.used.add(use.place)):
-            for quantizer in self.observers:
-                hooks.enter_context(quantizer.register_forward_hook(see))
-            _, limits = watch_outputs(
-                runner.model,
-                self._outputs,
-                lambda: runner.run(batch, is_training=self._is_training),
-            )
+        run = partial(runner.run, batch, is_training=is_training)
+        with hooked(self.observers, see), listening(lambda use: self.used.add(use.place)):
+            _, limits = watch_outputs(runner.model, self._outputs, run)
         for quantizer, each in limits.items():
             self._limits[quantizer] = hull(self._limits[quantizer], each)
 

@@ -34,11 +34,8 @@ class BiasCorrection(Method):
     def __init__(self, runner: Runner, example: Batch) -> None:
         super().__init__(runner, example)
         self.places = [each for each in self.places if each.refinement.bias_shift is not None]
-        self.can_overfit = False
 
     def changes(self, statistics: dict[Any, Means]) -> Iterator[Change]:
-        # A mean of n samples adds at most 1 / n to the error.
-        self.can_overfit |= any(each.count < 100 for each in statistics.values())
         for place, means in statistics.items():
             self.suits_a_layer, geometry = True, means.geometry
             quantized = geometry.as_matrices(place.simulated(*self.floats(place))[0])

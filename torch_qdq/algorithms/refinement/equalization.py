@@ -6,7 +6,6 @@ as code that no run has shown may read that too. A graph has no such code.
 """
 
 import collections
-import contextlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -18,7 +17,7 @@ from torch_qdq.algorithms.refinement import factors
 from torch_qdq.algorithms.refinement.factors import Channels
 from torch_qdq.algorithms.refinement.method import Change, Method
 from torch_qdq.nn.refinement import weight_factors
-from torch_qdq.run.dataflow import Flow, TorchCall
+from torch_qdq.run.dataflow import Flow, TorchCall, hooked
 from torch_qdq.run.products import Product, watching_products
 from torch_qdq.run.runner import Batch, Runner
 
@@ -28,8 +27,18 @@ _HOMOGENEOUS = {"relu", "leaky_relu", "dropout", "contiguous", "clone"}
 Pair = tuple[Any, Any]
 
 
+class BothSides(Channels):
+    outputs: Any = 0
+
+    def add(self, product: Product) -> None:
+        super().add(product)
+        if product.call is not None:
+            reach = factors.reach_of(product.call.result, -1 - len(self.geometry.windows))
+            self.outputs = reach.clamp(min=self.outputs)
+
+
 class Equalization(Method):
-    title, statistic = "Equalization", Channels
+    title, statistic = "Equalization", BothSides
 
     def __init__(self, runner: Runner, example: Batch) -> None:
         super().__init__(runner, example)
@@ -42,34 +51,24 @@ class Equalization(Method):
             self._pairs = [p for p in self._pairs if p[0].is_whole_layer or p in in_training]
         self.places = list({place: None for pair in self._pairs for place in pair})
 
-    def changes(self, statistics: dict[Any, Channels]) -> Iterator[Change]:
+    def changes(self, statistics: dict[Any, BothSides]) -> Iterator[Change]:
         known: dict[Pair, dict[Any, Any]] = {}
         for first, second in self._pairs:
             if all(each in statistics and not statistics[each].is_read for each in (first, second)):
                 self.suits_a_layer = True
                 seen = {first.output_quantizer: statistics[first].outputs}
                 seen |= {second.input_quantizer: statistics[second].inputs}
-                reaches = {q: factors.calibrated_reach(q, each) for q, each in seen.items()}
-                if unknown := [quantizer for quantizer, each in reaches.items() if each is None]:
-                    factors.warn_of_loaded_ranges(unknown)
-                else:
+                if (reaches := factors.calibrated_reaches(seen)) is not None:
                     known[first, second] = reaches
         for (first, second), columns in self._factors(list(known), statistics).items():
-            rows, is_undone = 1 / columns, first.is_whole_layer
-            yield partial(
-                first.refinement.scale,
-                row_factors=rows,
-                **{"output_factors": columns} if is_undone else {},
-            )
-            yield partial(
-                second.refinement.scale,
-                column_factors=columns,
-                **{"input_factors": rows} if is_undone else {},
-            )
-            for quantizer, reach in known[first, second].items():
-                yield from factors.scaled_range(quantizer, reach, rows)
+            yield partial(first.refinement.scale, row_factors=1 / columns)
+            yield partial(second.refinement.scale, column_factors=columns)
+            yield factors.scaled_ranges(known[first, second], 1 / columns)
+            if first.is_whole_layer:
+                yield partial(first.refinement.scale, output_factors=columns)
+                yield partial(second.refinement.scale, input_factors=1 / columns)
 
-    def _factors(self, pairs: list[Pair], statistics: dict[Any, Channels]) -> dict[Pair, Tensor]:
+    def _factors(self, pairs: list[Pair], statistics: dict[Any, BothSides]) -> dict[Pair, Tensor]:
         """For each pair, what the first layer's outputs are divided by."""
         reaches = {}  # Of each weight, as [outputs, inputs of a group].
         for place in {each for pair in pairs for each in pair}:
@@ -83,9 +82,8 @@ class Equalization(Method):
                 groups = statistics[second].geometry.groups
                 columns = reaches[second].unflatten(0, (groups, -1)).amax(1).flatten()
                 wanted = (reaches[first].amax(1) / columns).sqrt().nan_to_num(1, 1)
-                wanted = (total * torch.where(wanted > 0, wanted, 1)).clamp(
-                    1 / _MOST_FACTOR, _MOST_FACTOR
-                )
+                wanted = total * torch.where(wanted > 0, wanted, 1)
+                wanted = wanted.clamp(1 / _MOST_FACTOR, _MOST_FACTOR)
                 peaks = statistics[first].outputs.amax(0)
                 step = factors.within_float16(wanted, grown=columns / total, shrunk=peaks) / total
                 reaches[first] /= step[:, None]
@@ -109,12 +107,8 @@ class Equalization(Method):
         def see_quantizer(quantizer: Any, args: Any, output: Tensor) -> None:
             quantizers[flow.tag_of(output)].add(quantizer)
 
-        with runner.unrefined(), contextlib.ExitStack() as stack:
-            for each in runner.quantizers:
-                stack.enter_context(each.register_forward_hook(see_quantizer))
-            alive = stack.enter_context(
-                watching_products(runner.model, self.example.padding, see, flow.see)
-            )
+        watching = watching_products(runner.model, self.example.padding, see, flow.see)
+        with runner.unrefined(), watching as alive, hooked(runner.quantizers, see_quantizer):
             alive.append(runner.run(self.example, is_training=is_training))
             flow.end()
         return [
@@ -135,8 +129,5 @@ def _passed_on(call: TorchCall, place: Any) -> Any:
     if call.name == "pad":
         options = call.arguments("input", "pad", "mode", "value")
         return place if len(options["pad"]) <= 2 * spatial and not options.get("value") else None
-    return (
-        place
-        if call.name in {*_HOMOGENEOUS, f"max_pool{spatial}d", f"avg_pool{spatial}d"}
-        else None
-    )
+    pools = f"max_pool{spatial}d", f"avg_pool{spatial}d"
+    return place if call.name in (*_HOMOGENEOUS, *pools) else None

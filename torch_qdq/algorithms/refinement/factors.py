@@ -1,8 +1,6 @@
 """What the methods that scale channels share: statistics, limits, and the ranges that follow."""
 
 import warnings
-from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +14,7 @@ _MOST_IN_FLOAT16 = 65504 / 8  # Other data may have larger values.
 
 
 class Channels:
-    """How far each channel of a place's input and output goes under and over zero.
+    """How far each channel of a place's input goes under and over zero.
 
     Attributes:
         squares: The sum of those of each input channel, over `count` tokens, for a linear.
@@ -25,7 +23,7 @@ class Channels:
 
     def __init__(self, geometry: Geometry, like: Tensor) -> None:
         self.geometry, self.count, self.is_read = geometry, 0, False
-        self.inputs = self.outputs = self.squares = like.new_zeros((), dtype=torch.float32)
+        self.inputs = self.squares = like.new_zeros((), dtype=torch.float32)
 
     @staticmethod
     def size(geometry: Geometry) -> int:
@@ -36,15 +34,14 @@ class Channels:
             self.is_read = True
             return
         axis = -1 - len(self.geometry.windows)
-        self.inputs = self.inputs.maximum(_reach_of(product.input, axis))
-        if product.place.weight_quantizer.axis is None or product.place.output_quantizer:  # type: ignore[union-attr]
-            self.outputs = self.outputs.maximum(_reach_of(product.call.result, axis))
-        for _, samples in product.samples() if axis == -1 else ():
-            self.squares = self.squares + samples[0].square().sum(0)
-            self.count += samples.size(1)
+        self.inputs = self.inputs.maximum(reach_of(product.input, axis))
+        if axis == -1:
+            for _, samples in product.samples():
+                self.squares = self.squares + samples[0].square().sum(0)
+                self.count += samples.size(1)
 
 
-def _reach_of(tensor: Tensor, axis: int) -> Tensor:
+def reach_of(tensor: Tensor, axis: int) -> Tensor:
     low, high = finite_range(tensor, axis, None)
     return torch.stack([-low, high])
 
@@ -52,44 +49,46 @@ def _reach_of(tensor: Tensor, axis: int) -> Tensor:
 def within_float16(factors: Tensor, *, grown: Tensor, shrunk: Tensor) -> Tensor:
     """`grown` has the peaks of what they multiply, and `shrunk` those of what they divide."""
     most, least = (
-        (_MOST_IN_FLOAT16 / each).clamp(min=1).log2().floor().exp2() for each in (grown, shrunk)
+        (_MOST_IN_FLOAT16 / torch.stack([grown, shrunk])).clamp(min=1).log2().floor().exp2()
     )
     return factors.clamp(least.reciprocal(), most)
 
 
-def calibrated_reach(quantizer: Any, seen: Tensor) -> Tensor | None:
-    """That of the data which gave the range. None if the range is not ours to replace.
+def calibrated_reaches(seen: dict[Any, Tensor]) -> dict[Any, Tensor] | None:
+    """Those of the data that gave the static ranges. None if one is not ours to replace.
 
-    `seen` is that of the batches of `refine`, which may be quieter than those of `calibrate`.
+    `seen` has those of the batches of `refine`, which may be quieter than those of `calibrate`.
     """
-    if quantizer is None or quantizer.per_call:
-        return seen
-    if (known := quantizer.channel_reach) is not None:
-        return known.to(seen.device) if known.shape == seen.shape else None
+    found = {}
+    for quantizer, reach in seen.items():
+        if quantizer is not None and not quantizer.per_call:
+            known = quantizer.channel_reach
+            known = _if_it_gives_the_range(quantizer, reach) if known is None else known
+            if known is None or known.shape != reach.shape:
+                return None
+            found[quantizer] = known.to(reach.device)
+    return found
+
+
+def _if_it_gives_the_range(quantizer: Any, seen: Tensor) -> Tensor | None:
     for reach in seen, seen * seen.new_tensor([[0], [1]]):  # A ReLU may follow.
-        if quantizer.fit_grid(-reach[0].amax(), reach[1].amax())[0].allclose(
-            quantizer.scale, 1e-4, 0
-        ):
+        scale, _ = quantizer.fit_grid(-reach[0].amax(), reach[1].amax())
+        if scale.allclose(quantizer.scale, 1e-4, 0):
             return reach
+    warnings.warn(
+        "Some ranges were loaded, and these batches do not give them, so refine cannot scale "
+        "their tensors. Call calibrate first to let it",
+        stacklevel=2,
+    )
     return None
 
 
-def scaled_range(quantizer: Any, reach: Tensor, factors: Tensor) -> Iterator[Change]:
-    """The one that `calibrate` would find with the factors, by minmax."""
+def scaled_ranges(reaches: dict[Any, Tensor], factors: Tensor) -> Change:
+    """To those that `calibrate` would find with the factors, by minmax."""
 
-    def store(reach: Tensor) -> None:
-        quantizer.set_range(-reach[0].amax(), reach[1].amax())
-        quantizer.channel_reach = reach
+    def change() -> None:
+        for quantizer, reach in reaches.items():
+            under, over = (scaled := reach * factors).amax(1)
+            quantizer.set_range(-under, over).channel_reach = scaled.cpu()
 
-    if quantizer is not None and not quantizer.per_call:
-        yield partial(store, reach * factors)
-
-
-def warn_of_loaded_ranges(quantizers: list[Any]) -> None:
-    """Those that were set by hand are meant to stay."""
-    if any(each.channel_reach is None for each in quantizers):
-        warnings.warn(
-            "Some ranges were loaded, and these batches do not give them, so refine cannot scale "
-            "their tensors. Call calibrate first to let it",
-            stacklevel=2,
-        )
+    return change

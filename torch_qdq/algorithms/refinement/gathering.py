@@ -41,10 +41,8 @@ class _Group:
                 self._wanted.remove(place)
                 self.postponed.add(place)
             else:
-                self.statistics[place], self._size = (
-                    kind(geometry, product.input),
-                    self._size + size,
-                )
+                self.statistics[place] = kind(geometry, product.input)
+                self._size += size
         if place in self.statistics:
             self.statistics[place].add(product)
 

@@ -16,6 +16,7 @@ from torch_qdq.run.runner import Batch, Runner
 _EVERY = 4
 _STANDARD_ERRORS = 1.5
 _HARMLESS = 1.01
+_SURE_FROM_ONE = 0.5  # Of the damage, for a lone sample, whose spread is unknown.
 
 
 def split(runner: Runner) -> list[list[Batch]]:
@@ -37,11 +38,13 @@ def damage_on(runner: Runner, batches: list[Batch]) -> Damage:
 
 
 def may_be_higher(new: Damage, old: Damage) -> bool:
-    """On other data, by more than is harmless. Both are of the same rows."""
-    if new.rows.shape != old.rows.shape or len(new.rows) < 2 or math.isinf(old.mean):
+    """On other data, by more than is harmless. The tokens of a sample may all be alike."""
+    if new.rows.shape != old.rows.shape or math.isinf(old.mean):
         return False
+    if len(new.rows) < 2:  # The user's own metric, with its one term, may have any scale.
+        return new.count > 1 and new.mean > _SURE_FROM_ONE * old.mean
     pair = _HARMLESS * old.rows, new.rows
-    # Also by their roots, as one row with a large gain would otherwise look like chance.
+    # Also by their roots, as one sample with a large gain would otherwise look like chance.
     tests = pair, [each.abs().sqrt().copysign(each) for each in pair]
     gains = [before - after for before, after in tests]
     doubts = [_STANDARD_ERRORS * each.std() / len(each) ** 0.5 for each in gains]
@@ -52,7 +55,7 @@ def _halves(runner: Runner, data: Any, mask: Tensor | None) -> list[list[Batch]]
     """Of a lone batch, cut in the first way that the model takes."""
     tensors = [each for each in structure.leaves(data).values() if isinstance(each, Tensor)]
     shape = max((each.shape for each in tensors), key=torch.Size.numel, default=())
-    cuts = [partial(_part, dim=0)] * (shape[:1] > (1,))
+    cuts = [partial(_part, dim=0)] if shape[:1] > (1,) else []
     cuts += [partial(_part, dim=dim, size=size) for dim, size in enumerate(shape) if size > 1]
     if isinstance(runner.model, QuantizedGraph) and shape[:1] > (1,):  # Its batch may be fixed.
         cuts.insert(1, partial(_part, dim=0, repeats=True))

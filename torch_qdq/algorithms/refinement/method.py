@@ -39,7 +39,7 @@ class Method:
     def __init__(self, runner: Runner, example: Batch) -> None:
         self.runner, self.example = runner, example
         self.places: list[Any] = refinable_places(runner)
-        self.suits_a_layer, self.can_overfit = False, True
+        self.suits_a_layer = False
         self._placed = model_tree.placed_weights(runner.model)
         self._merges = adapters.merges_of(runner.model)
 

@@ -133,9 +133,7 @@ def _try_methods(runner: Runner, names: list[str]) -> list[str]:
         undo = _undoing(runner)
         damage = _damage_with(fitted, runner, parts[1])
         undo()
-        if damage.mean < least.mean and not (
-            method.can_overfit and held_out.may_be_higher(damage, least)
-        ):
+        if damage.mean < least.mean and not held_out.may_be_higher(damage, least):
             # These have seen the batches, which can therefore show only that they have gone wrong.
             damage = _damage_with(whole, runner, parts[1])
             if damage.mean < least.mean:

@@ -49,20 +49,14 @@ class Smoothing(Method):
                 continue
             self.suits_a_layer = True
             seen = torch.stack([each.inputs for each in found.values()]).amax(0)
-            reaches = {
-                p.input_quantizer: factors.calibrated_reach(p.input_quantizer, seen) for p in group
-            }
-            if unknown := [quantizer for quantizer, each in reaches.items() if each is None]:
-                factors.warn_of_loaded_ranges(unknown)
+            reaches = factors.calibrated_reaches({each.input_quantizer: seen for each in group})
+            if reaches is None:
                 continue
-            reach = torch.stack([seen, *reaches.values()]).amax(0)  # type: ignore[list-item]
-            if (best := self._best_factors(found, reach)) is not None:
-                for place in group:
-                    yield partial(
-                        place.refinement.scale, input_factors=1 / best, column_factors=best
-                    )
-                for quantizer, each in reaches.items():
-                    yield from factors.scaled_range(quantizer, each, 1 / best)  # type: ignore[arg-type]
+            best = self._best_factors(found, torch.stack([seen, *reaches.values()]).amax(0))
+            if best is not None:
+                scales = {"input_factors": 1 / best, "column_factors": best}
+                yield from (partial(each.refinement.scale, **scales) for each in group)
+                yield factors.scaled_ranges(reaches, 1 / best)
 
     def _can_scale_input(self, place: Any) -> bool:
         if not (place.takes_factors and place.activation_axis == -1):
@@ -83,21 +77,17 @@ class Smoothing(Method):
                     ours += theirs
                     groups.update(dict.fromkeys(theirs, ours))
 
+        runner, example = self.runner, self.example
         if len(groups) > 1:
-            with (
-                self.runner.unrefined(),
-                watching_products(self.runner.model, self.example.padding, see),
-            ):
-                self.runner.run(self.example)
+            with runner.unrefined(), watching_products(runner.model, example.padding, see):
+                runner.run(example)
         return list({id(each): each for each in groups.values()}.values())
 
     def _best_factors(self, found: dict[Any, Channels], reach: Tensor) -> Tensor | None:
         """Those of the strength with the least expected error. They multiply the weights."""
         weights = {place: self.matrices(place, each.geometry)[0] for place, each in found.items()}
-        columns, peaks = (
-            torch.stack([_peaks(w, 0) for w in weights.values()]).amax(0),
-            reach.amax(0),
-        )
+        columns = torch.stack([_peaks(each, 0) for each in weights.values()]).amax(0)
+        peaks = reach.amax(0)
         count = max(sum(each.count for each in found.values()), 1)
         squares = torch.stack([each.squares for each in found.values()]).sum(0) / count
 
@@ -112,11 +102,8 @@ class Smoothing(Method):
             """Of the outputs, if rounding is noise whose size is one step."""
             width, power, error = (reach / scales).amax(1).sum(), (squares / scales**2).sum(), 0.0
             for place, weight in weights.items():
-                weight, inputs, grid = (
-                    weight * scales,
-                    place.input_quantizer,
-                    place.weight_quantizer,
-                )
+                inputs, grid = place.input_quantizer, place.weight_quantizer
+                weight = weight * scales
                 steps = _peaks(weight, 1) / grid.quant_max
                 steps = steps.max().expand_as(steps) if grid.axis is None else steps
                 step = 0 if inputs is None else width / (inputs.quant_max - inputs.quant_min)
@@ -126,9 +113,8 @@ class Smoothing(Method):
         if all(place.input_quantizer is None for place in found):
             mild = powers_of_two(_STRENGTH_FOR_WEIGHTS * squares.sqrt().log2())
             return mild if mild.max() > 1 else None
-        candidates = [
-            powers_of_two(s * peaks.log2() - (1 - s) * columns.log2()) for s in _STRENGTHS
-        ]
+        exponents = (s * peaks.log2() - (1 - s) * columns.log2() for s in _STRENGTHS)
+        candidates = list(map(powers_of_two, exponents))
         errors = list(map(expected_error, candidates))
         is_worthwhile = min(errors) < _WORTHWHILE * expected_error(torch.ones_like(peaks))
         return candidates[errors.index(min(errors))] if is_worthwhile else None

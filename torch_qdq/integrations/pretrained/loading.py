@@ -107,7 +107,7 @@ class _OwnNames:
         return own and own + key.removeprefix(holder)
 
     def _own(self, name: str) -> str | None:
-        others = [name.removeprefix(self.prefix), self.prefix + name] * self.has_other_head
+        others = [name.removeprefix(self.prefix), self.prefix + name] if self.has_other_head else []
         return next((each for each in (name, *others) if each in self.known), None)
 
 
@@ -140,5 +140,6 @@ def _load(model: Any, tensors: dict[str, Tensor], version: int) -> None:
         problem = "has no use for" if key in tensors else "needs, but the weights files lack,"
         raise ValueError(f"quantization_config {problem} the tensor {key!r}")
     for name, refinement in model_tree.modules_of(model, Refinement).items():
+        refinement.awaits_weight = False
         if refinement.problem:
             raise ValueError(f"The weights files are damaged: {name} does not fit its mark")

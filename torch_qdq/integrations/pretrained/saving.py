@@ -65,9 +65,9 @@ def extend_save_pretrained(model: nn.Module) -> None:
     if savable:
         description.record_quantizers(model)
     # Or from_pretrained(folder, config=model.config) would give the float model.
-    for each in [each for each in savable if _mixin_for(each.__class__) is SavingModel][:1]:
-        if getattr(each.config, "quantization_config", None) is None:
-            each.config.quantization_config = dict(description.POINTER)
+    outer = next((each for each in savable if _mixin_for(each.__class__) is SavingModel), None)
+    if outer is not None and getattr(outer.config, "quantization_config", None) is None:
+        outer.config.quantization_config = dict(description.POINTER)
     for each in savable:
         with_saving(each)
 
