@@ -77,6 +77,7 @@ def follow_ties(model: nn.Module, weights: Iterable[PlacedWeight]) -> None:
 def _meet_tied_weight(
     refinement: Refinement, name: str, module: nn.Module, state: Any, prefix: str, *_: Any
 ) -> None:
+    """Pickled models refer to it by this name."""
     present, incoming = getattr(module, name), state.get(prefix + name)
     fits = isinstance(incoming, Tensor) and incoming.shape == present.shape and not incoming.is_meta
     if fits and differs(present, incoming):

@@ -87,7 +87,7 @@ class Runner:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._reference or contextlib.nullcontext())
             stack.enter_context(modes.inspecting(self.model))
-            self._blocks = stack.enter_context(in_blocks(self.model))
+            self.blocks = stack.enter_context(in_blocks(self.model))
             self._state = Snapshot(self.model)
             stack.callback(self._state.restore)
             self._masks = GivenMasks(self.model, can_stop=not self.is_sharded)
@@ -204,7 +204,7 @@ class Runner:
                 yield metrics.measure(self.metric, expected, output, batch.padding)
 
     def recording(self, *, keeps_outputs: bool = False) -> Recording:
-        return Recording(self.model, self._blocks, keeps_outputs=keeps_outputs)
+        return Recording(self.model, self.blocks, keeps_outputs=keeps_outputs)
 
     def repeat(self, batch: Batch, recording: Recording, index: int, values: Values) -> Values:
         """One block's call, with the quantizers as they are."""

@@ -219,3 +219,22 @@ def test_a_weight_that_is_pruned_after_refine_stays_zero():
     assert "offsets" in refinements(qdq.refine(layer, correlated(512, 32).split(128)))
     prune.l1_unstructured(layer, "weight", 0.5)
     assert not layer.integer_parameters()[0].dequantize()[layer.weight == 0].any()
+
+
+def test_a_sure_classifier_is_judged_by_its_blocks_too():
+    """Its KL is that of the one or two samples that are near the boundary."""
+
+    def classify(m, x):
+        for block in m.blocks:
+            x = x + block(x)
+        return {"logits": 20 * m.head(x.mean(1))}
+
+    for seed in range(6):
+        torch.manual_seed(seed)
+        blocks = nn.ModuleList(nn.Linear(16, 16) for _ in range(6))
+        model = Forward(classify, blocks=blocks, head=nn.Linear(16, 2))
+        model = qdq.prepare(model, weights=4, activations=None, overrides={"head": None})
+        x, unseen = correlated(16, 32, 16), correlated(512, 32, 16)
+        before = report(model, unseen, metric="mse").damage
+        qdq.refine(model, x.split(4), methods="gptq")
+        assert report(model, unseen, metric="mse").damage < 0.8 * before

@@ -1,7 +1,6 @@
-"""Sets some of the data aside, and judges on that whether a change has helped."""
+"""Sets some of the data aside."""
 
 import contextlib
-import math
 from functools import partial
 from typing import Any
 
@@ -10,13 +9,9 @@ from torch import Tensor
 
 from torch_qdq.graph import QuantizedGraph, structure
 from torch_qdq.run.batches import require_batches
-from torch_qdq.run.metrics import Damage
 from torch_qdq.run.runner import Batch, Runner
 
 _EVERY = 4
-_STANDARD_ERRORS = 1.5
-_HARMLESS = 1.01
-_SURE_FROM_ONE = 0.5  # Of the damage, for a lone sample, whose spread is unknown.
 
 
 def split(runner: Runner) -> list[list[Batch]]:
@@ -27,28 +22,6 @@ def split(runner: Runner) -> list[list[Batch]]:
         return _halves(runner, *given[0])
     batches = [runner.batch(*each) for each in given]
     return [[each for at, each in enumerate(batches) if at % _EVERY != 1], batches[1::_EVERY]]
-
-
-def damage_on(runner: Runner, batches: list[Batch]) -> Damage:
-    trials = [runner.as_given]
-    found = (
-        runner.damages(each, runner.expected(each, keeps=True), trials, "") for each in batches
-    )
-    return Damage.of([damage for each in found for damage in each])
-
-
-def may_be_higher(new: Damage, old: Damage) -> bool:
-    """On other data, by more than is harmless. The tokens of a sample may all be alike."""
-    if new.rows.shape != old.rows.shape or math.isinf(old.mean):
-        return False
-    if len(new.rows) < 2:  # The user's own metric, with its one term, may have any scale.
-        return new.count > 1 and new.mean > _SURE_FROM_ONE * old.mean
-    pair = _HARMLESS * old.rows, new.rows
-    # Also by their roots, as one sample with a large gain would otherwise look like chance.
-    tests = pair, [each.abs().sqrt().copysign(each) for each in pair]
-    gains = [before - after for before, after in tests]
-    doubts = [_STANDARD_ERRORS * each.std() / len(each) ** 0.5 for each in gains]
-    return not any(a.mean() > b for a, b in zip(gains, doubts, strict=True))
 
 
 def _halves(runner: Runner, data: Any, mask: Tensor | None) -> list[list[Batch]]:

@@ -14,6 +14,7 @@ from torch_qdq.algorithms.refinement.bias_correction import BiasCorrection
 from torch_qdq.algorithms.refinement.equalization import Equalization
 from torch_qdq.algorithms.refinement.gathering import gather
 from torch_qdq.algorithms.refinement.gptq import Gptq
+from torch_qdq.algorithms.refinement.judging import Judge, Outcome
 from torch_qdq.algorithms.refinement.method import Change, Method, refinable_places
 from torch_qdq.algorithms.refinement.smoothing import Smoothing
 from torch_qdq.integrations import adapters
@@ -21,8 +22,8 @@ from torch_qdq.nn import model_tree
 from torch_qdq.nn.refinement import PARTS
 from torch_qdq.run.batches import Forward
 from torch_qdq.run.masks import MaskOf
-from torch_qdq.run.metrics import Damage, Metric
-from torch_qdq.run.runner import Batch, Runner
+from torch_qdq.run.metrics import Metric
+from torch_qdq.run.runner import Runner
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -69,10 +70,10 @@ def refine(
         raise TypeError(
             f"reference must be an nn.Module or None, but got {type(reference).__name__}"
         )
-    judge = None if reference is None else Runner(reference, [], forward=forward)
+    teacher = None if reference is None else Runner(reference, [], forward=forward)
     options: Any = {"forward": forward, "mask": mask, "metric": metric, "progress": progress}
-    runner = Runner(model, batches, looks_at="products", reference=judge, **options)
-    _check_model(runner, judge)
+    runner = Runner(model, batches, looks_at="products", reference=teacher, **options)
+    _check_model(runner, teacher)
 
     device = next((p.device.type for p in runner.model.parameters() if not p.is_meta), "cpu")
     # A caller's inference mode would give a model that cannot be trained.
@@ -88,7 +89,7 @@ def refine(
     return model
 
 
-def _check_model(runner: Runner, judge: Runner | None) -> None:
+def _check_model(runner: Runner, teacher: Runner | None) -> None:
     if runner.is_sharded:
         raise ValueError("model is sharded by FSDP, which frees the weights; refine it before that")
     model_tree.require_quantizers(runner.quantizers)
@@ -96,8 +97,8 @@ def _check_model(runner: Runner, judge: Runner | None) -> None:
         raise ValueError(
             "model has no quantized weight to refine; small floats are left as they are"
         )
-    if judge is not None:
-        if not set(judge.quantizers).isdisjoint(runner.quantizers):
+    if teacher is not None:
+        if not set(teacher.quantizers).isdisjoint(runner.quantizers):
             raise ValueError("reference must be a float model, and no part of model")
         return
     placed = model_tree.placed_weights(runner.model)
@@ -109,16 +110,17 @@ def _check_model(runner: Runner, judge: Runner | None) -> None:
     ]
     if name := next(map(repr, [*trained, *adapters.trained_adapters(runner.model)]), None):
         raise ValueError(
-            f"model has been changed since prepare, as in {name}. After QAT its float weights are "
-            "no model to come closer to; pass reference=, the float model that it is to match"
+            f"model has been changed since prepare, as in {name}. If that was QAT, its float "
+            "weights are no model to come closer to; pass reference=, the float model to match"
         )
 
 
 def _try_methods(runner: Runner, names: list[str]) -> list[str]:
     """Returns those that suit no layer."""
     parts, unsuited = held_out.split(runner), []
-    least = held_out.damage_on(runner, parts[1])
-    if math.isnan(least.mean):
+    judge = Judge(runner, parts[1])
+    best = judge.outcome()
+    if math.isnan(best.damage.mean):
         raise ValueError("batches give a damage of NaN, so no method could be judged")
     for name in names:
         method = _METHODS[name](runner, parts[0][0])
@@ -131,23 +133,23 @@ def _try_methods(runner: Runner, names: list[str]) -> list[str]:
         if not fitted:
             continue
         undo = _undoing(runner)
-        damage = _damage_with(fitted, runner, parts[1])
+        outcome = _outcome_with(fitted, judge)
         undo()
-        if damage.mean < least.mean and not held_out.may_be_higher(damage, least):
+        if outcome.beats(best):
             # These have seen the batches, which can therefore show only that they have gone wrong.
-            damage = _damage_with(whole, runner, parts[1])
-            if damage.mean < least.mean:
-                least = damage
+            outcome = _outcome_with(whole, judge)
+            if outcome.is_lower_than(best) or outcome.beats(best):
+                best = outcome
             else:
                 undo()
     return unsuited
 
 
-def _damage_with(changes: list[Change], runner: Runner, batches: list[Batch]) -> Damage:
+def _outcome_with(changes: list[Change], judge: Judge) -> Outcome:
     """Uses them up, as they hold a byte for each weight."""
     while changes:
         changes.pop(0)()
-    return held_out.damage_on(runner, batches)
+    return judge.outcome()
 
 
 def _undoing(runner: Runner) -> Callable[[], None]:
