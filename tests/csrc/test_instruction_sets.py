@@ -38,7 +38,7 @@ each_other_set = pytest.mark.parametrize(
 
 
 @each_other_set
-@pytest.mark.long
+@pytest.mark.slow
 def test_same_values(capability, kernels):
     environment = {"ATEN_CPU_CAPABILITY": capability, "CUDA_VISIBLE_DEVICES": ""}
     assert f"CPU kernels   {kernels}" in run_python("-m", "torch_qdq", **environment).stdout
