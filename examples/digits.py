@@ -61,7 +61,7 @@ def main() -> None:
         )
         qdq.calibrate(quantized, training.images[:256].split(64))
         print(f"For {target} at {bits} bits, calibrated: {recipe.accuracy(quantized, test):.1%}")
-        print(qdq.report(quantized, [test.images]))
+        print(qdq.report(quantized, [test.images], metric="kl"))
         recipe.train(quantized, training, epochs=10, learning_rate=2e-3)
         integer = qdq.convert(quantized)
         print(f"Trained, and run on integers: {recipe.accuracy(integer, test):.1%}\n")
