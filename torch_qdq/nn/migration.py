@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torch_qdq.nn.refinement import PARTS, Refinement, weight_factors
+from torch_qdq.nn.refinement import PARTS, weight_factors
 from torch_qdq.nn.settings import ActivationSpec, Settings, WeightSpec
 
 _OLD_KEYS = [
@@ -66,9 +66,8 @@ def forget_for_old_ranges(
 ) -> None:
     """A whole state that has ranges, and nothing on refinement, is that of an unrefined model."""
     refinements = [each.refinement for each in places]
-    if not any(map(Refinement.parts_in_use, refinements)) or any(
-        each.awaits_weight for each in refinements
-    ):
+    is_refined = any(each.parts_in_use() for each in refinements)
+    if not is_refined or any(each.awaits_weight for each in refinements):
         return
     scales = {k: v for k, v in host.named_buffers(prefix[:-1]) if k.endswith("_quantizer.scale")}
     is_whole = state_dict.keys() >= {*scales, *dict(host.named_parameters(prefix[:-1]))}

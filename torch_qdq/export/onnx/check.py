@@ -1,6 +1,5 @@
 """Runs an ONNX file in ONNX Runtime, and holds it against the simulation."""
 
-import contextlib
 import math
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch_qdq.export.comparison import Differences, compare, distance
 from torch_qdq.export.simulation import Simulation
 from torch_qdq.nn.model_tree import places_of
+from torch_qdq.run.dataflow import hooked
 
 # Shares of a tensor's largest value, as large as the errors of float32 sums.
 _NUDGES = 5e-7, -5e-7, 1e-6, -1e-6, 1.5e-6, -1.5e-6, 2e-6, -2e-6
@@ -97,9 +97,7 @@ def _ties_explain(
         if tensor != "weight"
     }
     for nudge in _NUDGES:
-        with contextlib.ExitStack() as hooks:
-            for each in quantizers:
-                hooks.enter_context(each.register_forward_pre_hook(partial(_nudged, nudge)))
+        with hooked(quantizers, partial(_nudged, nudge), before=True):
             moved = simulation.run()
         gaps = {
             name: gap
