@@ -383,3 +383,8 @@ def state_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
 def inside_compiled(model: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` wrapped, if `model` is its wrapper."""
     return dict(model.named_children()).get("_orig_mod")
+
+
+def litert_operators(interpreter: Any) -> list[dict[str, Any]]:
+    """LiteRT has no public way to list them. Without this one, no op shows as undelegated."""
+    return getattr(interpreter, "_get_ops_details", list)()

@@ -49,7 +49,7 @@ def test_signature_has_the_names_of_arguments_and_outputs(tflite):
 
 def test_batch_is_free(residual, tflite):
     quantized, x = residual
-    assert str(qdq.export_litert(quantized, x[:1], tflite)) == "All 5 output values are equal"
+    assert "All 5 output values are equal" in str(qdq.export_litert(quantized, x[:1], tflite))
     (input,) = interpreter_for(tflite).get_input_details()
     assert (input["name"], input["dtype"]) == ("images", np.float32)
     assert [[*input[key]] for key in ("shape", "shape_signature")] == [[1, 3, 8, 8], [-1, 3, 8, 8]]

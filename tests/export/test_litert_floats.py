@@ -113,17 +113,22 @@ def test_plain_integers(dtype, tflite):
     torch.testing.assert_close(run(tflite, "litert", x), list(expected), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_recurrent_layers_are_unrolled(kind, tflite):
-    model = nn.Sequential(nn.Linear(4, 4), kind(4, 5, batch_first=True, bidirectional=True)).eval()
-    x = torch.randn(2, 3, 4)
-    qdq.export_litert(quantized_graph(model, x, target="litert"), x, tflite)
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (nn.LSTM, {"batch_first": True, "bidirectional": True}),
+        (nn.LSTM, {"num_layers": 2, "proj_size": 48, "bias": False}),
+        (nn.GRU, {"batch_first": True, "bidirectional": True, "num_layers": 2}),
+        (nn.RNN, {"nonlinearity": "relu"}),
+    ],
+)
+def test_recurrent_layers_are_unrolled_and_their_weights_are_codes(kind, options, tflite):
+    model, x = kind(256, 128, **options).eval(), torch.randn(2, 3, 256)
+    quantized = quantized_graph(model, x, target="litert")
+    assert qdq.export_litert(quantized, x, tflite).max_difference < 1e-5
     torch.testing.assert_close(run(tflite, "litert", x), tree_leaves(model(x)), atol=0.02, rtol=0)
-
-
-def add_to_a_part(m, x):
-    x[:, 0] += 1
-    return x
+    assert tflite.stat().st_size < 0.35 * sum(each.nbytes for each in model.parameters())
 
 
 @pytest.mark.parametrize(
@@ -138,7 +143,7 @@ def add_to_a_part(m, x):
         (lambda m, x: x.float().tan().softmax(1), "aten.tan"),
         (lambda m, x: x.long() // 2, "aten.floor_divide in torch.int64"),
         (lambda m, x: x * x.max().item(), "at '1.item': aten.item"),
-        (add_to_a_part, "aten.add_ in place"),
+        (lambda m, x: x.diagonal().mul_(2).sum() + x, "no slice"),
     ],
 )
 def test_ops_that_litert_lacks(function, message, tflite):

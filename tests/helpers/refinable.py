@@ -72,3 +72,18 @@ def lopsided(middle):
 def error_of(model, float_model, *inputs):
     expected = float_model(*inputs)
     return float((model(*inputs) - expected).float().norm() / expected.float().norm())
+
+
+@torch.no_grad()
+def uneven_block(activation, spread=60):
+    """One channel of its depthwise convolution's input is far louder than the others."""
+    model = nn.Sequential(
+        nn.Conv2d(4, 8, 1),
+        activation(),
+        nn.Conv2d(8, 8, 3, padding=1, groups=8),
+        activation(),
+        nn.Conv2d(8, 4, 1, bias=False),
+    )
+    model[0].weight[0] *= spread
+    model[2].weight[0] /= spread
+    return model.requires_grad_(False)

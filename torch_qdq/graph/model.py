@@ -1,20 +1,25 @@
 """The user's model, with a quantized graph in place of its `forward`."""
 
 import contextlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from torch import nn
 
 from torch_qdq._compat import is_traced
+from torch_qdq.graph.channels import ChannelGroup
 from torch_qdq.graph.nodes import arguments_of, op_of
 from torch_qdq.graph.program import Program, evaluate, fetch
 from torch_qdq.graph.signature import Signature
 from torch_qdq.graph.structure import filled
 from torch_qdq.graph.submodules import refuse_direct_calls
+from torch_qdq.nn import migration
 from torch_qdq.nn.host import Host, PlacedWeight
 from torch_qdq.nn.mixins import like_forward_of
+from torch_qdq.nn.model_tree import joined
 from torch_qdq.nn.refinement import NOT_WHOLE, Refinement
 from torch_qdq.targets.families import CONVOLUTIONS
 
@@ -34,6 +39,8 @@ class QuantizedGraph(Host):
 
     Attributes:
         float_ops: The name of each op that stays in float, and why.
+        channel_groups: Where `refine` can scale channels.
+        folded_norms: For each BatchNorm that is folded through a reshape, the path of its linear.
     """
 
     name_prefix = "Quantized"
@@ -42,11 +49,13 @@ class QuantizedGraph(Host):
     train_trace: Trace
     target_name: str
     float_ops: list[tuple[str, str]]
+    channel_groups: Sequence[ChannelGroup] = ()
+    folded_norms: Mapping[str, str] = MappingProxyType({})
 
     __deepcopy__ = None  # That of a GraphModule would bring back the float graph.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not is_traced():  # An equalized pair has its factors in two places.
+        if not is_traced():  # Factors that one place puts in, another takes out.
             refinements = [each for each in self.modules() if isinstance(each, Refinement)]
             if abs(sum(each.imbalance() for each in refinements)) > 1e-2:
                 raise RuntimeError(NOT_WHOLE)
@@ -62,6 +71,13 @@ class QuantizedGraph(Host):
 
         return {"forward": forward}
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for norm, linear in self.folded_norms.items():
+            migration.fold_old_norm(
+                state_dict, prefix + joined(norm, "batch_norm"), prefix + linear
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # For format 0.2. Unpickling may come here while the model or a submodule is still empty.
@@ -69,7 +85,7 @@ class QuantizedGraph(Host):
             refuse_direct_calls(self)
 
     def placed_weights(self) -> list[PlacedWeight]:
-        found = []
+        found = {}
         for node in self.eval_trace.program.graph().find_nodes(op="call_module"):
             place = fetch(self, node.target)
             if getattr(place, "weight_quantizer", None) is not None:
@@ -78,8 +94,8 @@ class QuantizedGraph(Host):
                 if op_of(product) in CONVOLUTIONS:
                     groups = arguments_of(product)["groups"]
                 sources, floats = self._matrices(node.args[0]), partial(evaluate, self, node.args)
-                found.append(PlacedWeight(place, self, sources, floats, groups))
-        return found
+                found[place] = PlacedWeight(place, self, sources, floats, groups)
+        return list(found.values())
 
     def _matrices(self, node: Any) -> list[str]:
         value = fetch(self, node.target) if node.op == "get_attr" else None
@@ -87,3 +103,8 @@ class QuantizedGraph(Host):
             return [node.target] * (value.dim() > 1)
         operands = () if node.target is getattr else node.all_input_nodes
         return [name for each in operands for name in self._matrices(each)]
+
+
+def channel_groups(model: nn.Module) -> list[ChannelGroup]:
+    graphs = (each for each in model.modules() if isinstance(each, QuantizedGraph))
+    return [group for each in graphs for group in each.channel_groups]

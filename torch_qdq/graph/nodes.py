@@ -16,6 +16,7 @@ from torch_qdq.targets.families import DROPOUTS
 MODULE = "module"  # The name of the module whose forward ran it.
 LINE = "line"  # Where in that forward.
 FOLDED = "folded"  # How many ops have been folded into it.
+FOLDED_NORM = "folded norm"  # The module of a BatchNorm that has been folded through a reshape.
 LABEL = "label"  # What to call it, if not by its op.
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_qdq.graph.program import Program
@@ -10,25 +11,38 @@ from torch_qdq.nn.place import Place
 
 
 class ElementwiseOp(Place):
-    """A function of one element. Between two grids, that is a lookup table."""
+    """A function of one element. Between two grids, that is a lookup table.
+
+    Attributes:
+        form: Its name, if runtimes can make it of their integer ops.
+        source: A layer whose factors both its input and its output have.
+    """
 
     function: Program
+    form: str | None = None
+    source: Place | None = None
+
+    def factors(self) -> Tensor | None:
+        """What its input is to be multiplied by, and its output divided by."""
+        source = self.source
+        if source is None or source.refinement is None or source.activation_axis is None:
+            return None
+        if "row_factors" not in source.refinement.parts():
+            return None
+        ones = [1] * (-1 - source.activation_axis)
+        return source.refinement.row_factors.reciprocal().view(-1, *ones)
 
     def forward(self, input: Tensor, *constants: Any) -> Tensor:
-        return self.function.run(self, input, *constants)
+        if (factors := self.factors()) is None:
+            return self.function.run(self, input, *constants)
+        return (self.function.run(self, input * factors, *constants) / factors).to(input.dtype)
 
 
 class FixedGrid(FakeQuantize):
     """A grid that the runtime prescribes, which calibration therefore leaves as it is."""
 
     def __init__(self, like: FakeQuantize, low: float, high: float) -> None:
-        super().__init__(
-            like.num_bits,
-            signed=like.quant_min < 0,
-            symmetric=like.symmetric,
-            round_mode=like.round_mode,
-            reciprocal=like.reciprocal,
-        )
+        super().__init__(**like_quantizer(like))
         width = 2 * max(-low, high) if self.symmetric else high - low
         scale = width / 2**self.num_bits
         self.prescribed = scale, 0 if self.symmetric else self.quant_min - round(low / scale)
@@ -42,3 +56,52 @@ class FixedGrid(FakeQuantize):
 
     def _store_range(self, low: Tensor, high: Tensor) -> None:
         pass
+
+
+class JoinedGrid(FakeQuantize):
+    """That of a concatenation. It lets floats pass if `calibrate` finds the parts too unlike.
+
+    Attributes:
+        parts: Their quantizers. This is one of them if the target ties their grids.
+    """
+
+    apart: Tensor
+    is_apart = False  # What the buffer last said.
+
+    def __init__(self, like: FakeQuantize) -> None:
+        super().__init__(learn_range=like.log_gain is not None, **like_quantizer(like))
+        self.register_buffer("apart", torch.tensor(False))
+        self.parts: list[FakeQuantize] = []
+
+    @property
+    def enabled(self) -> bool:
+        if self._can_read_state():
+            self.is_apart = bool(self.apart)
+        return self._is_enabled and not self.is_apart
+
+    @enabled.setter
+    def enabled(self, value: bool) -> None:
+        self._is_enabled: bool = value or self.is_apart
+
+    def keep_apart(self, is_apart: bool) -> None:
+        self.apart.fill_(is_apart)
+        self.is_apart = is_apart
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if f"{prefix}scale" in state_dict:
+            state_dict.setdefault(f"{prefix}apart", self.apart.clone())  # Format 0.2 lacks it.
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self.is_apart = not self.apart.is_meta and bool(self.apart)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ", parts kept apart" * self.is_apart
+
+
+def is_apart(quantizer: object) -> bool:
+    return isinstance(quantizer, JoinedGrid) and not quantizer.enabled and quantizer.is_apart
+
+
+def like_quantizer(like: FakeQuantize) -> dict[str, Any]:
+    """The options of a static one with the same codes."""
+    names = "num_bits", "symmetric", "round_mode", "reciprocal"
+    return {"signed": like.quant_min < 0} | {name: getattr(like, name) for name in names}

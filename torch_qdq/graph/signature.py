@@ -20,6 +20,7 @@ class Signature:
     defaults: dict[str, Any]
     constants: dict[Path, Any] = field(default_factory=dict)
     tensors: dict[Path, list[Bounds]] = field(default_factory=dict)
+    size_names: dict[Path, dict[int, str]] | None = None
 
     @staticmethod
     def of(forward: Callable[..., Any]) -> "Signature":

@@ -7,6 +7,7 @@ from torch import Tensor, fx, nn
 
 from torch_qdq._compat import has_hooks
 from torch_qdq.graph import QuantizedGraph
+from torch_qdq.graph.ops import is_apart
 from torch_qdq.graph.program import NAME, SUBPROGRAM, Program, fetch
 from torch_qdq.integer.arithmetic import ARITHMETIC
 from torch_qdq.integer.coded_graph import STEP
@@ -49,7 +50,7 @@ def convert_on_cpu(model: nn.Module) -> IntegerModel:
         rewriter = IntegerRewriter(frozen, graph, arithmetic)
         rewriter.run()
         result = IntegerModel(model.traced_signature, model.target_name)
-        result.float_ops = [*model.float_ops, *rewriter.float_ops]
+        result.float_ops = [*frozen.float_ops, *rewriter.float_ops]
         _move_state(graph, frozen, result)
         result.trace = replace(frozen.eval_trace, program=Program(graph))
         return result.eval()
@@ -79,7 +80,7 @@ def check_has_no_hooks(model: nn.Module) -> None:
 def _check_quantizers(model: QuantizedGraph) -> None:
     for layer in model_tree.places_of(model).values():
         for tensor, quantizer in layer.quantizers().items():
-            if not quantizer.enabled:
+            if not (quantizer.enabled or is_apart(quantizer)):
                 problem = "is switched off; leave its op in float with overrides"
             elif not quantizer.is_ready:
                 problem = "has no range yet; call torch_qdq.calibrate(model, batches)"

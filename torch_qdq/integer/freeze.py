@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from torch_qdq.graph import ElementwiseOp, QuantizedGraph
 from torch_qdq.graph.nodes import fixed_nodes
+from torch_qdq.graph.ops import is_apart
 from torch_qdq.graph.program import NAME, Program, erase_unused, evaluate, fetch
 from torch_qdq.integer.factors import fold_factors
 from torch_qdq.nn import FakeQuantize, FakeQuantizeFloat, QuantizedTensor, Table
@@ -22,6 +23,7 @@ from torch_qdq.run.models import copy_of
 
 M = TypeVar("M", bound=nn.Module)
 FACTORS = "factors"  # The buffer of a frozen graph's quantizer that has its input's factors.
+APART = "it is at a concatenation whose parts are too unlike for one grid"
 StoredBias = QuantizedTensor | Tensor | None  # A plain tensor if it stays in float.
 
 
@@ -41,6 +43,10 @@ def floats_of(bias: StoredBias) -> Tensor | None:
 
 class FrozenElementwiseOp(Mixin, ElementwiseOp):
     constants: list[Any]
+    stored_factors: Tensor | None
+
+    def factors(self) -> Tensor | None:
+        return self.stored_factors
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input, *self.constants)
@@ -58,7 +64,8 @@ def freeze(model: M) -> M:
     """A copy of a float32 model. Layers with no range stay as they are, and raise if called."""
     frozen = copy_of(model, shares_parameters=True)
     for place, placed in placed_weights(frozen).items():
-        if _has_ranges(place) and (place.summed_axes or not place.alias):
+        is_known = place.summed_axes or not place.alias or isinstance(placed.host, QuantizedGraph)
+        if _has_ranges(place) and is_known:
             weight, bias = placed.floats()
             weight = as_rows(weight, place.summed_axes) if place.summed_axes else weight
             codes, bias_codes = place.integers(weight, bias)
@@ -97,15 +104,34 @@ def _freeze_graph(model: QuantizedGraph) -> None:
         op, operands = fetch(model, node.target), node.all_input_nodes
         if isinstance(op, StoredParameters):
             node.args = ()
+        elif isinstance(op, ElementwiseOp) and any(map(is_apart, op.quantizers().values())):
+            model.float_ops = [*model.float_ops, (node.meta[NAME], APART)]
+            _inline(node, op.function)
         elif isinstance(op, ElementwiseOp):
             constants = evaluate(model, node.args[1:])
+            op.register_buffer("stored_factors", op.factors())
             mix_in(op, FrozenElementwiseOp).constants = [each.detach() for each in constants]
             node.args = node.args[:1]
         erase_unused(operands)
     if factors := _multiply_by_input_factors(graph, model):
         state = [each for each in fixed_nodes(graph) if each.op == "get_attr"]
         fold_factors(graph, dict(zip(state, evaluate(model, state), strict=True)), factors)
+    for node in graph.find_nodes(op="call_module"):
+        if is_apart(fetch(model, node.target)):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
     model.eval_trace = model.train_trace = replace(model.eval_trace, program=Program(graph))
+
+
+def _inline(call: fx.Node, function: Program) -> None:
+    inner = function.graph()
+    copies: Any = dict(zip(inner.find_nodes(op="placeholder"), call.args, strict=True))
+    with call.graph.inserting_before(call):
+        call.replace_all_uses_with(call.graph.graph_copy(inner, copies))  # type: ignore[arg-type]
+    for node in inner.nodes:
+        if node.op == "call_function":
+            copies[node].meta = {NAME: call.meta[NAME]}
+    call.graph.erase_node(call)
 
 
 def _multiply_by_input_factors(graph: fx.Graph, model: nn.Module) -> set[fx.Node]:

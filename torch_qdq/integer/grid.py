@@ -37,8 +37,13 @@ class Grid:
 
     @property
     def fills_its_dtype(self) -> bool:
+        return self == self.whole
+
+    @property
+    def whole(self) -> "Grid":
+        """With every code of its dtype."""
         every = torch.iinfo(self.dtype)
-        return (self.lowest, self.highest) == (every.min, every.max)
+        return replace(self, lowest=every.min, highest=every.max)
 
     def stored_as(self, dtype: torch.dtype) -> "Grid":
         """The same values, in the codes of a type of the same width."""

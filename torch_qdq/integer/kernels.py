@@ -123,9 +123,7 @@ class Mul(KernelStep):
     kind = "mul"
 
     def compute(self, a: Tensor, b: Tensor) -> Tensor:
-        first, second = self.inputs
-        products = first.steps_of(a) * second.steps_of(b)
-        return self.arithmetic.scale(self.kind, products, first, second.scale, self.grid)
+        return self.arithmetic.mul([a, b], self.inputs, self.grid)
 
     def _sum_scales(self) -> list[float]:
         return [math.prod(super()._sum_scales())]

@@ -13,10 +13,11 @@ from torch_qdq.graph.nodes import arguments_of, is_volatile, op_of
 from torch_qdq.graph.program import NAME, ROLE, erase_unused, evaluate
 from torch_qdq.integer.arithmetic import Arithmetic
 from torch_qdq.integer.coded_graph import CodedGraph, Codes
-from torch_qdq.integer.freeze import FrozenElementwiseOp, StoredParameters
+from torch_qdq.integer.freeze import APART, FrozenElementwiseOp, StoredParameters
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.kernels import KERNELS, Linear
-from torch_qdq.integer.steps import Constant, Embedding, Lookup, Quantize
+from torch_qdq.integer.lookup import Form
+from torch_qdq.integer.steps import Constant, Embedding, Lookup, Quantize, ordered_topk
 from torch_qdq.nn import FakeQuantize
 from torch_qdq.nn.model_tree import joined
 from torch_qdq.targets import families
@@ -58,6 +59,9 @@ class IntegerRewriter:
                 graph.carry(node)
             elif op_of(node) == "aten.sym_size" and first in graph.codes:
                 node.update_arg(0, graph.codes[first].node)
+            elif op_of(node) == "aten.topk":
+                node.args, node.kwargs = tuple(arguments_of(node).values())[:4], {}
+                node.target = ordered_topk
         erase_unused(graph.replaced)
 
     def _module_of(self, node: Any) -> Any:
@@ -138,9 +142,16 @@ class IntegerRewriter:
                 codes = self._codes_of(node.args[0])
                 function = module or self._as_function(node)
                 only_op = _only_op(module.function.graph().nodes if module else [node])
-                lookup = Lookup(codes.grid, clamped, function, only_op)
+                name = module.form if module else "sigmoid" if op == "aten.sigmoid" else None
+                form, factors = (
+                    Form.of(name, function, self._arithmetic),
+                    module and module.factors(),
+                )
+                lookup = Lookup(codes.grid, clamped, function, only_op, form, factors)
                 return self._graph.add(node, lookup, codes.node)
-        raise _NoKernel("its integer arithmetic is not known")
+        raise _NoKernel(
+            APART if op in families.CONCATENATIONS else "its integer arithmetic is not known"
+        )
 
     def _computed(self, node: Node, output: Grid | None) -> Node:
         options, cls = arguments_of(node), KERNELS[op_of(node)]

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from torch_qdq.integer.chains import Link
 from torch_qdq.integer.freeze import StoredBias, floats_of
 from torch_qdq.integer.grid import Grid
+from torch_qdq.integer.lookup import Form, tabulated
 from torch_qdq.nn import QuantizedTensor
 from torch_qdq.ops.table import table
 
@@ -70,6 +73,16 @@ class Step(nn.Module):
         return f"scale={grid.scale:.4g}, zero_point={grid.zero_point}, codes={codes}"
 
 
+def ordered_topk(input: Tensor, k: int, dim: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """Of equal values the first comes first, as in the runtimes. Values on a grid often are."""
+    if has_torch_function_unary(input):
+        return handle_torch_function(ordered_topk, [input], input, k, dim, largest)
+    values, indices = input.sort(stable=True, dim=dim, descending=largest)
+    return (
+        (values.narrow(dim, 0, k), indices.narrow(dim, 0, k)) if input.dim() else (values, indices)
+    )
+
+
 class Quantize(Step):
     output: Grid
 
@@ -106,10 +119,13 @@ class Pad(Step):
 class Lookup(Step):
     """A function of one element, with an entry for each code.
 
-    If the function is one op, `op` has its name and its plain options.
+    If the function is one op, `op` has its name and its plain options. With `factors`, each
+    channel has entries of its own.
     """
 
     entries: Tensor
+    factors: Tensor | None
+    form: Form | None = None
 
     def __init__(
         self,
@@ -117,18 +133,43 @@ class Lookup(Step):
         output: Grid,
         function: Callable[[Tensor], Tensor],
         op: tuple[str, dict[str, Any]] | None,
+        form: Form | None = None,
+        factors: Tensor | None = None,
     ) -> None:
         super().__init__([input], output)
-        self.op = op
-        values = function(input.values_of(input.every_code())).flatten()
-        every = torch.iinfo(output.dtype)
-        whole = replace(output, lowest=every.min, highest=every.max)
-        self.register_buffer("entries", whole.codes_of(values))
+        self.op, self.form = op, form
+        self.register_buffer("entries", tabulated(function, form, factors, input, output)[0])
+        self.register_buffer("factors", factors)
 
     def compute(self, codes: Tensor) -> Tensor:
+        if self.factors is not None:
+            count, width = self.entries.shape
+            starts = torch.arange(count, device=codes.device).view_as(self.factors) * width
+            return self.entries.take(codes.long().bitwise_and_(width - 1).add_(starts))
         if codes.itemsize == self.entries.itemsize == 1:
             return table(codes, self.entries)
         return self.entries.take(codes.long())
+
+    def chain(self) -> list[Link]:
+        """Empty unless it gives the entries, which a state dict may have brought."""
+        if self.form is None or self.output is None:
+            return []
+        links, entries = self.form.chain(self.factors, self.inputs[0], self.output)
+        return links if links and entries.equal(self.entries) else []
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if (entries := state_dict.get(f"{prefix}entries")) is not None:
+            factors, device = state_dict.get(f"{prefix}factors"), self.entries.device
+            channels = () if factors is None else (len(factors),)
+            if entries.shape == (*channels, self.entries.size(-1)):
+                self.entries = self.entries.new_empty(entries.shape)
+                self.factors = None if factors is None else torch.empty_like(factors, device=device)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "factors"):  # Format 0.2
+            self.register_buffer("factors", None)
 
 
 class WeightedStep(Step):

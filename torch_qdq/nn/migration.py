@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torch_qdq.nn.refinement import PARTS, weight_factors
+from torch_qdq.nn.refinement import PARTS, ROUNDING, weight_factors
 from torch_qdq.nn.settings import ActivationSpec, Settings, WeightSpec
 
 _OLD_KEYS = [
@@ -59,6 +59,16 @@ def _columns_of(matrix: Tensor, rows: Tensor | None, refinement: Any) -> Tensor 
         return columns if weight_factors(rows, columns, whole.shape).allclose(whole) else None
     except (RuntimeError, TypeError, IndexError):  # Of other shapes, or for a place with none.
         return None
+
+
+def fold_old_norm(state_dict: dict[str, Any], norm: str, linear: str) -> None:
+    """In format 0.2, a BatchNorm behind a reshape was an op. Its range is now the linear's."""
+    for key in [each for each in state_dict if each.startswith(f"{norm}.")]:
+        value, name = state_dict.pop(key), key.removeprefix(norm)
+        if name.startswith(".output_quantizer."):
+            state_dict[linear + name] = value
+        for part in ROUNDING:  # They were for the weight without the norm.
+            state_dict.pop(f"{linear}.weight_quantizer.refinement.{part}", None)
 
 
 def forget_for_old_ranges(

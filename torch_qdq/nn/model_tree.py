@@ -73,6 +73,17 @@ def missed_weights(model: nn.Module, used: Collection[Any]) -> set[Place]:
     return {each for each in unused if are_many or not each.alias}
 
 
+def trained_places(model: nn.Module) -> list[str]:
+    """Those whose weights have changed since `prepare`, other than by loading."""
+    placed = placed_weights(model)
+    return [
+        name
+        for name, place in places_of(model).items()
+        if place in placed and place.refinement is not None
+        if any(map(place.refinement.has_moved, placed[place].tensors[:1]))
+    ]
+
+
 def name_quantizers(model: nn.Module) -> None:
     """So that the errors of those that were placed by hand say where they are."""
     for name, module in model.named_modules():

@@ -37,6 +37,8 @@ class Refinement(nn.Module):
             loader that leaves something out thus gives an error, and not another model.
         sample: Some values of the float weight, from before any training. Zeros if unknown.
         enabled: If False, the place computes as if it had not been refined.
+        input_share: One over the number of places that take its input's factors out.
+        output_share: One over the number that put its output's factors in.
     """
 
     input_factors: Tensor
@@ -47,6 +49,7 @@ class Refinement(nn.Module):
     offsets: Tensor | None
     mark: Tensor
     sample: Tensor
+    input_share = output_share = 1.0
 
     def __init__(
         self, quantizer: FakeQuantize, shape: torch.Size, source: Tensor, **shapes: Any
@@ -207,8 +210,12 @@ class Refinement(nn.Module):
 
     def _read_state(self) -> None:
         self._stamp, self._parts = self._current_stamp(), self.parts_in_use()
-        logs = [getattr(self, name).cpu().double().log() for name in FACTORS if name in self._parts]
-        self._imbalance = sum(float(each.flatten().cumsum(0).mean()) for each in logs)
+        shares = [self.input_share] * 2 + [self.output_share] * 2
+        self._imbalance = sum(
+            share * float(getattr(self, name).cpu().double().log().flatten().cumsum(0).mean())
+            for name, share in zip(FACTORS, shares, strict=True)
+            if name in self._parts
+        )
         self.problem = self.problem_with(dict(self.named_buffers()))
         if not (self.problem or self.mark.is_meta or self.mark.tolist() == self._true_mark()):
             self.problem = NOT_WHOLE

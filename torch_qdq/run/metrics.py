@@ -70,7 +70,7 @@ def measure(metric: str | Metric, expected: Any, actual: Any, padding: Padding) 
         # It gets the outputs in their own shape, so padding cannot be left out.
         exact = named_outputs(expected)
         for name, tensor in named_outputs(actual).items():
-            if (padded := _padding_of(padding, name, tensor)) is not None:
+            if (padded := padding_of(padding, name, tensor)) is not None:
                 tensor[padded] = exact[name][padded]
         value = metric(expected, actual)
         try:
@@ -80,7 +80,7 @@ def measure(metric: str | Metric, expected: Any, actual: Any, padding: Padding) 
     parts = []
     pairs = list(zip(compared(expected).items(), compared(actual).values(), strict=True))
     for (name, a), b in pairs[:1] if metric == "kl" else pairs:
-        padded, shape = _padding_of(padding, name, a), torch.atleast_2d(a).shape
+        padded, shape = padding_of(padding, name, a), torch.atleast_2d(a).shape
         samples = torch.arange(shape[0], device=a.device).repeat_interleave(shape[1:-1].numel())
         if padded is not None and a.dim() > 1 and padded.stride(-1) == 0:  # Whole rows.
             real = ~padded[..., 0]
@@ -100,7 +100,7 @@ def measure(metric: str | Metric, expected: Any, actual: Any, padding: Padding) 
     return Damage.of(parts)
 
 
-def _padding_of(padding: Padding, name: str, tensor: Tensor) -> Tensor | None:
+def padding_of(padding: Padding, name: str, tensor: Tensor) -> Tensor | None:
     padded = padding.outputs.get(name)
     return padded if padded is not None and padded.shape == tensor.shape else None
 

@@ -41,7 +41,7 @@ _KERNELS = {
     **kernels(
         families.TRANSPOSED_CONVOLUTIONS, Kernel(weight=families.TRANSPOSED_WEIGHT, fuses=CLAMPS)
     ),
-    **kernels(families.MATMULS + aten("mean leaky_relu hardswish"), Kernel()),
+    **kernels(families.MATMULS + aten("mean"), Kernel()),
     **kernels(POOLS, Kernel("tied", refusal=refuse_pool)),
     **kernels(families.LINEAR_RESIZES, Kernel("tied", refusal=refuse_resize)),
     **kernels(families.CONCATENATIONS, Kernel("tied")),

@@ -312,3 +312,37 @@ def test_errors_of_targets(call, error, message):
     with pytest.raises(error, match=message):
         call()
     assert before == TARGETS
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+def test_the_weights_of_a_recurrent_layer_have_grids():
+    model = nn.Sequential(nn.Linear(4, 4), nn.GRU(4, 5, batch_first=True)).eval()
+    x = torch.randn(2, 3, 4)
+    quantized = quantized_graph(model, x, weights=3)
+    names = {each.name for each in qdq.report(quantized, [x]).layers}
+    assert names == {"0", "1.weight_ih_l0", "1.weight_hh_l0"}
+    quantized.train()(x)[0].sum().backward()
+    assert quantized[1].weight_hh_l0.grad.any()
+    assert not qdq.prepare_graph(model, x, overrides={"1": None})[1]._modules
+
+
+@pytest.mark.parametrize("target", ["litert", "onnxruntime"])
+def test_a_batch_norm_of_tokens_is_folded_into_their_linear(target):
+    def forward(m, x):
+        y = m.linear(x)
+        return m.norm(y.flatten(0, 1)).reshape_as(y)
+
+    model = with_random_statistics(Forward(forward, linear=nn.Linear(4, 6), norm=nn.BatchNorm1d(6)))
+    x = torch.randn(8, 3, 4)
+    quantized = quantized_graph(model, x, target=target)
+    assert [each.name for each in qdq.report(quantized, [x]).layers] == ["linear"]
+    torch.testing.assert_close(qdq.convert(quantized)(x), model(x), atol=0.03, rtol=0)
+
+    # In format 0.2 the norm was an op, and the linear's own output had another range.
+    state = {k: v for k, v in quantized.state_dict().items() if ".refinement." not in k}
+    for key in [each for each in state if ".output_quantizer." in each]:
+        state[key.replace("linear.linear", "norm.batch_norm")] = state[key]
+    state["linear.linear.output_quantizer.scale"] = torch.ones(1)
+    fresh = qdq.prepare_graph(model, x, target=target)
+    fresh.load_state_dict(state)
+    assert fresh(x).equal(quantized(x))

@@ -13,6 +13,7 @@ from torch import nn
 from torch_qdq._checks import check_choice, check_flags
 from torch_qdq.algorithms.calibration.collector import RangeCollector
 from torch_qdq.algorithms.calibration.observers import MinMax, Percentile, least_squares
+from torch_qdq.graph.sole_readers import sole_readers
 from torch_qdq.nn import Quantizer, model_tree
 from torch_qdq.nn.place import Place
 from torch_qdq.run.batches import Forward, require_batches
@@ -88,16 +89,23 @@ def calibrate(
                 collector.observe(*data)
     require_batches(int(ranks.sum(torch.tensor([count], device="cpu"))))
     observers = dict(item for each in collectors for item in each.finish(ranks).items())
+    verdicts = collectors[-1].parts.verdicts(ranks)
     if collectors[-1].observers and not observers:
         raise ValueError("batches gave no finite value to any quantizer of the model")
 
     ranges = {quantizer: each.range() for quantizer, each in observers.items()}
+    for quantizer, reader in sole_readers(runner.model).items():
+        if quantizer in ranges:
+            with torch.no_grad():
+                under, over = reader.needed(observers[quantizer].reach()).amax(1).tolist()
+            low, high = ranges[quantizer]
+            ranges[quantizer] = low.clamp(min=-under), high.clamp(max=over)
     _warn_of_gaps(runner, {place for each in collectors for place in each.used}, ranges)
     model_tree.name_quantizers(runner.model)
     for quantizer, (low, high) in ranges.items():
-        quantizer.set_range(low, high)
-        if (reach := observers[quantizer].channel_reach).isfinite().all():
-            quantizer.channel_reach = reach.cpu()
+        quantizer.set_range(low, high).channel_reach = observers[quantizer].reach().cpu()
+    for grid, is_apart in verdicts.items():
+        grid.keep_apart(is_apart)
     return model
 
 

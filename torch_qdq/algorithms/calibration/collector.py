@@ -1,5 +1,6 @@
 """What calibration learns from running a model, before it changes anything."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_qdq.algorithms.calibration.concatenations import PartWidths
 from torch_qdq.algorithms.calibration.observers import MinMax
+from torch_qdq.graph.model import channel_groups
 from torch_qdq.nn import Quantizer
 from torch_qdq.nn.place import Place
 from torch_qdq.nn.uses import listening
@@ -30,9 +33,14 @@ class RangeCollector:
             each: new_observer(each) for each in runner.quantizers if not each.per_call
         }
         self.used: set[Place] = set()
+        self.parts = PartWidths(runner.model)
         self._runner, self._is_training = runner, is_training
         self._outputs = static_outputs(runner.places.values())
         self._limits = dict.fromkeys(self._outputs.values(), _NOT_REACHED)
+        for group in channel_groups(runner.model):
+            for quantizer, axis in group.quantizers.items():
+                count = len(group.writers[0].refinement.row_factors)
+                self.observers[quantizer].follow_channels(axis, count)
         for place in runner.places.values():
             for role, name in ("input", "column_factors"), ("output", "row_factors"):
                 observer = self.observers.get(getattr(place, f"{role}_quantizer"))
@@ -47,7 +55,8 @@ class RangeCollector:
             self.observers[quantizer].observe(batch.padding.nan_at_padding(quantizer, values))
 
         run = partial(runner.run, batch, is_training=is_training)
-        with hooked(self.observers, see), listening(lambda use: self.used.add(use.place)):
+        parts = contextlib.nullcontext() if is_training else self.parts.watching()
+        with hooked(self.observers, see), listening(lambda use: self.used.add(use.place)), parts:
             _, limits = watch_outputs(runner.model, self._outputs, run)
         for quantizer, each in limits.items():
             self._limits[quantizer] = hull(self._limits[quantizer], each)

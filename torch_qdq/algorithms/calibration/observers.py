@@ -63,6 +63,11 @@ class MinMax:
         if self.channel_reach.isfinite().all():
             self.channel_reach = self.channel_reach.minimum(reaches[:2, None])
 
+    def reach(self) -> Tensor:
+        """Of each channel if those are known, and otherwise of each range."""
+        is_known = self.channel_reach.numel() and self.channel_reach.isfinite().all()
+        return self.channel_reach if is_known else self.extremes[:2]
+
     def saw_data(self) -> bool:
         return bool(self.extremes[2].any())
 

@@ -8,9 +8,12 @@ from torch import Tensor
 
 from torch_qdq._groups import finite_range
 from torch_qdq.algorithms.refinement.method import Change
+from torch_qdq.graph.sole_readers import SoleReader
 from torch_qdq.run.products import Geometry, Product
 
 _MOST_IN_FLOAT16 = 65504 / 8  # Other data may have larger values.
+
+Readers = dict[Any, SoleReader]
 
 
 class Channels:
@@ -54,7 +57,9 @@ def within_float16(factors: Tensor, *, grown: Tensor, shrunk: Tensor) -> Tensor:
     return factors.clamp(least.reciprocal(), most)
 
 
-def calibrated_reaches(seen: dict[Any, Tensor]) -> dict[Any, Tensor] | None:
+def calibrated_reaches(
+    seen: dict[Any, Tensor], readers: Readers | None = None
+) -> dict[Any, Tensor] | None:
     """Those of the data that gave the static ranges. None if one is not ours to replace.
 
     `seen` has those of the batches of `refine`, which may be quieter than those of `calibrate`.
@@ -63,17 +68,18 @@ def calibrated_reaches(seen: dict[Any, Tensor]) -> dict[Any, Tensor] | None:
     for quantizer, reach in seen.items():
         if quantizer is not None and not quantizer.per_call:
             known = quantizer.channel_reach
-            known = _if_it_gives_the_range(quantizer, reach) if known is None else known
+            if known is None:
+                known = _if_it_gives_the_range(quantizer, reach, (readers or {}).get(quantizer))
             if known is None or known.shape != reach.shape:
                 return None
             found[quantizer] = known.to(reach.device)
     return found
 
 
-def _if_it_gives_the_range(quantizer: Any, seen: Tensor) -> Tensor | None:
+def _if_it_gives_the_range(quantizer: Any, seen: Tensor, reader: SoleReader | None) -> Any:
     for reach in seen, seen * seen.new_tensor([[0], [1]]):  # A ReLU may follow.
-        scale, _ = quantizer.fit_grid(-reach[0].amax(), reach[1].amax())
-        if scale.allclose(quantizer.scale, 1e-4, 0):
+        under, over = ends_of(reach, reader)
+        if quantizer.fit_grid(-under, over)[0].allclose(quantizer.scale, 1e-4, 0):
             return reach
     warnings.warn(
         "Some ranges were loaded, and these batches do not give them, so refine cannot scale "
@@ -83,12 +89,28 @@ def _if_it_gives_the_range(quantizer: Any, seen: Tensor) -> Tensor | None:
     return None
 
 
-def scaled_ranges(reaches: dict[Any, Tensor], factors: Tensor) -> Change:
+def scaled_ranges(
+    reaches: dict[Any, Tensor], factors: Tensor, readers: Readers | None = None
+) -> Change:
     """To those that `calibrate` would find with the factors, by minmax."""
 
     def change() -> None:
         for quantizer, reach in reaches.items():
-            under, over = (scaled := reach * factors).amax(1)
-            quantizer.set_range(-under, over).channel_reach = scaled.cpu()
+            scaled = reach * factors
+            set_ends(quantizer, ends_of(scaled, (readers or {}).get(quantizer)), scaled)
 
     return change
+
+
+def ends_of(reach: Tensor, reader: SoleReader | None) -> Tensor:
+    """How far the range of `calibrate` goes under and over zero."""
+    return (reach if reader is None else reader.needed(reach)).amax(1)
+
+
+def place_of_least(damages: Tensor) -> Tensor:
+    """Its row and its column."""
+    return torch.stack(torch.unravel_index(damages.argmin(), damages.shape))
+
+
+def set_ends(quantizer: Any, ends: Tensor, reach: Tensor) -> None:
+    quantizer.set_range(-ends[0], ends[1]).channel_reach = reach.cpu()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_qdq.graph.model import channel_groups
 from torch_qdq.run.dataflow import hooked, tensors_in
 from torch_qdq.run.metrics import Damage
 from torch_qdq.run.runner import Batch, Runner
@@ -67,12 +68,18 @@ class Judge:
                     seen[block] = each.flatten()[:: each.numel() // _SAMPLED | 1].float().clone()
                     break
 
+        # A graph's blocks return their tensors with the factors in them.
+        writers = (group.writers[0] for group in channel_groups(runner.model))
+        is_scaled = any("row_factors" in each.refinement.parts() for each in writers)
         # The user's own metric alone says what matters.
         with hooked([] if callable(runner.metric) else runner.blocks, see):
             for batch in self._batches:
                 seen.clear()
                 expected = runner.expected(batch, keeps=True)
                 exact = self._exact.setdefault(batch, dict(seen))
+                if exact and is_scaled:
+                    runner.run(batch)
+                    exact = dict(seen)
                 damages += runner.damages(batch, expected, [runner.as_given], "")
                 for block, values in exact.items():
                     if block in seen and seen[block].shape == values.shape:

@@ -10,12 +10,15 @@ from torch import nn
 
 from torch_qdq._checks import check_choice
 from torch_qdq.algorithms.refinement import held_out
+from torch_qdq.algorithms.refinement.balancing import Balancing
 from torch_qdq.algorithms.refinement.bias_correction import BiasCorrection
 from torch_qdq.algorithms.refinement.equalization import Equalization
 from torch_qdq.algorithms.refinement.gathering import gather
 from torch_qdq.algorithms.refinement.gptq import Gptq
+from torch_qdq.algorithms.refinement.gradients import GradientMethod
 from torch_qdq.algorithms.refinement.judging import Judge, Outcome
 from torch_qdq.algorithms.refinement.method import Change, Method, refinable_places
+from torch_qdq.algorithms.refinement.range_search import RangeSearch
 from torch_qdq.algorithms.refinement.smoothing import Smoothing
 from torch_qdq.integrations import adapters
 from torch_qdq.nn import model_tree
@@ -27,10 +30,12 @@ from torch_qdq.run.runner import Runner
 
 M = TypeVar("M", bound=nn.Module)
 
-# Those that scale the weights come before those that round them.
+# Those that scale tensors come before those that choose ranges and round weights.
 _METHODS: dict[str, type[Method]] = {
     "equalization": Equalization,
     "smoothquant": Smoothing,
+    "balancing": Balancing,
+    "range_search": RangeSearch,
     "gptq": Gptq,
     "bias_correction": BiasCorrection,
 }
@@ -56,8 +61,8 @@ def refine(
     Args:
         model: From `prepare` or `prepare_graph`, and calibrated.
         batches: As for `calibrate`. They are read once, and kept for the length of the call.
-        methods: Any of "equalization", "smoothquant", "gptq" and "bias_correction", which run in
-            that order. None tries each on the layers that it suits.
+        methods: Any of "equalization", "smoothquant", "balancing", "range_search", "gptq" and
+            "bias_correction", which run in that order. None tries each on the layers that it suits.
         forward: As for `report`.
         metric: As for `report`.
         mask: As for `calibrate`.
@@ -101,13 +106,7 @@ def _check_model(runner: Runner, teacher: Runner | None) -> None:
         if not set(teacher.quantizers).isdisjoint(runner.quantizers):
             raise ValueError("reference must be a float model, and no part of model")
         return
-    placed = model_tree.placed_weights(runner.model)
-    trained = [
-        name
-        for name, place in runner.places.items()
-        if place in placed and place.refinement is not None
-        if any(map(place.refinement.has_moved, placed[place].tensors[:1]))
-    ]
+    trained = model_tree.trained_places(runner.model)
     if name := next(map(repr, [*trained, *adapters.trained_adapters(runner.model)]), None):
         raise ValueError(
             f"model has been changed since prepare, as in {name}. If that was QAT, its float "
@@ -125,7 +124,10 @@ def _try_methods(runner: Runner, names: list[str]) -> list[str]:
     for name in names:
         method = _METHODS[name](runner, parts[0][0])
         fitted, whole = proposals = list[Change](), list[Change]()
-        for part, statistics in gather(method, parts):
+        found = (
+            method.gather(parts) if isinstance(method, GradientMethod) else gather(method, parts)
+        )
+        for part, statistics in found:
             runner.enable(runner.as_given)
             proposals[part].extend(method.changes(statistics))
             del statistics

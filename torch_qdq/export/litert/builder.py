@@ -65,6 +65,7 @@ class Builder:
     def __init__(self, *, is_delegated: bool) -> None:
         self.graph, self.name, self.is_delegated = Graph(), "", is_delegated
         self.dequantized: dict[Tensor, Parameters] = {}  # Where a float weight comes from.
+        self.parameters: dict[object, tuple[Value, Value]] = {}  # Those that steps may share.
         self._before_reshape: dict[Value, Value] = {}
         self._rearranged: dict[tuple[Value, str, Axes], Value] = {}
 
@@ -77,7 +78,9 @@ class Builder:
             return self.constant(torch.as_tensor(given, dtype=dtype).clone())  # It may yet change.
         if dtype in (None, given.value.dtype) or given.value.grid is not None:
             return given
-        return self.unary("CAST", given, dtype=dtype)
+        # The delegate has no CAST. In a file, bytes are codes with a scale of 1.
+        are_bytes = (given.value.dtype, dtype) == (torch.uint8, torch.float32)
+        return self.unary("DEQUANTIZE" if are_bytes else "CAST", given, dtype=dtype)
 
     def op(
         self,

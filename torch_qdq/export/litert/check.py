@@ -1,16 +1,19 @@
 """Runs a file in LiteRT's interpreter, and holds it against the integer model."""
 
+import collections
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_qdq.export.comparison import distance, largest, share
+from torch_qdq.export.choices import Choice, Choosing, next_like
+from torch_qdq.export.comparison import distance, error_of, largest, share, ties_explain
+from torch_qdq.export.float_distance import described
 from torch_qdq.export.litert.flatbuffer import serialized
 from torch_qdq.export.litert.graph import Graph
-from torch_qdq.export.litert.interpreter import run_file
-from torch_qdq.export.litert.signature import TAP, graph_of, is_delegated
+from torch_qdq.export.litert.interpreter import run_file, undelegated
+from torch_qdq.export.litert.signature import CHOICE, TAP, graph_of, is_delegated
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Quantize, Step
 from torch_qdq.ops.numeric_verify import numeric_verify
@@ -21,19 +24,31 @@ _FLOAT_TOLERANCE = 1e-3  # For float ops, as a share of a tensor's range.
 
 @dataclass(frozen=True)
 class Agreement:
-    """Of the values that a file returns for the example, with those of the integer model."""
+    """Of the values that a file returns for the example, with those of the integer model.
+
+    Attributes:
+        outside_delegate: For "litert", the layer and the builtin of each op that XNNPACK leaves to
+            LiteRT's slower kernels.
+        from_float: The model's error on the example, as a share of the float output's spread.
+    """
 
     equal: int
     total: int
     max_difference: float
+    outside_delegate: tuple[tuple[str, str], ...] = ()
+    from_float: float | None = None
 
     def __str__(self) -> str:
-        if self.equal == self.total:
-            return f"All {self.total} output values are equal"
-        return (
-            f"{self.equal} of {self.total} output values are equal. The others come after a float "
-            f"op, and differ by at most {self.max_difference:.1e}"
-        )
+        lines = [f"All {self.total} output values are equal"]
+        if self.equal != self.total:
+            lines = [
+                f"{self.equal} of {self.total} output values are equal. The others come after a "
+                f"float op, and differ by at most {self.max_difference:.1e}"
+            ]
+        if counts := collections.Counter(code for _, code in self.outside_delegate):
+            listed = ", ".join(f"{count} {code}" for code, count in counts.most_common())
+            lines.append(f"Outside the delegate: {listed}")
+        return "\n".join(lines + described(self.from_float))
 
 
 class Check:
@@ -45,20 +60,31 @@ class Check:
         theirs, ours = self._in_litert(graph, file), self._in_torch()
         distances = torch.cat([distance(theirs[name], ours[name]).flatten() for name in ours])
         if distances.any():
-            following = self.follow()
-            for name, each in theirs.items():
-                # The file without taps may have met its ties as either run did.
-                error = min(
-                    share(distance(each, run[name]), run[name]) for run in (ours, following)
-                )
-                if not error <= _FLOAT_TOLERANCE:
+            following, twin = self.follow()
+            # The file without taps may have met its ties as either run did, or in a third way.
+            failed = {k: v for k, v in theirs.items() if _errors(v, ours[k], following[k])}
+            steps = [each for each in self._model.modules() if isinstance(each, Quantize)]
+            if ties_explain(self._in_torch, self._after_floats(steps), failed, twin):
+                theirs = twin
+            for name in failed:
+                if error := _errors(theirs[name], ours[name], following[name]):
                     raise _divergence(name, f"by {error:.1e} of the output's largest value")
-        return Agreement(int((distances == 0).sum()), len(distances), largest(distances))
+        operators = [
+            graph.operators[at] for at in (undelegated(file) if is_delegated(self._model) else [])
+        ]
+        outside = tuple((each.output.name, each.code) for each in operators)
+        return Agreement(int((distances == 0).sum()), len(distances), largest(distances), outside)
 
-    def follow(self) -> dict[str, Tensor]:
-        """Judges each step on the interpreter's own inputs to it, and returns the outputs.
+    def _after_floats(self, steps: list[Quantize]) -> list[Quantize]:
+        """Not those of the model's inputs, whose ties fall alike in any file."""
+        calls = self._model.trace.program.graph().find_nodes(op="call_module")
+        first = [n.target for n in calls if any(a.op == "placeholder" for a in n.all_input_nodes)]
+        return list(set(steps) - set(map(self._model.get_submodule, first)))
 
-        A tensor within a delegate can be read only if it is an output, so this takes a second file.
+    def follow(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Judges each step on the interpreter's own inputs to it. Returns our outputs and its.
+
+        A tensor within a delegate can be read only if it is an output, so this takes a twin file.
         """
         graph = graph_of(self._model, self._inputs, integer_io=False, has_taps=True)
         taps = self._run(serialized(graph), dict(zip(graph.inputs, self._inputs, strict=True)))
@@ -78,8 +104,16 @@ class Check:
                 raise _divergence(name, str(error)) from None
             return theirs
 
-        with self._model.visiting(go_on):
-            return self._in_torch()
+        choices = (taps[name] for name in graph.outputs if name.startswith(CHOICE))
+
+        def choose(choice: Choice) -> Tensor | None:
+            theirs = next_like(choice, choices)
+            if theirs is not None and not error_of(choice, theirs) <= _FLOAT_TOLERANCE:
+                raise _divergence(choice.name, "it has picked other values")
+            return theirs
+
+        with self._model.visiting(go_on), Choosing(choose):
+            return self._in_torch(), taps
 
     def _in_torch(self) -> dict[str, Tensor]:
         args, kwargs = self._arguments
@@ -98,6 +132,12 @@ class Check:
 
     def _run(self, file: bytes, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return run_file(file, inputs, is_delegated=is_delegated(self._model))
+
+
+def _errors(theirs: Tensor, *runs: Tensor) -> float:
+    """From the nearest of the runs, or 0 if that is within the tolerance."""
+    error = min(share(distance(theirs, each), each) for each in runs)
+    return 0 if error <= _FLOAT_TOLERANCE else error
 
 
 def _divergence(name: str, detail: str) -> RuntimeError:

@@ -135,6 +135,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "aten.slice_scatter": _with_slice,
     "aten.max": functools.partial(_extreme, True),
     "aten.min": functools.partial(_extreme, False),
+    "aten.copy": lambda x, source, *_: source.to(x.dtype).expand(x.shape),
     "aten.addmm": lambda bias, a, b, *, beta=1, alpha=1: (a @ b) * alpha + bias * beta,
     "aten.reciprocal": lambda x: x.new_ones(()).div(x),
     "aten.expm1": lambda x: x.exp() - 1,

@@ -35,6 +35,7 @@ _LOGIC = {
     **dict.fromkeys(aten("logical_or bitwise_or add maximum"), "LOGICAL_OR"),
     **dict.fromkeys(aten("logical_not bitwise_not"), "LOGICAL_NOT"),
 }
+_FEW_CHANNELS = 32
 _FUSING = "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "ADD", "SUB", "MUL"
 
 
@@ -53,6 +54,7 @@ def broadcast(add: Builder, code: str, *operands: Operand, **options: Any) -> Op
     leader = max(ranked, key=lambda x: (x.value.data is None, sum(size > 1 for size in x.shape)))
     inputs = [add.stored(x, leader.order) for x in ranked]
     inputs = [_without_repeats(each, leader.stored_shape) for each in inputs]
+    inputs = [_for_a_row(each, leader) if add.is_delegated else each for each in inputs]
     return add.op(code, inputs, Operand(inputs[-1], shape, leader.order), **options)
 
 
@@ -63,6 +65,15 @@ def _without_repeats(value: Any, other_shape: tuple[int, ...]) -> Any:
         if size > 1 and bool((data == data.narrow(axis, 0, 1)).all()):
             data = data.narrow(axis, 0, 1)
     return value if data is None else replace(value, shape=tuple(data.shape), data=data)
+
+
+def _for_a_row(value: Any, image: Operand) -> Any:
+    """Repeats a constant for a few channels along the width. XNNPACK takes a call for each run."""
+    *_, width, channels = 1, 1, *image.stored_shape
+    is_short = image.order == (0, 2, 3, 1) and 1 < channels <= _FEW_CHANNELS
+    if value.data is None or not is_short or value.shape != (1, 1, 1, channels):
+        return value
+    return replace(value, shape=(1, 1, width, channels), data=value.data.repeat(1, 1, width, 1))
 
 
 def clamped(add: Builder, x: Operand, grid: Grid, *, may_fuse: bool = False) -> Operand:
@@ -79,6 +90,11 @@ def clamped(add: Builder, x: Operand, grid: Grid, *, may_fuse: bool = False) -> 
         )
         if may_fuse and producer is not None and producer.code in _FUSING:
             producer.options["fusedActivationFunction"] = activation
+        elif (is_six or lowest != every.min) and add.is_delegated and grid.dtype == torch.int8:
+            zero = add.constant(torch.tensor(grid.zero_point, dtype=grid.dtype), x.value.grid)
+            x = broadcast(
+                add, "ADD", x, zero, fusedActivationFunction=activation
+            )  # It has no RELU.
         elif is_six or lowest != every.min:
             x = add.unary(activation, x)
         lowest, highest = every.min, every.max if is_six else highest

@@ -120,6 +120,8 @@ def _quantization(value: Value) -> Any:
         scales, zero_points = [value.grid.scale], [value.grid.zero_point]
     elif value.scales is not None:
         scales, zero_points = value.scales.tolist(), [0] * len(value.scales)
+    elif value.dtype == torch.uint8:
+        scales, zero_points = [1.0], [0]
     else:
         return None
     grid = {"scale": scales, "zeroPoint": zero_points, "quantizedDimension": value.scale_axis}
@@ -133,7 +135,7 @@ def _operator(
         "Operator",
         opcodeIndex=codes.setdefault((operator.code, version_of(operator)), len(codes)),
         inputs=[indices[each] for each in operator.inputs],
-        outputs=[indices[operator.output]],
+        outputs=[indices[each] for each in operator.outputs],
     )
     if operator.options:
         kind = _OPTIONS.get(operator.code, operator.code.title().replace("_", "")) + "Options"

@@ -39,6 +39,11 @@ class Operator:
     inputs: list[Value]
     output: Value
     options: dict[str, Any]
+    second_output: Value | None = None
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [self.output, *filter(None, [self.second_output])]
 
 
 @dataclass
@@ -48,12 +53,12 @@ class Graph:
     operators: list[Operator] = field(default_factory=list)
 
     def values(self) -> list[Value]:
-        used = (value for each in self.operators for value in (*each.inputs, each.output))
+        used = (value for each in self.operators for value in (*each.inputs, *each.outputs))
         return list(dict.fromkeys([*self.inputs.values(), *used]))
 
     def remove_unused(self) -> None:
         needed = set(self.outputs.values())
         for operator in reversed(self.operators):
-            if operator.output in needed:
+            if not needed.isdisjoint(operator.outputs):
                 needed.update(operator.inputs)
-        self.operators = [each for each in self.operators if each.output in needed]
+        self.operators = [each for each in self.operators if not needed.isdisjoint(each.outputs)]

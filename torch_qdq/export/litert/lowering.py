@@ -14,12 +14,14 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from torch_qdq._compat import tree_leaves
-from torch_qdq.export.litert import elementwise, moves, pools, products, reductions
+from torch_qdq.export.choices import is_choice
+from torch_qdq.export.litert import elementwise, moves, pools, products, recurrent, reductions
 from torch_qdq.export.litert.builder import Builder, Operand
 from torch_qdq.export.litert.call import OpToWrite
 from torch_qdq.export.litert.decompositions import decomposed, is_in_place
 from torch_qdq.export.litert.graph import Unsupported
 from torch_qdq.export.litert.steps import write_step
+from torch_qdq.export.litert.writes import written_into
 from torch_qdq.graph.nodes import arguments_of, has_tag, is_torch_op, op_of, operands_of
 from torch_qdq.graph.program import NAME, SUBPROGRAM, fetch
 from torch_qdq.integer.kernels import KernelStep
@@ -29,7 +31,7 @@ from torch_qdq.targets.families import aten
 
 _WRITERS = {
     op: writer
-    for module in (elementwise, moves, pools, products, reductions)
+    for module in (elementwise, moves, pools, products, recurrent, reductions)
     for op, writer in module.WRITERS.items()
 }
 # These read only the shape and type of their first argument, or are checks that tracing left.
@@ -48,10 +50,14 @@ class Result:
 
 
 class Recorder:
-    """`tensors` has each of the model's quantized tensors that is computed in the file."""
+    """`tensors` has each of the model's quantized tensors that is computed in the file.
+
+    `choices` has the indices that each of the model's ops has picked.
+    """
 
     def __init__(self, model: IntegerModel, add: Builder) -> None:
         self.tensors: dict[str, Operand] = {}
+        self.choices: list[Operand] = []
         self.codes_behind: dict[Operand, Operand] = {}
         self._model, self._add = model, add
         self._state = _memory_of([*model.buffers()])
@@ -77,19 +83,29 @@ class Recorder:
                 self._add.name = (outer or node).meta.get(NAME, "")
                 try:
                     results[node] = self._call(node, results, outer)
+                    if outer is None and is_choice(op_of(node)):
+                        self._note_choice(results[node])
                 except Unsupported as error:
                     raise _refusal(node, outer or node, error) from None
+
+    def _note_choice(self, result: Result) -> None:
+        is_pair = not isinstance(result.example, Tensor)
+        indices = result.written[1] if is_pair else result.written
+        if is_pair or not result.example.is_floating_point():
+            self.choices.append(self._add.operand(indices))
 
     def _call(self, node: Node, results: dict[Node, Result], outer: Node | None) -> Result:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: results[each].example)
         written, options = fx.map_arg((node.args, node.kwargs), lambda each: results[each].written)
         operands = _operands_in((written, options))
         _check_is_repeatable(node)
-        if is_in_place(node) and (operands or self._state & _memory_of(args[:1])):
-            raise Unsupported("in place, on a tensor that is read elsewhere")
+        if is_in_place(node):
+            return self._in_place(node, results, args, kwargs, outer)
         function: Any = node.target
         function = fetch(self._model, function) if node.op == "call_module" else function
         example = function(*args, **kwargs)
+        if op_of(node) in aten("empty empty_like new_empty"):
+            example.zero_()  # Or the file would have whatever the memory had.
 
         def applied_to(first: Tensor) -> Any:
             return function(first, *args[1:], **kwargs)
@@ -105,14 +121,43 @@ class Recorder:
             )
         if isinstance(function, Step):
             return Result(example, self._step(function, [*written], options, example, applied_to))
-        if not is_torch_op(node):
-            raise Unsupported
         if writer := _WRITERS.get(op_of(node)):
-            named: Any = fx.map_arg(arguments_of(node), lambda each: results[each].written)
+            given: Any = arguments_of(node) if is_torch_op(node) else dict(enumerate(node.args))
+            named: Any = fx.map_arg(given, lambda each: results[each].written)
             call = OpToWrite(op_of(node), [*named.values()], named, example, applied_to)
             if (result := writer(self._add, call)) is not NotImplemented:
                 return Result(example, result)
-        return Result(example, self._decomposed(node, results, args, kwargs, outer))
+        if not is_torch_op(node):
+            raise Unsupported
+        return Result(example, self._decomposed(node, node.target, results, args, kwargs, outer))
+
+    def _in_place(
+        self, node: Any, results: dict[Node, Result], args: Any, kwargs: Any, outer: Node | None
+    ) -> Result:
+        """The tensor that owns the memory gets a new operand, and its views are taken again."""
+        memory, view = _memory_of(args[:1]), node.args[0]
+        if not memory:  # It is empty.
+            return results[view]
+        base, *views = (n for n, each in results.items() if memory & _memory_of(each.example))
+        is_own = base.op != "placeholder" and isinstance(results[base].example, Tensor)
+        if memory & self._state or not is_own or not isinstance(args[0], Tensor):
+            raise Unsupported("in place, on an input, on the model's state or on several tensors")
+        new, whole = None, results[base].written
+        if _operands_in([whole, *(results[each].written for each in node.all_input_nodes)]):
+            whole = self._add.operand(whole)
+
+            def on_a_copy(first: Tensor, *others: Any, **options: Any) -> Tensor:
+                return node.target(first.clone(), *others, **options)
+
+            new = self._add.operand(self._decomposed(node, on_a_copy, results, args, kwargs, outer))
+        node.target(*args, **kwargs)
+        if new is not None:
+            example = results[base].example
+            results[base] = Result(example, written_into(self._add, whole, example, args[0], new))
+            for each in views:
+                again = results[each.all_input_nodes[0]] if is_in_place(each) else None
+                results[each] = again or self._call(each, results, outer)
+        return results[view]
 
     def _constant(self, example: Any, grids: list[Any]) -> Any:
         def written(each: Any) -> Any:
@@ -141,10 +186,10 @@ class Recorder:
         return result
 
     def _decomposed(
-        self, node: Node, results: dict[Node, Result], args: Any, kwargs: Any, outer: Node | None
+        self, node: Node, function: Any, results: Any, args: Any, kwargs: Any, outer: Node | None
     ) -> Any:
         try:
-            module = decomposed(op_of(node), node.target, args, kwargs)
+            module = decomposed(op_of(node), function, args, kwargs)
         except RuntimeError as error:  # As when it reads a tensor's values.
             raise Unsupported from error
         if any(each.target == node.target for each in module.graph.nodes):
@@ -161,7 +206,7 @@ def _operands_in(arguments: Any) -> list[Operand]:
 
 def _memory_of(arguments: Any) -> set[int]:
     tensors = (each for each in tree_leaves(arguments) if isinstance(each, Tensor))
-    return {each.untyped_storage().data_ptr() for each in tensors}
+    return {each.untyped_storage().data_ptr() for each in tensors} - {0}
 
 
 def _item(results: Any, index: Any) -> Any:

@@ -57,11 +57,11 @@ def _selection(add: Builder, call: OpToWrite) -> Any:
     coordinates = torch.meshgrid(*axes, indexing="ij")
     sources = [call.applied_to(each.view(call.args[0].shape)) for each in coordinates]
     if isinstance(call.result, Tensor):
-        return _selected(add, x, sources)
-    return [_selected(add, x, each) for each in zip(*sources, strict=True)]
+        return selected(add, x, sources)
+    return [selected(add, x, each) for each in zip(*sources, strict=True)]
 
 
-def _selected(add: Builder, x: Operand, sources: Sequence[Tensor]) -> Operand:
+def selected(add: Builder, x: Operand, sources: Sequence[Tensor]) -> Operand:
     shape = sources[0].shape
     if not sources[0].numel():
         return add.constant(torch.empty(shape, dtype=x.value.dtype), x.value.grid)
@@ -110,12 +110,16 @@ def _concatenation(add: Builder, call: OpToWrite) -> Operand:
     parts = [add.operand(each, call.result.dtype) for each in call.args[0]]
     if call.op == "aten.stack":
         parts = [add.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts]
+    return joined(add, parts, axis)
+
+
+def joined(add: Builder, parts: list[Operand], axis: int) -> Operand:
     parts = [each for each in parts if 0 not in each.shape] or parts[:1]
     leader = max(parts, key=lambda x: (x.value.data is None, math.prod(x.shape)))
     if len(parts) == 1:
         return leader
     inputs = [add.stored(each, leader.order) for each in parts]
-    like = replace(leader, shape=call.shape)
+    like = leader.resized(axis, sum(each.shape[axis] for each in parts))
     return add.op("CONCATENATION", inputs, like, axis=leader.place_of(axis))
 
 

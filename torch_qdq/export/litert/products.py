@@ -26,8 +26,10 @@ from torch_qdq.integer.kernels import Linear
 from torch_qdq.targets import families
 from torch_qdq.targets.families import aten
 
+_TAP_WIDTH = 8
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Weights:
     """`data` has floats, or codes if there are `scales`. `output` is the grid of an integer op."""
 
@@ -47,6 +49,11 @@ class Weights:
         weight, bias = call.options["weight"], call.options["bias"]
         if isinstance(weight, Operand) or isinstance(bias, Operand):
             return None
+        return Weights.of_floats(add, weight, bias)
+
+    @staticmethod
+    def of_floats(add: Builder, weight: Tensor, bias: Tensor | None) -> "Weights":
+        """As codes, if the floats have come of such."""
         source = add.dequantized.get(weight)
         if source is None or source.grouping["block_size"] is not None or source.num_bits > 8:
             return Weights(weight, bias)
@@ -82,7 +89,9 @@ class Weights:
 def fully_connected(add: Builder, x: Operand, weights: Weights, axis: int = -1) -> Operand:
     like = replace(x.resized(axis, len(weights.data)), order=x.ending_in(axis))
     may_pack = not (add.is_delegated and x.shape[axis] % 2)  # It needs rows of whole bytes.
-    inputs = add.stored(x, like.order), *weights.inputs(add, x, may_pack=may_pack)
+    if weights not in add.parameters:
+        add.parameters[weights] = weights.inputs(add, x, may_pack=may_pack)
+    inputs = add.stored(x, like.order), *add.parameters[weights]
     return add.op("FULLY_CONNECTED", inputs, like, keepNumDims=True, **weights.options())
 
 
@@ -145,6 +154,8 @@ def _depth_in_channels(add: Builder, x: Operand, window: Window, is_transposed: 
 def _convolution_2d(
     add: Builder, x: Operand, weights: Weights, windows: list[Window], groups: int
 ) -> Operand:
+    if add.is_delegated and x.value.dtype == torch.int8 and groups == 1:
+        x, weights, windows = _stride_in_channels(add, x, weights, windows)
     input, options = placed(add, x, windows)
     options |= {"dilationHFactor": windows[0].dilation, "dilationWFactor": windows[1].dilation}
     channels, code, axes = len(weights.data), "CONV_2D", CHANNELS_LAST
@@ -158,6 +169,25 @@ def _convolution_2d(
     parameters = weights.inputs(add, x, axes.index(0), may_pack=not add.is_delegated)
     like = images_like(x, channels, [each.count for each in windows])
     return add.op(code, [input, *parameters], like, **options)
+
+
+def _stride_in_channels(
+    add: Builder, x: Operand, weights: Weights, windows: list[Window]
+) -> tuple[Operand, Weights, list[Window]]:
+    """The same sums from fewer taps. XNNPACK takes as long for a tap of 3 channels as for 8."""
+    (batch, channels, height, width), (down, old) = x.shape, windows
+    stride, lead = old.stride, -old.before % old.stride
+    taps = math.ceil((lead + old.kernel) / stride)
+    new = Window(width // stride, old.count, taps, before=math.ceil(old.before / stride))
+    fits = width % stride == 0 and new.before + new.size + new.after == new.count - 1 + taps
+    if not (fits and old.dilation == 1 and taps < old.kernel and channels * stride <= _TAP_WIDTH):
+        return x, weights, windows
+    data = torch.nn.functional.pad(weights.data, (lead, taps * stride - lead - old.kernel))
+    data = data.unflatten(3, (taps, stride)).permute(0, 4, 1, 2, 3).flatten(1, 2)
+    x = Operand(
+        add.stored(x, CHANNELS_LAST), (batch, channels * stride, height, new.size), CHANNELS_LAST
+    )
+    return x, replace(weights, data=data), [down, new]
 
 
 def _transposed_2d(

@@ -80,10 +80,23 @@ def _position(add: Builder, call: OpToWrite) -> Any:
     return add.reshape(found, call.shape)
 
 
+def _top(add: Builder, call: OpToWrite) -> Any:
+    x, k, dim, is_largest = call.args[:4]
+    if not (x.rank and k and x.value.dtype in (torch.float32, torch.int32, torch.int64)):
+        return NotImplemented
+    x = x if is_largest else add.unary("NEG", x)
+    like = replace(x.resized(dim, k), order=x.ending_in(dim))
+    values = add.op("TOPK_V2", [add.stored(x, like.order), torch.tensor(k).int()], like)
+    indices = replace(values, value=replace(values.value, dtype=torch.int32))
+    add.graph.operators[-1].second_output = indices.value
+    return [values if is_largest else add.unary("NEG", values), add.operand(indices, torch.int64)]
+
+
 WRITERS = writers(
     {
         tuple(_REDUCTIONS): _reduction,
         aten("softmax _softmax log_softmax _log_softmax"): _softmax,
+        ("aten.topk", "ordered_topk"): _top,
         aten("cumsum"): _cumsum,
         aten("argmax argmin"): _position,
     }

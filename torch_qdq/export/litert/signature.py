@@ -16,7 +16,7 @@ from torch_qdq.integer.steps import Quantize
 from torch_qdq.run.outputs import named_outputs, unused_name
 from torch_qdq.targets import TARGETS, families
 
-TAP = "tensor "  # Starts the name of an output that is there for the check.
+TAP, CHOICE = "tensor ", "choice "  # These start the names of outputs that are for the check.
 
 
 def is_delegated(model: IntegerModel) -> bool:
@@ -43,7 +43,7 @@ def check_inputs(model: IntegerModel, inputs: list[Tensor]) -> None:
 def graph_of(
     model: IntegerModel, inputs: list[Tensor], *, integer_io: bool, has_taps: bool = False
 ) -> Graph:
-    """`has_taps` makes each quantized tensor a further output."""
+    """`has_taps` makes each quantized tensor, and all indices that are picked, a further output."""
     add = Builder(is_delegated=is_delegated(model))
     recorder, given = Recorder(model, add), []
     placeholders = model.trace.program.graph().find_nodes(op="placeholder")
@@ -66,6 +66,8 @@ def graph_of(
             ) from None
     for name, codes in recorder.tensors.items() if has_taps else ():
         _add_output(add, TAP + name, add.as_in_torch(codes))
+    for count, indices in enumerate(recorder.choices if has_taps else ()):
+        _add_output(add, f"{CHOICE}{count}", add.as_in_torch(indices))
     add.graph.remove_unused()
     return add.graph
 

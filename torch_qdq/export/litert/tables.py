@@ -1,6 +1,8 @@
 """Writes a lookup table. LiteRT's interpreter has no TABLE op."""
 
 import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +13,10 @@ from torch_qdq.export.litert.elementwise import broadcast, builtin_for
 from torch_qdq.export.litert.flatbuffer import serialized
 from torch_qdq.export.litert.graph import Value
 from torch_qdq.export.litert.interpreter import run_file
+from torch_qdq.graph.functions import GATED
+from torch_qdq.integer.chains import Link
 from torch_qdq.integer.grid import Grid
+from torch_qdq.integer.lookup import rows_of
 from torch_qdq.integer.steps import Lookup
 
 # The builtins with int8 kernels, and the scale and zero point that each needs for its output.
@@ -22,29 +27,71 @@ _BUILTINS = {
 }
 _MOST_RATIO = 64  # Past it, some of them fail or overflow.
 
+Write = Callable[[Builder, Operand], Operand]
+
 
 def looked_up(add: Builder, x: Operand, lookup: Lookup) -> Operand:
-    """As a builtin if that gives every entry, since delegates take those. Otherwise as GATHER."""
-    (input,), output = lookup.inputs, lookup.output
+    """As a chain or a builtin if that gives every entry. Otherwise as GATHER, which is slower."""
+    (input,), output, factors = lookup.inputs, lookup.output, lookup.factors
     assert output is not None
-    if (builtin := _candidate(lookup, input, output)) is not None:
-        code, options = builtin
-        entries = _entries_of(code, input, output, add.is_delegated, **options)
-        if entries.equal(lookup.entries):
-            return add.unary(code, x, grid=output, **options)
-    whole = in_order(x.value)
+    for write in _candidates(lookup, input, output):
+        if _gives_entries(write, lookup, add.is_delegated):
+            return write(add, x)
+    entries, starts = lookup.entries, None
+    if factors is not None:
+        entries, starts = rows_of(entries, factors)
+    indices = x if factors is not None else in_order(x.value)
     if input.dtype == torch.int8:
-        indices = add.unary("CAST", whole, dtype=torch.uint8)
-        indices, entries = add.unary("CAST", indices, dtype=torch.int32), lookup.entries
+        indices = add.unary("CAST", indices, dtype=torch.uint8)
     else:
-        half, indices = len(lookup.entries) // 2, add.unary("CAST", whole, dtype=torch.int32)
-        indices = broadcast(add, "ADD", indices, add.operand(half, torch.int32))
-        entries = lookup.entries.roll(half)
+        half = len(entries) // 2
+        entries, starts = entries.roll(half), torch.tensor(half, dtype=torch.int32)
+    indices = add.unary("CAST", indices, dtype=torch.int32)
+    indices = indices if starts is None else broadcast(add, "ADD", indices, add.constant(starts))
     inputs = add.constant(entries, output).value, indices.value
-    return Operand(add.op("GATHER", inputs, whole, grid=output).value, x.shape, x.order)
+    found = add.op("GATHER", inputs, in_order(indices.value), grid=output)
+    return replace(x if factors is None else indices, value=found.value)
 
 
-def _candidate(lookup: Lookup, input: Grid, output: Grid) -> tuple[str, dict[str, Any]] | None:
+def _candidates(lookup: Lookup, input: Grid, output: Grid) -> Iterator[Write]:
+    if links := lookup.chain():
+        yield functools.partial(_chained, links, output)
+    if lookup.form is not None and lookup.form.name in GATED and input.dtype == torch.int8:
+        yield functools.partial(_gated_in_float, lookup.form.name, lookup.factors, output)
+    if lookup.factors is None and (builtin := _builtin(lookup, input, output)) is not None:
+        yield lambda add, x: add.unary(builtin[0], x, grid=output, **builtin[1])
+
+
+def _chained(links: list[Link], output: Grid, add: Builder, first: Operand) -> Operand:
+    x = first
+    for link in links:
+        grid = output if link is links[-1] else link.output
+        if link.other is None:
+            code, options = builtin_for(f"aten.{link.op}", {"negative_slope": link.slope})  # type: ignore[misc]
+            x = add.unary(code, x, grid=grid, **options)
+        else:
+            other = first if link.constant is None else add.constant(link.constant, link.other)
+            x = broadcast(add, link.op.upper(), x, other, grid=grid)
+    return x
+
+
+def _gated_in_float(
+    form: str, factors: Tensor | None, output: Grid, add: Builder, codes: Operand
+) -> Operand:
+    """For grids that need a finer gate than 8 bits give. The delegate takes these ops too."""
+    x = scaled = add.unary("DEQUANTIZE", codes, dtype=torch.float32)
+    if factors is not None:
+        scaled = broadcast(add, "MUL", x, add.constant(factors))
+    if form == "silu":
+        return add.unary(
+            "QUANTIZE", broadcast(add, "MUL", x, add.unary("LOGISTIC", scaled)), grid=output
+        )
+    x = add.unary("HARD_SWISH", scaled)
+    x = x if factors is None else broadcast(add, "DIV", x, add.constant(factors))
+    return add.unary("QUANTIZE", x, grid=output)
+
+
+def _builtin(lookup: Lookup, input: Grid, output: Grid) -> tuple[str, dict[str, Any]] | None:
     if lookup.op is None or not 1 / _MOST_RATIO < input.scale / output.scale < _MOST_RATIO:
         return None
     if lookup.op[0] == "aten.clone":
@@ -55,9 +102,13 @@ def _candidate(lookup: Lookup, input: Grid, output: Grid) -> tuple[str, dict[str
     return builtin if _BUILTINS[builtin[0]] in (None, (output.scale, output.zero_point)) else None
 
 
-@functools.lru_cache(256)
-def _entries_of(code: str, input: Grid, output: Grid, is_delegated: bool, **options: Any) -> Tensor:
-    add, codes = Builder(is_delegated=is_delegated), input.every_code()
+def _gives_entries(write: Write, lookup: Lookup, is_delegated: bool) -> bool:
+    add, (input,) = Builder(is_delegated=is_delegated), lookup.inputs
+    ones = [] if lookup.factors is None else [1] * (lookup.factors.dim() - 1)
+    expected = lookup.entries.movedim(-1, 0)
+    expected = expected.reshape(*expected.shape, *ones)
+    codes = input.every_code().view(-1, *[1] * (expected.dim() - 1)).expand_as(expected)
     x = add.graph.inputs["x"] = Value(tuple(codes.shape), input.dtype, grid=input)
-    add.graph.outputs["y"] = add.unary(code, in_order(x), grid=output, **options).value
-    return run_file(serialized(add.graph), {"x": codes}, is_delegated=is_delegated)["y"]
+    add.graph.outputs["y"] = add.as_in_torch(write(add, in_order(x)))
+    found = run_file(serialized(add.graph), {"x": codes}, is_delegated=is_delegated)
+    return found["y"].equal(expected)

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,10 +11,14 @@ from torch import Tensor, nn
 from torch_qdq._checks import check_flags
 from torch_qdq._compat import tree_map_only
 from torch_qdq.export.files import checked_path, replacing
+from torch_qdq.export.float_distance import distance_from_float
+from torch_qdq.export.input_grids import add_input_grids
 from torch_qdq.export.litert.batch import with_free_batch
 from torch_qdq.export.litert.check import Agreement, Check
 from torch_qdq.export.litert.flatbuffer import serialized
 from torch_qdq.export.litert.signature import check_inputs, graph_of
+from torch_qdq.export.simulation import Simulation
+from torch_qdq.graph import QuantizedGraph
 from torch_qdq.integer.convert import arithmetic_name, check_has_no_hooks, convert_on_cpu
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.nn import model_tree
@@ -32,7 +37,8 @@ def export_litert(
 ) -> Agreement | None:
     """Writes a .tflite file that computes what `convert(model)` does.
 
-    If the export or its check fails, a file at `path` stays as it was.
+    If the export or its check fails, a file at `path` stays as it was. A warning says if the model
+    is far from the float one on the example.
 
     Args:
         model: From `prepare_graph` with the target "litert" or "litert-reference", and calibrated.
@@ -40,7 +46,8 @@ def export_litert(
         example_args: One batch, which gives the file its shapes. Real data makes the check mean
             more.
         path: Where to write.
-        verify: Runs the file in LiteRT's interpreter, and returns how many outputs are equal.
+        verify: Runs the file in LiteRT's interpreter, and returns how many outputs are equal, what
+            runs outside the delegate, and the error from float.
         integer_io: Has the file take and return codes in place of floats.
 
     Raises:
@@ -54,8 +61,13 @@ def export_litert(
         raise ImportError("export_litert needs the litert extra: pip install ai-edge-litert")
     with plain_settings():
         check_has_no_hooks(model)
-        is_converted = isinstance(model, IntegerModel)
-        integer: Any = models.copy_of(model, on_cpu=True) if is_converted else convert_on_cpu(model)
+        simulation = Simulation(model, example_args) if isinstance(model, QuantizedGraph) else None
+        if simulation is not None and integer_io:
+            add_input_grids(simulation)
+        if isinstance(model, IntegerModel):
+            integer = models.copy_of(model, on_cpu=True)
+        else:
+            integer = convert_on_cpu(model if simulation is None else simulation.model)
         if arithmetic_name(integer.target_name) not in ("xnnpack", "litert-reference"):
             raise ValueError(
                 "model must be prepared with target='litert' or target='litert-reference', "
@@ -71,6 +83,7 @@ def export_litert(
         graph = with_free_batch(build, integer, inputs) or build(inputs)
         file = serialized(graph)
         agreement = Check(integer, arguments).verify(graph, file) if verify else None
+        from_float = None if simulation is None else distance_from_float(simulation)
     with replacing(destination) as temporary:
         temporary.write_bytes(file)
-    return agreement
+    return agreement and replace(agreement, from_float=from_float)

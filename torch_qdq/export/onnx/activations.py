@@ -12,7 +12,10 @@ from onnxscript import ir
 
 from torch_qdq.export.onnx.builder import Builder, constant_of, only_reader, rank_of
 from torch_qdq.export.onnx.placeholders import Lookup
+from torch_qdq.integer.arithmetic.onnxruntime import OnnxRuntime
+from torch_qdq.integer.chains import Link
 from torch_qdq.integer.grid import Grid
+from torch_qdq.integer.lookup import rows_of
 
 # Quantizing before these gives the same codes as after them, and takes no more work.
 _COMMUTING = {
@@ -26,7 +29,7 @@ _COMMUTING = {
     "Unsqueeze",
 }
 _SELECTIONS = {"Gather", "GatherElements", "GatherND", "ReduceMax", "ReduceMin", "Slice", "Split"}
-_MOVES = _COMMUTING | _SELECTIONS | {"Expand", "Tile"}
+MOVES = _COMMUTING | _SELECTIONS | {"Expand", "Tile"}
 _SIDES_OF_CLAMPS = {"Clip": (0, 1), "Max": (0,), "Min": (1,)}
 
 
@@ -67,7 +70,7 @@ class Activations:
                 self._replace(old, replace(codes, value=new))
 
     def dequantized(self, codes: Codes) -> ir.Value:
-        return self._add.op("DequantizeLinear", codes.value, *_parameters(codes.grid))
+        return self._add.op("DequantizeLinear", codes.value, *parameters_of(codes.grid))
 
     def _replace(self, old: ir.Value, codes: Codes) -> None:
         new = self.dequantized(codes)
@@ -83,10 +86,10 @@ class Activations:
         if node.op_type == "Pad":
             pads, fill, *axes = [*others, None][: max(len(others), 2)]
             is_zero = fill is None or constant_of(fill) == 0
-            return [codes.value, pads, _parameters(codes.grid)[1], *axes] if is_zero else None
+            return [codes.value, pads, parameters_of(codes.grid)[1], *axes] if is_zero else None
         if node.op_type == "MaxPool" and any(each.uses() for each in node.outputs[1:]):
             return None
-        is_move = node.op_type in _MOVES or (node.op_type == "Resize" and mode in (None, "nearest"))
+        is_move = node.op_type in MOVES or (node.op_type == "Resize" and mode in (None, "nearest"))
         return [codes.value, *others] if is_move else None
 
     def _quantized(self, value: Any, grid: Grid) -> ir.Value:
@@ -104,10 +107,14 @@ class Activations:
             if node.op_type in _COMMUTING and len(node.outputs) == 1:
                 inputs = self._quantized(node.inputs[0], grid), *node.inputs[1:]
                 return add.ops(node.op_type, inputs, node.attributes)[0]
-        codes = add.op("QuantizeLinear", value, *_parameters(grid))
-        if grid.fills_its_dtype:
-            return codes
-        return add.op("Clip", codes, *torch.tensor([grid.lowest, grid.highest], dtype=grid.dtype))
+        return self._rounded(value, grid)
+
+    def _rounded(self, value: ir.Value, grid: Grid) -> ir.Value:
+        return self._narrowed(self._add.op("QuantizeLinear", value, *parameters_of(grid)), grid)
+
+    def _narrowed(self, codes: ir.Value, grid: Grid) -> ir.Value:
+        limits = torch.tensor([grid.lowest, grid.highest], dtype=grid.dtype)
+        return codes if grid.fills_its_dtype else self._add.op("Clip", codes, *limits)
 
     def _clamped(self, codes: Codes, limits: list[float]) -> ir.Value:
         bounds = codes.grid.codes_of(torch.tensor(limits, dtype=torch.float32))
@@ -116,16 +123,38 @@ class Activations:
         return self._add.op("Clip", codes.value, *bounds)
 
     def _looked_up(self, input: ir.Value, lookup: Lookup, grid: Grid) -> ir.Value:
-        add, codes = self._add, self._quantized(input, lookup.grid)
+        add, codes = self._add, self._quantized(input, lookup.input)
+        if lookup.links:
+            return self._narrowed(self._chained(codes, lookup.links), grid)
+        entries = lookup.entries.clamp(grid.lowest, grid.highest)
+        if lookup.factors is not None:
+            entries, starts = rows_of(entries, lookup.factors)
+            indices = add.cast(add.cast(codes, torch.uint8), torch.int32)
+            return add.op("Gather", entries, add.op("Add", indices, starts))
         # The runtime convolves with the channels last. These cancel the transposes that it adds.
         rank, is_image = rank_of(input), _comes_of_convolution(codes)
         codes = add.op("Transpose", codes, perm=[0, *range(2, rank), 1]) if is_image else codes
         # Gather copies element by element, and takes 7 times as long.
         indices = add.cast(add.op("Reshape", codes, [-1]), torch.int32)
-        found = add.op("GatherElements", grid.codes_of(lookup.values), indices)
+        found = add.op("GatherElements", entries, indices)
         found = add.op("Reshape", found, add.op("Shape", codes), allowzero=1)
         order = [0, rank - 1, *range(1, rank - 1)]
         return add.op("Transpose", found, perm=order) if is_image else found
+
+    def _chained(self, first: ir.Value, links: list[Link]) -> ir.Value:
+        add, codes = self._add, first
+        for link in links:
+            every = link.input.every_code()
+            is_alone = link.constant is not None and link.constant.dim() == 0
+            if is_alone and link.run(OnnxRuntime(), every, every).equal(every):
+                continue  # The same codes, which the next link reads on another grid.
+            operands = [Codes(codes, link.input)]
+            if link.other is not None:
+                other = first if link.constant is None else add.stored("constant", link.constant)
+                operands.append(Codes(other, link.other))
+            result = add.op(link.op.title(), *map(self.dequantized, operands))
+            codes = self._rounded(result, link.output)
+        return codes
 
     def _negated(self, codes: Codes) -> Codes:
         """The runtime has no integer subtraction, but flipping each bit mirrors a grid."""
@@ -155,7 +184,7 @@ class Activations:
         add.replace(node.outputs[0], mean)
 
 
-def _parameters(grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+def parameters_of(grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
     scale = torch.tensor(grid.scale, dtype=torch.float32)
     return scale, torch.tensor(grid.zero_point, dtype=grid.dtype)
 

@@ -1,22 +1,17 @@
 """Runs an ONNX file in ONNX Runtime, and holds it against the simulation."""
 
-import math
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_qdq.export.comparison import Differences, compare, distance
+from torch_qdq.export.comparison import Differences, Twin, compare, ties_explain
+from torch_qdq.export.float_distance import described
+from torch_qdq.export.onnx.ends import grids_in
 from torch_qdq.export.simulation import Simulation
 from torch_qdq.nn.model_tree import places_of
-from torch_qdq.run.dataflow import hooked
-
-# Shares of a tensor's largest value, as large as the errors of float32 sums.
-_NUDGES = 5e-7, -5e-7, 1e-6, -1e-6, 1.5e-6, -1.5e-6, 2e-6, -2e-6
-_TIE_MARGIN = 3  # Flips multiply by chance, so two runs' effects are only alike in size.
 
 
 class DivergenceError(RuntimeError):
@@ -25,101 +20,88 @@ class DivergenceError(RuntimeError):
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """With ONNX Runtime's graph optimisation off, and with its default options."""
+    """With ONNX Runtime's graph optimisation off, and with its default options.
+
+    Attributes:
+        optimized: None for a portable file, which has no guards against those.
+        from_float: The model's error on the example, as a share of the float output's spread.
+    """
 
     unoptimized: Differences
-    optimized: Differences
+    optimized: Differences | None = None
+    from_float: float | None = None
 
     @property
     def max_difference(self) -> float:
-        return max([*self.unoptimized.outputs.values(), *self.optimized.outputs.values()])
+        return max(each for run in self._runs().values() for each in run.outputs.values())
+
+    def _runs(self) -> dict[str, Differences]:
+        runs = {"Unoptimized": self.unoptimized, "Optimized": self.optimized}
+        return {name: each for name, each in runs.items() if each is not None}
 
     def __repr__(self) -> str:
-        return "\n".join(
+        lines = [
             f"{name}: outputs differ by at most {max(run.outputs.values()):.1e}, and no tensor by "
             f"more than {max(run.tensors.values()):.1e} of its range"
-            for name, run in {"Unoptimized": self.unoptimized, "Optimized": self.optimized}.items()
+            for name, run in self._runs().items()
+        ]
+        return "\n".join(lines + described(self.from_float))
+
+
+@dataclass(frozen=True)
+class Check:
+    """A file's twin returns its outputs, each quantized tensor, and then `choices` indices."""
+
+    simulation: Simulation
+    expected: dict[str, Tensor]
+    feeds: dict[str, Any]
+    choices: int
+    slack: dict[nn.Module, float]
+    tolerance: float
+    is_portable: bool
+
+    def verify(self, file: Path, twin_file: Path) -> Verification:
+        runs = []
+        for optimized in [False] if self.is_portable else [False, True]:
+            outputs, tapped = (_run_file(f, self.feeds, optimized) for f in (file, twin_file))
+            runs.append(self._compare(outputs, tapped))
+            for name, difference in runs[-1].tensors.items():
+                if not difference <= self.tolerance:
+                    raise DivergenceError(
+                        f"With graph optimisation {'on' if optimized else 'off'}, ONNX Runtime "
+                        f"first diverges from the simulation at {name!r}: by {difference:.1e} of "
+                        f"the tensor's largest value, and tolerance is {self.tolerance:g}. No file "
+                        "was written."
+                    )
+        return Verification(*runs)  # type: ignore[arg-type]
+
+    def _compare(self, outputs: list[Tensor], tapped: list[Tensor]) -> Differences:
+        simulation, expected, end = self.simulation, self.expected, len(tapped) - self.choices
+        twins, twin = (
+            tapped[: len(outputs)],
+            Twin(tapped[len(outputs) : end], tapped[end:], self.slack),
         )
-
-
-def verify_files(
-    simulation: Simulation,
-    expected: dict[str, Tensor],
-    feeds: dict[str, Any],
-    file: Path,
-    tapped_file: Path,
-    tolerance: float,
-) -> Verification:
-    """`tapped_file` is `file` with each quantized tensor as a further output."""
-    runs = []
-    for optimized in False, True:
-        outputs = _run_file(file, feeds, optimized)
-        tapped = _run_file(tapped_file, feeds, optimized)
-        runs.append(_compare_files(simulation, expected, outputs, tapped, tolerance))
-        for name, difference in runs[-1].tensors.items():
-            if not difference <= tolerance:
-                raise DivergenceError(
-                    f"With graph optimisation {'on' if optimized else 'off'}, ONNX Runtime first "
-                    f"diverges from the simulation at {name!r}: by {difference:.1e} of the "
-                    f"tensor's largest value, and tolerance is {tolerance:g}. No file was written."
-                )
-    return Verification(*runs)
-
-
-def _compare_files(
-    simulation: Simulation,
-    expected: dict[str, Tensor],
-    outputs: list[Tensor],
-    tapped: list[Tensor],
-    tolerance: float,
-) -> Differences:
-    twins, taps = tapped[: len(outputs)], tapped[len(outputs) :]
-    found = compare(simulation, expected, outputs, iter(taps))
-    # A tap can prevent a fusion, so the two files may meet their ties differently.
-    gaps = {
-        name: _gap(output, twin)
-        for name, output, twin in zip(expected, outputs, twins, strict=True)
-        if not found.tensors[name] <= tolerance
-    }
-    if any(gaps.values()) and _ties_explain(simulation, expected, gaps):
-        return replace(found, tensors=compare(simulation, expected, twins, iter(taps)).tensors)
-    return found
-
-
-def _ties_explain(
-    simulation: Simulation, expected: dict[str, Tensor], gaps: dict[str, float]
-) -> bool:
-    """Whether the outputs move about as far if the simulation's own ties fall another way."""
-    quantizers = {
-        quantizer
-        for layer in places_of(simulation.model).values()
-        for tensor, quantizer in layer.quantizers().items()
-        if tensor != "weight"
-    }
-    for nudge in _NUDGES:
-        with hooked(quantizers, partial(_nudged, nudge), before=True):
-            moved = simulation.run()
-        gaps = {
-            name: gap
-            for name, gap in gaps.items()
-            if not gap <= _TIE_MARGIN * _gap(moved[name], expected[name]) < math.inf
+        found = compare(simulation, expected, outputs, twin)
+        failed = {
+            name: output
+            for name, output in zip(expected, outputs, strict=True)
+            if not found.tensors[name] <= self.tolerance
         }
-        if not gaps:
-            return True
-    return False
-
-
-def _nudged(nudge: float, quantizer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    if not args or not args[0].numel():
-        return args
-    return args[0] + nudge * args[0].nan_to_num(0, 0, 0).abs().max(), *args[1:]
-
-
-def _gap(a: Tensor, b: Tensor) -> float:
-    return float(distance(a, b).norm())
+        quantizers = {
+            quantizer
+            for layer in places_of(simulation.model).values()
+            for tensor, quantizer in layer.quantizers().items()
+            if tensor != "weight"
+        }
+        if ties_explain(
+            simulation.run, quantizers, failed, dict(zip(expected, twins, strict=True))
+        ):
+            return replace(found, tensors=compare(simulation, expected, twins, twin).tensors)
+        return found
 
 
 def _run_file(file: Path, feeds: dict[str, Any], optimized: bool) -> list[Tensor]:
+    """From floats to floats, also if it takes and returns codes."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -127,8 +109,15 @@ def _run_file(file: Path, feeds: dict[str, Any], optimized: bool) -> list[Tensor
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+    grids = grids_in(session.get_modelmeta().custom_metadata_map)
+    inputs = {each.name: torch.as_tensor(feeds[each.name]) for each in session.get_inputs()}
     arrays = {
-        each.name: torch.as_tensor(feeds[each.name]).numpy(force=True)
-        for each in session.get_inputs()
+        name: (grids[name].codes_of(each) if name in grids else each).numpy(force=True)
+        for name, each in inputs.items()
     }
-    return [torch.from_numpy(each) for each in session.run(None, arrays)]
+    outputs = zip(
+        session.get_outputs(), map(torch.from_numpy, session.run(None, arrays)), strict=True
+    )
+    return [
+        grids[info.name].values_of(each) if info.name in grids else each for info, each in outputs
+    ]

@@ -27,6 +27,15 @@ def example_to_trace(simulation: Simulation, dynamic_shapes: Any) -> tuple[Any, 
     return arguments, free.dynamic_shapes(simulation.model, *simulation.arguments)
 
 
+def size_names(simulation: Simulation) -> dict[Tensor, dict[int, str]]:
+    """Those that `prepare_graph` was given for the free sizes of each tensor of the example."""
+    if not isinstance(simulation.model, QuantizedGraph):
+        return {}
+    signature = simulation.model.traced_signature
+    given = signature.given(*simulation.arguments)
+    return {given[path]: names for path, names in (signature.size_names or {}).items()}
+
+
 def _widened(simulation: Simulation, dynamic_shapes: Any) -> Any:
     """The example, with no free size of 1. torch would write that 1 into the graph's reshapes."""
     try:
@@ -82,4 +91,4 @@ def _free_dims(
 
 def _must_vary(entry: Any) -> bool:
     """A size that is left to torch may turn out to be fixed, and must then be the example's."""
-    return entry == Dim.DYNAMIC or isinstance(entry, Dim)
+    return entry == Dim.DYNAMIC or isinstance(entry, Dim | str)

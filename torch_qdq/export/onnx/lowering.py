@@ -8,7 +8,7 @@ from onnx_ir.passes import common as passes
 from onnxscript import ir
 from torch.fx import Node
 
-from torch_qdq.export.onnx import dynamic
+from torch_qdq.export.onnx import dynamic, portable
 from torch_qdq.export.onnx.activations import Activations
 from torch_qdq.export.onnx.builder import Builder
 from torch_qdq.export.onnx.placeholders import DOMAIN, Bias, Item, suits_kernels
@@ -48,11 +48,42 @@ def fold_as_traced(model: ir.Model, traced: torch.export.ExportedProgram) -> Non
 
 
 def finish(
-    model: ir.Model, items: list[Item], weight_dtype: torch.dtype | None, output_names: list[str]
+    model: ir.Model,
+    items: list[Item],
+    weight_dtype: torch.dtype | None,
+    output_names: list[str],
+    is_portable: bool,
 ) -> bool:
     """Returns whether some CPUs saturate with the weights."""
     add = Builder(model, items)
-    weights, activations = Weights(add, weight_dtype), Activations(add)
+    weights = Weights(add, weight_dtype)
+    if is_portable:
+        portable.lower(model, add)
+    else:
+        _lower_to_kernels(model, add, weights)
+    passes.RemoveUnusedNodesPass()(model)
+    for node in list(model.graph.all_nodes()):
+        add.place, item = node, add.item_of(node.outputs[0])
+        if isinstance(item, QuantizedTensor):
+            is_plain = is_portable or item.codes.is_floating_point()
+            add.replace(
+                node.outputs[0], (weights.dequantized if is_plain else weights.widened)(item)
+            )
+        elif isinstance(item, Bias):
+            add.replace(node.outputs[0], weights.bias(item))
+    passes.RemoveUnusedNodesPass()(model)
+    model.opset_imports.pop(DOMAIN, None)
+    if not is_portable:
+        guard(model)
+    _name_outputs(model.graph, output_names)
+    passes.NameFixPass()(model)
+    # The exporter's notes hold stack traces, with the paths of the user's machine.
+    passes.ClearMetadataAndDocStringPass()(model)
+    return weights.may_saturate
+
+
+def _lower_to_kernels(model: ir.Model, add: Builder, weights: Weights) -> None:
+    activations = Activations(add)
     products = Products(add, weights, activations)
     for node in list(model.graph.all_nodes()):
         add.place, item = node, add.item_of(node.outputs[0])
@@ -72,23 +103,6 @@ def finish(
             activations.carry(node)
         elif node.op_type == "Gather":
             products.embedding(node)
-
-    passes.RemoveUnusedNodesPass()(model)
-    for node in list(model.graph.all_nodes()):
-        add.place, item = node, add.item_of(node.outputs[0])
-        if isinstance(item, QuantizedTensor):
-            write = weights.dequantized if item.codes.is_floating_point() else weights.widened
-            add.replace(node.outputs[0], write(item))
-        elif isinstance(item, Bias):
-            add.replace(node.outputs[0], weights.bias(item))
-    passes.RemoveUnusedNodesPass()(model)
-    model.opset_imports.pop(DOMAIN, None)
-    guard(model)
-    _name_outputs(model.graph, output_names)
-    passes.NameFixPass()(model)
-    # The exporter's notes hold stack traces, with the paths of the user's machine.
-    passes.ClearMetadataAndDocStringPass()(model)
-    return weights.may_saturate
 
 
 def keep_outputs(model: ir.Model, count: int) -> None:

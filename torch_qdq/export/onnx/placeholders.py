@@ -12,11 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_qdq.graph.ops import FixedGrid
+from torch_qdq.graph.ops import FixedGrid, JoinedGrid
+from torch_qdq.integer.arithmetic.onnxruntime import OnnxRuntime
+from torch_qdq.integer.chains import Link
 from torch_qdq.integer.freeze import FrozenElementwiseOp, StoredParameters
 from torch_qdq.integer.grid import Grid
+from torch_qdq.integer.lookup import Form, tabulated
 from torch_qdq.nn import FakeQuantize, QuantizedTensor, Table
 from torch_qdq.nn.model_tree import LoneQuantizer, joined, modules_of, places_of
+from torch_qdq.nn.place import Place
 from torch_qdq.nn.transposed import by_channel, by_group
 
 DOMAIN = "torch_qdq"
@@ -30,16 +34,25 @@ class Bias:
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
-    """A function's float values for each byte, as a code of `grid`."""
+    """A function's entries for each byte, as a code of `input`, and any chain that gives them.
 
-    grid: Grid
-    values: Tensor
+    Attributes:
+        error: How far a file's result may be from the function's, before either is rounded.
+    """
+
+    name: str
+    input: Grid
+    output: Grid
+    entries: Tensor
+    factors: Tensor | None
+    links: list[Link]
+    error: float
 
 
 Item = FakeQuantize | QuantizedTensor | Bias | Lookup  # The tensor is a weight.
 
 
-def install(frozen: nn.Module, *, has_unsigned_activations: bool) -> list[Item]:
+def install(frozen: nn.Module, *, has_unsigned_activations: bool, has_tables: bool) -> list[Item]:
     """Returns what the placeholders stand for, by their attribute "index"."""
     items: list[Item] = []
 
@@ -56,7 +69,7 @@ def install(frozen: nn.Module, *, has_unsigned_activations: bool) -> list[Item]:
     for name, layer in layers.items():
         if isinstance(layer, StoredParameters):
             vars(layer)["simulated"] = _parameters_of(name, layer, added)
-        elif isinstance(layer, FrozenElementwiseOp) and (lookup := _lookup_of(layer)):
+        elif has_tables and (lookup := _lookup_of(name, layer)):
             layer.forward = partial(_like, added(lookup))  # type: ignore[method-assign]
     for quantizer in modules_of(frozen, FakeQuantize).values():
         if _has_placeholder(quantizer):
@@ -76,7 +89,7 @@ def _make_unsigned(quantizer: FakeQuantize) -> None:
 def _has_placeholder(quantizer: Any) -> bool:
     """Any other is traced as the ops that it calls."""
     return (
-        type(quantizer) in (FakeQuantize, FixedGrid)
+        type(quantizer) in (FakeQuantize, FixedGrid, JoinedGrid)
         and (quantizer.enabled and quantizer.is_ready)
         and (quantizer.axis is None or quantizer.per_token)
         and (quantizer.is_fused or not quantizer.per_call)
@@ -89,14 +102,18 @@ def suits_kernels(quantizer: FakeQuantize) -> bool:
     return quantizer.num_bits <= 8 and rounding == ("HALF_TO_EVEN", False)
 
 
-def _lookup_of(op: FrozenElementwiseOp) -> Lookup | None:
+def _lookup_of(name: str, op: Place) -> Lookup | None:
     ends: Any = op.input_quantizer, op.output_quantizer
-    if not all(
+    if not isinstance(op, FrozenElementwiseOp) or not all(
         _has_placeholder(each) and suits_kernels(each) and not each.per_call for each in ends
     ):
         return None
-    grid = Grid.of(ends[0])
-    return Lookup(grid, op(grid.values_of(grid.every_code())).flatten())
+    (input, output), factors = map(Grid.of, ends), op.factors()
+    entries, links = tabulated(op, Form.of(op.form, op, OnnxRuntime()), factors, input, output)
+    codes = (entries.float() - tabulated(op, None, factors, input, output)[0]).abs().max()
+    # Half a step for the rounding, and one for a tie within the chain.
+    error = (float(codes) + 1.5) * output.scale if links else 0
+    return Lookup(name, input, output, entries, factors, links, error)
 
 
 def _parameters_of(

@@ -1,7 +1,9 @@
 """Writes a prepared model as ONNX, and checks the file."""
 
+import contextlib
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,14 +13,17 @@ from torch import Tensor, nn
 
 from torch_qdq._checks import check_choice, check_flags
 from torch_qdq._compat import quiet_onnx_exporter, tree_leaves
+from torch_qdq.export.choices import Choosing
 from torch_qdq.export.files import checked_path, replacing
-from torch_qdq.export.onnx import placeholders
-from torch_qdq.export.onnx.check import DivergenceError, Verification, verify_files
-from torch_qdq.export.onnx.example import example_to_trace, naming_bad_shapes
+from torch_qdq.export.float_distance import distance_from_float
+from torch_qdq.export.input_grids import add_input_grids
+from torch_qdq.export.onnx import ends, placeholders
+from torch_qdq.export.onnx.check import Check, DivergenceError, Verification
+from torch_qdq.export.onnx.example import example_to_trace, naming_bad_shapes, size_names
 from torch_qdq.export.simulation import Simulation
 from torch_qdq.export.taps import tapping
 from torch_qdq.integer.freeze import freeze
-from torch_qdq.nn.model_tree import refuse_small_floats
+from torch_qdq.nn.model_tree import places_of, refuse_small_floats
 from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan, require_onnx
 from torch_qdq.ops.small_floats.onnx import FLOAT8_DTYPES
 from torch_qdq.run.modes import plain_settings
@@ -43,6 +48,8 @@ def export_onnx(
     path: str | os.PathLike[str],
     *,
     verify: bool = True,
+    integer_io: bool = False,
+    portable: bool = False,
     dynamic_shapes: Any = None,
     cpu: str = "any",
     weight_dtype: torch.dtype | None = None,
@@ -50,13 +57,17 @@ def export_onnx(
 ) -> Verification | None:
     """Writes the model, in eval mode, with integer or FP8 weights.
 
-    If the export or its check fails, a file at `path` stays as it was.
+    If the export or its check fails, a file at `path` stays as it was. A warning says if the model
+    is far from the float one on the example.
 
     Args:
         model: Prepared and calibrated, in float32.
         example_args: One batch, as for `calibrate`. Real data makes the check mean more.
-        path: Where to write. Weights over 2 GB go to a file beside it.
+        path: Where to write. Weights over 1.5 GiB go to a file beside it.
         verify: Runs the file in ONNX Runtime, and returns how it differs from the simulation.
+        integer_io: Has the file take codes in place of floats, and return those that it has. Its
+            metadata has their grids.
+        portable: Writes plain QDQ for other runtimes, with nothing that is there for ONNX Runtime.
         dynamic_shapes: As for `torch.onnx.export`, such as `({0: "batch"},)`. By default, the
             sizes that `prepare_graph` left free are free in the file.
         cpu: What the file is to run on. With "any", weights that would saturate on x86 without
@@ -69,7 +80,7 @@ def export_onnx(
     Raises:
         RuntimeError: If a tensor is past the tolerance. It names the first.
     """
-    check_flags(verify=verify)
+    check_flags(verify=verify, integer_io=integer_io, portable=portable)
     check_choice("cpu", cpu, _WEIGHT_DTYPES)
     if weight_dtype not in (None, torch.uint8, torch.int8):
         raise TypeError(
@@ -86,43 +97,52 @@ def export_onnx(
 
         from torch_qdq.export.onnx import lowering
 
-        expected = simulation.try_out()
-        frozen = freeze(simulation.model)
-        items = placeholders.install(frozen, has_unsigned_activations=weight_dtype != torch.int8)
+        if integer_io:
+            add_input_grids(simulation)
+        expected, frozen = simulation.try_out(), freeze(simulation.model)
+        items = placeholders.install(
+            frozen, has_unsigned_activations=weight_dtype != torch.int8, has_tables=not portable
+        )
         with naming_bad_shapes(simulation, dynamic_shapes):
-            draft = _export_with_taps(frozen, *example_to_trace(simulation, dynamic_shapes))
+            draft, choices = _export_with_taps(
+                frozen, *example_to_trace(simulation, dynamic_shapes)
+            )
         lowering.fold_as_traced(draft.model, draft.exported_program)
         optimizer.optimize_ir(draft.model)
         names = draft.exported_program.graph_signature.user_inputs
         feeds = dict(zip(names, tree_leaves(simulation.arguments), strict=True))
+        if dynamic_shapes is None:
+            ends.name_sizes(draft.model, feeds, size_names(simulation))
+        places = places_of(simulation.model)
+        slack: Any = {places[i.name]: i.error for i in items if isinstance(i, placeholders.Lookup)}
+        check = Check(simulation, expected, feeds, choices, slack, tolerance, portable)
 
         def write(file: Path, dtype: torch.dtype | None) -> tuple[bool, Callable[[], Verification]]:
             """Returns whether some CPUs saturate with the weights, and the file's check."""
             program = torch.onnx.ONNXProgram(draft.model.clone(), None)
-            may_saturate = lowering.finish(program.model, items, dtype, list(expected))
-            tapped_file = _new_file_beside(file, "tapped")
+            may_saturate = lowering.finish(program.model, items, dtype, list(expected), portable)
+            twin_file = _new_file_beside(file, "twin")
             if verify:
-                program.save(tapped_file)
+                program.save(twin_file)
             lowering.keep_outputs(program.model, len(expected))
+            if integer_io:
+                ends.take_and_return_codes(program.model)
             program.save(file)
-            files = file, tapped_file
-            return may_saturate, partial(
-                verify_files, simulation, expected, feeds, *files, tolerance
-            )
+            return may_saturate, partial(check.verify, file, twin_file)
 
         with replacing(destination) as file:
-            may_saturate, check = write(file, weight_dtype or _WEIGHT_DTYPES[cpu])
+            may_saturate, verified = write(file, weight_dtype or _WEIGHT_DTYPES[cpu])
             try:
-                return check() if verify else None
+                result = verified() if verify else None
             except DivergenceError as error:
                 if not may_saturate:
                     raise
                 # The same values in a type that this CPU computes exactly.
-                _, check = write(_new_file_beside(file, "unsigned"), torch.uint8)
-                result = check()
+                result = write(_new_file_beside(file, "unsigned"), torch.uint8)[1]()
                 if cpu == "any":
                     raise DivergenceError(f"{error}{_SATURATES}") from None
-                return result
+            from_float = distance_from_float(simulation)
+            return result and replace(result, from_float=from_float)
 
 
 def _new_file_beside(file: Path, purpose: str) -> Path:
@@ -132,23 +152,30 @@ def _new_file_beside(file: Path, purpose: str) -> Path:
     return folder / "model.onnx"
 
 
-def _export_with_taps(frozen: nn.Module, arguments: Any, dynamic_shapes: Any) -> Any:
-    """A program that returns the model's outputs and then each quantized activation."""
+def _export_with_taps(frozen: nn.Module, arguments: Any, dynamic_shapes: Any) -> tuple[Any, int]:
+    """A program with the outputs of a twin, as `Check` has them, and the number of its choices."""
     taps: list[Tensor] = []
+    choices: list[Tensor] = []
+    mode = contextlib.ExitStack()
 
     def record(name: str, exact: Tensor, quantized: Tensor) -> Tensor:
         taps.append(quantized.clone())  # An in-place ReLU may follow.
         return quantized
 
+    def begin(*call: Any) -> None:
+        del taps[:], choices[:]
+        mode.enter_context(Choosing(lambda choice: choices.append(choice.indices.clone())))
+
     def add_taps(module: nn.Module, args: Any, output: Any) -> tuple[Tensor, ...]:
+        mode.close()
         # The exporter would rename an input that is returned as it is.
-        return *(each.clone() for each in named_outputs(output).values()), *taps
+        return *(each.clone() for each in named_outputs(output).values()), *taps, *choices
 
     args, kwargs = copied(arguments)
     with tapping(frozen, record), onnx_without_nan(), quiet_onnx_exporter():
-        frozen.register_forward_pre_hook(lambda *_: taps.clear(), prepend=True)
-        frozen.register_forward_hook(add_taps)
-        return torch.onnx.export(
+        frozen.register_forward_pre_hook(begin, prepend=True)
+        frozen.register_forward_hook(add_taps, always_call=True)
+        program = torch.onnx.export(
             frozen,
             args,
             kwargs=kwargs,
@@ -159,3 +186,4 @@ def _export_with_taps(frozen: nn.Module, arguments: Any, dynamic_shapes: Any) ->
             dynamic_shapes=dynamic_shapes,
             custom_translation_table=onnx_translation_table(OPSET_VERSION),
         )
+    return program, len(choices)

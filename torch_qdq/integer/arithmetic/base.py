@@ -16,10 +16,14 @@ class Arithmetic:
     """Each method returns codes that saturate at the limits of the output's dtype.
 
     `kind` is "convolution", "transposed_convolution", "linear", "matmul", "mul", "add", "mean",
-    "average_pool", "softmax" or "resize".
+    "average_pool", "softmax", "resize", "sigmoid" or "leaky_relu".
+
+    Attributes:
+        chained: The functions that a file makes of integer ops, and not of a table.
     """
 
     byte_dtype: torch.dtype
+    chained: tuple[str, ...] = ()
 
     def for_dtype(self, dtype: torch.dtype) -> "Arithmetic":
         """That of the kernels which take such codes."""
@@ -40,6 +44,10 @@ class Arithmetic:
     def matmul(self, sums: Tensor, a: Grid, b: Grid, output: Grid) -> Tensor:
         return self.scale("matmul", sums, a, b.scale, output)
 
+    def mul(self, codes: Sequence[Tensor], grids: Sequence[Grid], output: Grid) -> Tensor:
+        a, b = map(Grid.steps_of, grids, codes)
+        return self.scale("mul", a * b, grids[0], grids[1].scale, output)
+
     def add(
         self, codes: Sequence[Tensor], grids: Sequence[Grid], sign: int, output: Grid
     ) -> Tensor:
@@ -55,6 +63,12 @@ class Arithmetic:
         raise NotImplementedError
 
     def softmax(self, codes: Tensor, grid: Grid, dim: int) -> Tensor:
+        raise NotImplementedError
+
+    def sigmoid(self, codes: Tensor, grid: Grid, output: Grid) -> Tensor:
+        raise NotImplementedError
+
+    def leaky_relu(self, codes: Tensor, grid: Grid, slope: float, output: Grid) -> Tensor:
         raise NotImplementedError
 
     def resize(self, codes: Tensor, sizes: Sequence[int], align_corners: bool) -> Tensor:

@@ -10,10 +10,27 @@ from torch_qdq.integer.arithmetic.base import Arithmetic, Scale, ratio_of, scale
 from torch_qdq.integer.grid import Grid
 
 _IN_FLOAT = "transposed_convolution", "softmax", "resize"
+# Its sigmoid is 1/2 plus x times a ratio of these polynomials in x * x, highest power first.
+_NUMERATOR = (
+    4.37031012579801e-11,
+    1.15627324459942e-07,
+    6.08574864600143e-05,
+    8.51377133304701e-03,
+    2.48287947061529e-01,
+)
+_DENOMINATOR = (
+    6.10247389755681e-13,
+    5.76102136993427e-09,
+    6.29106785017040e-06,
+    1.70198817374094e-03,
+    1.16817656904453e-01,
+    9.93151921023180e-01,
+)
 
 
 class OnnxRuntime(Arithmetic):
     byte_dtype = torch.uint8
+    chained = "silu", "hardswish", "hardsigmoid", "sigmoid", "scaling"
 
     def refusal(
         self, kind: str, inputs: Sequence[Grid], output: Grid | None, ratios: Sequence[float]
@@ -47,8 +64,21 @@ class OnnxRuntime(Arithmetic):
         ratio = float32(grid.scale) / (float32(output.scale) * float32(count))
         return scaled(sums - count * grid.zero_point, float(ratio), output, "FLOAT32")
 
+    def sigmoid(self, codes: Tensor, grid: Grid, output: Grid) -> Tensor:
+        x = grid.values_of(codes).clamp(-18, 18)
+        ratio = _polynomial(_NUMERATOR, x * x) * x / _polynomial(_DENOMINATOR, x * x)
+        return output.codes_of((ratio + 0.5).clamp(0, 1))
+
     def average_pool(
         self, pool: Callable[[Tensor], Tensor], codes: Tensor, grid: Grid, output: Grid
     ) -> Tensor:
         mean = pool(grid.values_of(codes).contiguous())
         return to_even(mean / mean.new_full((), output.scale) + output.zero_point, output)
+
+
+def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
+    """With fused multiply-adds."""
+    value = torch.zeros_like(x)
+    for each in coefficients:
+        value = (value.double() * x + float(float32(each))).float()
+    return value

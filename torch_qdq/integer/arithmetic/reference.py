@@ -25,10 +25,10 @@ class Reference(Arithmetic):
             return "LiteRT's kernel needs codes of one type on all sides"
         if output.dtype == torch.int16 and any(each.zero_point for each in (*inputs, output)):
             return "LiteRT's int16 kernels need a zero point of 0"
-        if kind == "softmax":
+        if kind in ("softmax", "sigmoid"):
             if (output.dtype, output.scale, output.zero_point) != (torch.int8, 1 / 256, -128):
                 return "its integer arithmetic is known only for asymmetric 8-bit codes"
-            is_in_range = inputs[0].scale > softmax.LEAST_SCALE
+            is_in_range = kind == "sigmoid" or inputs[0].scale > softmax.LEAST_SCALE
         else:
             is_in_range = all(self.least_ratio(kind) <= each < _MOST_RATIO for each in ratios)
         return None if is_in_range else "its scales are too far apart for LiteRT's kernel"

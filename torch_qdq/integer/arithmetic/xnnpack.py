@@ -14,7 +14,7 @@ from torch_qdq.integer.grid import Grid
 from torch_qdq.ops.affine import quantize_affine
 
 # Below these, an op would fall to LiteRT's optimized kernels, which have a third arithmetic.
-_LEAST_RATIOS = {"add": 2.0**-10, "mul": 2.0**-16}
+_LEAST_RATIOS = {"add": 2.0**-10, "mul": 2.0**-16, "leaky_relu": 2.0**-8}
 
 
 class _Undelegated(Reference):
@@ -30,6 +30,7 @@ class _Undelegated(Reference):
 
 class Xnnpack(Reference):
     position_bits = 11
+    chained = "silu", "hardswish", "hardsigmoid", "sigmoid", "leaky_relu", "scaling"
 
     def for_dtype(self, dtype: torch.dtype) -> Arithmetic:
         return self if dtype == torch.int8 else _Undelegated()
@@ -71,6 +72,15 @@ class Xnnpack(Reference):
         total = functools.reduce(torch.add, terms)  # In the kernel's order.
         steps = powers * (total / 256).reciprocal()
         return quantize_affine(steps, 1.0, -128, torch.int8, round_mode="HALF_AWAY_FROM_ZERO")
+
+    def sigmoid(self, codes: Tensor, grid: Grid, output: Grid) -> Tensor:
+        shares = grid.values_of(codes).double().sigmoid().float()
+        return to_even(shares / output.scale + output.zero_point, output)
+
+    def leaky_relu(self, codes: Tensor, grid: Grid, slope: float, output: Grid) -> Tensor:
+        ratio, steps = float32(grid.scale) / float32(output.scale), grid.steps_of(codes)
+        under, over = (round(float(256 * each)) for each in (ratio * float32(slope), ratio))
+        return scaled(torch.where(steps < 0, steps * under, steps * over), 2**-8, output, "SINGLE")
 
     def positions(self, size: int, new_size: int, align_corners: bool) -> Tensor:
         ends = int(align_corners and new_size > 1)

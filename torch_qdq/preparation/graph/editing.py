@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from torch import fx, nn
 from torch.fx import Node
 
+from torch_qdq.graph.functions import form_of
 from torch_qdq.graph.nodes import (
     MODULE,
     arguments_of,
@@ -85,22 +86,50 @@ def _add_parameters(node: Node, weight_name: str, path: str) -> None:
                 set_argument(node, name, graph.call_function(operator.getitem, (pair, index)))
 
 
-def outline_tables(insertions: Insertions, model: nn.Module, fixed: set[Node]) -> None:
-    """Moves each function of one element into its op, so that an export can tabulate it."""
+def outline_tables(
+    insertions: Insertions, model: nn.Module, fixed: set[Node], in_training: Mapping[Node, Node]
+) -> None:
+    """Moves each function of one element into its op, so that an export can tabulate it.
+
+    Train mode calls the op too if that can have factors, and if its function is the same there.
+    """
     for group, path in insertions.tables.items():
-        read = (each for node in group.nodes for each in node.all_input_nodes)
-        operands = sorted(
-            (each for each in dict.fromkeys(read) if each not in group.nodes),
-            key=fixed.__contains__,
-        )
-        function, last = fx.Graph(), group.nodes[-1]
-        copies = {each: function.placeholder(each.name) for each in operands}
-        for node in group.nodes:
-            copies[node] = function.node_copy(node, copies.__getitem__)
-        function.output(copies[last])
-        fetch(model, path).function = Program(function)
-        with last.graph.inserting_before(last):
-            call = last.graph.call_module(path, tuple(operands))
-        last.replace_all_uses_with(call, propagate_meta=True)
-        for node in reversed(group.nodes):
-            node.graph.erase_node(node)
+        op = fetch(model, path)
+        op.function, operands = _as_program(group.nodes, fixed)
+        if len(operands) == 1:
+            op.form = _form_of(op.function)
+        twins = [in_training[node] for node in group.nodes if node in in_training]
+        if op.form and len(twins) == len(group.nodes):
+            program, read = _as_program(twins, set())
+            is_closed = all(set(twins).issuperset(each.users) for each in twins[:-1])
+            if is_closed and program.steps == op.function.steps:
+                _replace_by_call(twins, path, read)
+        _replace_by_call(group.nodes, path, operands)
+
+
+def _as_program(members: list[Node], fixed: set[Node]) -> tuple[Program, list[Node]]:
+    """And what it reads, with the constants last."""
+    read = dict.fromkeys(each for node in members for each in node.all_input_nodes)
+    operands = sorted((each for each in read if each not in members), key=fixed.__contains__)
+    function = fx.Graph()
+    copies = {each: function.placeholder(f"operand_{at}") for at, each in enumerate(operands)}
+    for node in members:
+        copies[node] = function.node_copy(node, copies.__getitem__)
+    function.output(copies[members[-1]])
+    return Program(function), operands
+
+
+def _form_of(function: Program) -> str | None:
+    try:
+        return form_of(lambda values: function.run(None, values))
+    except RuntimeError:  # It may need its own dtype or device.
+        return None
+
+
+def _replace_by_call(members: list[Node], path: str, operands: list[Node]) -> None:
+    last = members[-1]
+    with last.graph.inserting_before(last):
+        call = last.graph.call_module(path, tuple(operands))
+    last.replace_all_uses_with(call, propagate_meta=True)
+    for node in reversed(members):
+        node.graph.erase_node(node)

@@ -2,13 +2,15 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import Node
 
 from torch_qdq.graph import ElementwiseOp
-from torch_qdq.graph.nodes import arguments_of, example, is_volatile
-from torch_qdq.graph.ops import FixedGrid
+from torch_qdq.graph.nodes import arguments_of, example, is_volatile, op_of
+from torch_qdq.graph.ops import FixedGrid, JoinedGrid
 from torch_qdq.nn import FakeQuantize
 from torch_qdq.nn.place import Place
 from torch_qdq.nn.settings import Settings
@@ -18,7 +20,7 @@ from torch_qdq.preparation.eligibility import BY_REQUEST, NEEDS_STATIC
 from torch_qdq.preparation.graph.masks import is_product
 from torch_qdq.preparation.graph.matching import Group, Matching
 from torch_qdq.preparation.graph.naming import OpName
-from torch_qdq.targets.families import REARRANGEMENTS
+from torch_qdq.targets.families import CONCATENATIONS, REARRANGEMENTS, aten
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Insertions:
     reads: dict[tuple[Node, Node], str] = field(default_factory=dict)  # By reader and operand.
     weighted: dict[Group, str] = field(default_factory=dict)
     tables: dict[Group, str] = field(default_factory=dict)
+    matrices: dict[str, str] = field(default_factory=dict)  # Of recurrent layers, by their paths.
 
 
 def _is_static(settings: Settings) -> bool:
@@ -90,6 +93,11 @@ class Placement:
         for group, result in self._outputs.items():
             for tensor in self._inputs[group].values() if group.kernel.grid == "tied" else ():
                 self._ties[self._grid_of(tensor)] = self._ties[result] = self._grid_of(result)
+        self._joins = {
+            group: self._grid_of(result)
+            for group, result in self._outputs.items()
+            if op_of(group.main) in CONCATENATIONS
+        }
         self._widest: dict[Hashable, Settings] = {}
         for group, each in sorted(settings.items(), key=lambda item: _bits(item[1])):
             for tensor in *self._inputs[group].values(), self._outputs.get(group):
@@ -108,6 +116,9 @@ class Placement:
                     self._add_weight(group, op, insertions)
                 if group in self._outputs:
                     insertions.outputs[group.result] = self._add(group, op, "output", group.result)
+            if group in self._joins:
+                *parts, joined = op.quantizers().values()
+                joined.parts += parts  # type: ignore[operator]
             if group.is_table:
                 insertions.tables[group] = name.path
             parent = model.get_submodule(name.modules[0])
@@ -162,13 +173,38 @@ class Placement:
         if is_owner:
             quantizer = quantizers.activation_quantizer(self._widest[grid], _channel_axis(group))
             assert quantizer is not None
-            if role == "output" and isinstance(group.kernel.grid, tuple):
-                assert isinstance(quantizer, FakeQuantize)
-                quantizer = FixedGrid(quantizer, *group.kernel.grid)
+            if isinstance(quantizer, FakeQuantize) and not quantizer.per_call:
+                quantizer = self._specialized(quantizer, group, role, tensor)
             path = f"{self._names[group.main].path}.{role}_quantizer"
             self._quantizers[grid] = self._labelled(quantizer, group, role), path
         op.add_quantizer(role, self._quantizers[grid][0], is_owner=is_owner)
         return self._quantizers[grid][1]
+
+    def _specialized(
+        self, quantizer: FakeQuantize, group: Group, role: str, tensor: Any
+    ) -> FakeQuantize:
+        if role == "output" and isinstance(group.kernel.grid, tuple):
+            return FixedGrid(quantizer, *group.kernel.grid)
+        if self._grid_of(tensor) in self._joins.values():
+            return JoinedGrid(quantizer)
+        holds_bytes = quantizer.num_bits == 8 and not (
+            quantizer.symmetric or quantizer.log_gain is not None
+        )
+        step = self._step_of_bytes(tensor[0] if isinstance(tensor, tuple) else tensor)
+        return FixedGrid(quantizer, 0, 256 * step) if step and holds_bytes else quantizer
+
+    def _step_of_bytes(self, node: Any) -> float | None:
+        """For uint8 values times a number, such as a camera's pixels, which are a grid already."""
+        node = self._matching.source_of(node)
+        op, (first, *others) = op_of(node), node.args or [None]
+        if op in aten("to type_as"):
+            return 1 if example(first).dtype == torch.uint8 else None
+        is_scaling = (
+            op in aten("mul div") and not node.kwargs and isinstance(others[0], int | float)
+        )
+        if is_scaling and others[0] > 0 and (step := self._step_of_bytes(first)):
+            return step * others[0] if op == "aten.mul" else step / others[0]
+        return None
 
     def _labelled(self, quantizer: AnyFakeQuantize, group: Group, role: str) -> AnyFakeQuantize:
         quantizer.label = f"The {role} quantizer of layer {str(self._names[group.main])!r}"

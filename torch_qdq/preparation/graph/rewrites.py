@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from torch_qdq.graph import nodes
 from torch_qdq.graph.folding import folded, norm_as_affine
-from torch_qdq.graph.nodes import FOLDED, LABEL, add_call, example, op_of
+from torch_qdq.graph.nodes import FOLDED, FOLDED_NORM, LABEL, MODULE, add_call, example, op_of
 from torch_qdq.graph.program import VOLATILE
 from torch_qdq.preparation.graph.masks import Masks
 from torch_qdq.targets.families import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, aten
@@ -77,23 +77,49 @@ def _fold_readers(layer: Node, fixed: set[Node], masking: set[Node]) -> None:
     axis = rank - 1 if op_of(layer) == "aten.linear" else rank - weight.dim() + 1
     while (reader := nodes.only_reader(layer)) is not None and reader not in masking:
         if _is_fixed_norm(reader, fixed) and axis == 1:
-            affine = _affine_of_norm(reader)
+            affine = _affine_of_norm(reader, reader)
         elif (found := _affine_of_arithmetic(reader, layer, axis, fixed)) is not None:
             affine = found
         else:
-            return
-        arguments = nodes.arguments_of(layer)
-        groups = arguments["groups"] if op_of(layer) in TRANSPOSED_CONVOLUTIONS else None
+            break
         reader.prepend(layer)  # What the reader needs may have been computed after the layer.
-        pair = add_call(layer, folded, arguments["weight"], arguments["bias"], *affine, groups)
-        new_weight, new_bias = nodes.unpacked(pair, layer)
-        nodes.set_argument(layer, "weight", new_weight)
-        if example(new_bias) is None:
-            layer.graph.erase_node(new_bias)
-        else:
-            nodes.set_argument(layer, "bias", new_bias)
-        layer.meta[FOLDED] = layer.meta.get(FOLDED, 0) + 1
+        _fold(layer, affine)
         nodes.replace(reader, layer)
+    if op_of(layer) == "aten.linear" and (norm := _norm_of_rows(layer, fixed)) is not None:
+        _fold(layer, _affine_of_norm(norm, layer))
+        layer.meta[FOLDED_NORM] = norm.meta[MODULE]
+        nodes.replace(norm, norm.all_input_nodes[0])
+
+
+def _fold(layer: Node, affine: Affine) -> None:
+    arguments = nodes.arguments_of(layer)
+    groups = arguments["groups"] if op_of(layer) in TRANSPOSED_CONVOLUTIONS else None
+    pair = add_call(layer, folded, arguments["weight"], arguments["bias"], *affine, groups)
+    new_weight, new_bias = nodes.unpacked(pair, layer)
+    nodes.set_argument(layer, "weight", new_weight)
+    if example(new_bias) is None:
+        layer.graph.erase_node(new_bias)
+    else:
+        nodes.set_argument(layer, "bias", new_bias)
+    layer.meta[FOLDED] = layer.meta.get(FOLDED, 0) + 1
+
+
+def _norm_of_rows(linear: Node, fixed: set[Node]) -> Node | None:
+    """A BatchNorm1d for which the tokens of its output are made rows."""
+    readers = [
+        each
+        for each in linear.users
+        if op_of(each) != "aten.sym_size"
+        if op_of(each) not in aten("reshape_as view_as") or each.args[0] is linear
+    ]
+    if len(readers) != 1 or op_of(readers[0]) not in aten("flatten reshape view"):
+        return None
+    norm, shape = nodes.only_reader(readers[0]), example(readers[0]).shape
+    if norm is None or not _is_fixed_norm(norm, fixed) or len(shape) != 2:
+        return None
+    is_ready = all(each < linear for each in norm.all_input_nodes[1:])
+    has_channels = type(shape[1]) is int and shape[1] == example(linear).size(-1)
+    return norm if is_ready and has_channels else None
 
 
 def _is_fixed_norm(node: Node, fixed: set[Node]) -> bool:
@@ -104,10 +130,10 @@ def _is_fixed_norm(node: Node, fixed: set[Node]) -> bool:
     )
 
 
-def _affine_of_norm(norm: Node) -> Affine:
+def _affine_of_norm(norm: Node, before: Node) -> Affine:
     arguments = nodes.arguments_of(norm)
     state = (arguments[name] for name in ("weight", "bias", "running_mean", "running_var", "eps"))
-    gain, shift = nodes.unpacked(add_call(norm, norm_as_affine, *state), norm)
+    gain, shift = nodes.unpacked(add_call(before, norm_as_affine, *state), before)
     return gain, shift
 
 
@@ -133,7 +159,9 @@ def _as_depthwise(norm: Node) -> None:
     input: Any = norm.args[0]
     rank, channels = max(example(norm).dim() - 2, 1), example(norm).size(1)
     is_flat, dtype = example(norm).dim() == 2, example(norm).dtype
-    gain, shift = (add_call(norm, _ATEN.to.dtype, each, dtype) for each in _affine_of_norm(norm))
+    gain, shift = (
+        add_call(norm, _ATEN.to.dtype, each, dtype) for each in _affine_of_norm(norm, norm)
+    )
     weight = add_call(norm, _ATEN.reshape.default, gain, [channels, 1, *[1] * rank])
     input = add_call(norm, _ATEN.unsqueeze.default, input, 2) if is_flat else input
     convolve, ones = getattr(_ATEN, f"conv{rank}d").default, [1] * rank

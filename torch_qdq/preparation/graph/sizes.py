@@ -45,6 +45,15 @@ def _dims(entry: Any, path: Path, tensor: Tensor) -> dict[int, Any] | None:
             f"dynamic_shapes must map dimensions of {shown(path)}, which has {tensor.dim()}, "
             f"to names or Dims, but got {entry!r}"
         )
+    return dims
+
+
+def names_of(dims: dict[int, Any] | None) -> dict[int, str]:
+    names = {dim: getattr(each, "__name__", each) for dim, each in (dims or {}).items()}
+    return {dim: each for dim, each in names.items() if isinstance(each, str)}
+
+
+def without_names(dims: dict[int, Any] | None) -> dict[int, Any] | None:
     return dims and {d: Dim.DYNAMIC if isinstance(e, str) else e for d, e in dims.items()}
 
 

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from torch_qdq.graph import structure
 from torch_qdq.graph.model import QuantizedGraph, Trace
-from torch_qdq.graph.nodes import MODULE, fixed_nodes, op_of
+from torch_qdq.graph.nodes import FOLDED_NORM, MODULE, fixed_nodes, op_of
 from torch_qdq.graph.signature import Signature
 from torch_qdq.graph.submodules import refuse_direct_calls
 from torch_qdq.integrations.pretrained.saving import extend_save_pretrained
@@ -25,7 +25,8 @@ from torch_qdq.nn.settings import (
     WeightSpec,
     checked_settings,
 )
-from torch_qdq.preparation.graph import editing, following, sizes, training
+from torch_qdq.preparation.graph import editing, following, recurrent, sizes, training
+from torch_qdq.preparation.graph.channels import link_channels
 from torch_qdq.preparation.graph.matching import Group, Matching
 from torch_qdq.preparation.graph.mutation import remove_mutation
 from torch_qdq.preparation.graph.naming import OpName, is_layer, name_ops
@@ -100,6 +101,7 @@ def prepare_graph(
     vars(result).pop("forward", None)
     for weight in mix_in(result, QuantizedGraph).placed_weights():
         add_refinement(weight)
+    link_channels(result, [each.graph for each in traces])
     refuse_direct_calls(result)
     extend_save_pretrained(result)
     return result
@@ -122,8 +124,11 @@ def _trace_in_eval_mode(
     if not tensors:
         raise ValueError("example_args must hold a tensor")
     dims = sizes.free_batch(tensors)
+    signature.size_names = {path: {0: "batch"} for path in tensors}
     if dynamic_shapes is not None:
         dims = sizes.requested(dynamic_shapes, signature.by_name(*arguments), tensors)
+        signature.size_names = dict(zip(tensors, map(sizes.names_of, dims), strict=True))
+        dims = list(map(sizes.without_names, dims))
 
     given = list(tensors.values())
     widened = list(map(sizes.widened, given, dims))
@@ -179,7 +184,8 @@ def _plan(
     """Adds the quantized ops to the model. Also returns each op that stays in float, and why."""
     target = defaults.target
     matching = Matching(traced.graph, target, needing_floats(traced.graph, model, target))
-    if not matching.groups:
+    layers = recurrent.recurrent_layers(traced.graph)
+    if not (matching.groups or layers):
         raise ValueError("model has no op that the target can run on codes")
     weights = {group.main: group.weight for group in matching.groups}
     ops = [node for node in traced.graph.nodes if node in weights or node in matching.refused]
@@ -188,11 +194,18 @@ def _plan(
     aliases: dict[Any, list[str]] = {node: names[node].aliases for node in ops}
     aliases |= model_tree.names_by_module(model)
     aliases |= {group: _aliases(group, names, model) for group in matching.groups}
-    changes = changes_by_layer(overrides, aliases, matching.groups)
+    changes = changes_by_layer(overrides, aliases, [*matching.groups, *layers])
     settings = {
         group: _settings_of(group, str(names[group.main]), defaults, changes[group])
         for group in matching.groups
     }
+
+    folded = {
+        each: each.main.meta[FOLDED_NORM] for each in settings if FOLDED_NORM in each.main.meta
+    }
+    for group in folded:  # It stands for the norm too, whose readers get codes.
+        group.kernel = replace(group.kernel, can_return_floats=False)
+    vars(model)["folded_norms"] = {norm: names[group.main].path for group, norm in folded.items()}
 
     reasons = dict(matching.refused)
     for group, reason in left_in_float(matching, settings).items():
@@ -200,7 +213,10 @@ def _plan(
         del settings[group]
     float_ops = [(str(names[node]), reasons[node]) for node in ops if node in reasons]
     editing.annotate(traced.graph, settings, matching.moves, names)
-    return Placement(matching, settings, names).carry_out(model), float_ops
+    insertions = Placement(matching, settings, names).carry_out(model)
+    own = {each: overridden(defaults, changes[each]) for each in layers}
+    insertions.matrices = recurrent.add_places(model, own)
+    return insertions, float_ops
 
 
 def _settings_of(group: Group, name: str, defaults: Settings, changes: list[Change]) -> Settings:
@@ -265,9 +281,10 @@ def _carry_out(
                 stacklevel=3,
             )
     editing.add_quantizers(insertions, {node: node for node in in_eval.graph.nodes})
-    editing.outline_tables(insertions, model, fixed)
+    editing.outline_tables(insertions, model, fixed, pairs or {})
     training.follow_modules(in_eval.graph, pairs)
     traces = []
     for traced in filter(None, [in_eval, in_training]):
+        recurrent.add_calls(traced.graph, insertions.matrices)
         traces.append(Trace(following.following_program(traced.graph, model), traced.outputs))
     return traces[0], traces[-1]

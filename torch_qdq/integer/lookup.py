@@ -1,0 +1,70 @@
+"""A function of one element as the table that a runtime's ops give for it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_qdq.graph.functions import GATED, Function
+from torch_qdq.integer.arithmetic import Arithmetic
+from torch_qdq.integer.chains import Link, chain_for, run_chain
+from torch_qdq.integer.grid import Grid
+
+_MOST_MEAN_ERROR = 1  # In codes. Past it, a chain is too coarse for the grids.
+
+
+@dataclass(frozen=True)
+class Form:
+    """A function that `arithmetic` may have a chain for. `slope` is that from -1 to 0."""
+
+    name: str
+    slope: float
+    arithmetic: Arithmetic
+
+    @staticmethod
+    def of(name: str | None, function: Function, arithmetic: Arithmetic) -> "Form | None":
+        if name not in arithmetic.chained:
+            return None
+        slope = 0 if name in GATED else -float(function(torch.tensor([-1.0])))
+        return Form(name, slope, arithmetic)
+
+    def chain(self, factors: Tensor | None, input: Grid, output: Grid) -> tuple[list[Link], Any]:
+        """And its entries. No links and None if the runtime's kernels refuse these grids."""
+        if not input.dtype == output.dtype == self.arithmetic.byte_dtype:
+            return [], None
+        links = chain_for(self.name, self.slope, factors, input, output.whole)
+        if not all(each.suits(self.arithmetic) for each in links):
+            return [], None
+        return links, _by_channel(
+            run_chain(links, self.arithmetic, _codes(input, factors)), factors
+        )
+
+
+def tabulated(
+    function: Function, form: Form | None, factors: Tensor | None, input: Grid, output: Grid
+) -> tuple[Tensor, list[Link]]:
+    """The entry for each code, in a row for each channel if there are `factors`, and their chain.
+
+    `function` applies the factors by itself.
+    """
+    values = function(input.values_of(_codes(input, factors)))
+    exact = _by_channel(output.whole.codes_of(values), factors)
+    links, entries = form.chain(factors, input, output) if form else ([], exact)
+    if links and (entries.float() - exact).abs().mean(-1).max() <= _MOST_MEAN_ERROR:
+        return entries, links
+    return exact, []
+
+
+def rows_of(entries: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows as one table, and where each channel's starts."""
+    rows, places = entries.unique(dim=0, return_inverse=True)
+    return rows.flatten(), (places * entries.size(1)).view_as(factors).int()
+
+
+def _codes(grid: Grid, factors: Tensor | None) -> Tensor:
+    return grid.every_code().view(-1, *[1] * (0 if factors is None else factors.dim()))
+
+
+def _by_channel(entries: Tensor, factors: Tensor | None) -> Tensor:
+    return entries.flatten() if factors is None else entries.flatten(1).T.contiguous()
