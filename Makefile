@@ -11,7 +11,7 @@ BUILT := $(VENV)/built
 PYTEST_IN_TWO := OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest --numprocesses 2
 
 IN_VENV := build demo test test-quick test-oldest test-peers test-sanitized test-emulated \
-	test-exhaustive bench bench-models lint format
+	test-exhaustive bench bench-models bench-vision lint format
 
 .PHONY: $(IN_VENV) venv gpu-check clean
 
@@ -48,9 +48,13 @@ test-sanitized: build
 bench-models: build $(VENV)/peers
 	$(VENV)/bin/python bench/training.py
 	$(VENV)/bin/python bench/deployment.py
-	$(VENV)/bin/python bench/integer_models.py
 	$(VENV)/bin/python bench/accuracy.py
 	$(VENV)/bin/python bench/formats.py
+
+bench-vision: build $(VENV)/peers
+	$(PIP_INSTALL) "torch==$(TORCH)" timm nncf openvino
+	$(VENV)/bin/python bench/vision.py $(IMAGES)
+	$(VENV)/bin/python bench/detector.py $(IMAGES)
 
 bench: build $(if $(findstring --torch-only,$(ARGS)),,$(VENV)/peers)
 	$(VENV)/bin/python bench/cpu.py $(ARGS)
