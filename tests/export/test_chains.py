@@ -19,6 +19,7 @@ FUNCTIONS = {
     "leaky_relu": lambda x: F.leaky_relu(x, 0.1),
     "written_out": lambda x: x * F.relu6(x + 3) / 6,
     "sigmoid": torch.sigmoid,
+    "affine": lambda x: x * 3 + 0.1,
 }
 
 

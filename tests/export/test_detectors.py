@@ -71,12 +71,45 @@ def test_unlike_parts_share_no_grid(then, target, path):
         assert (actual - model(x))[:, -1].abs().max() < 0.02
 
 
+def _in_place(y):
+    y = y.clone()
+    y[:, :4] = y[:, :4] * 640
+    return y
+
+
+@each_target
+@pytest.mark.parametrize(
+    "decode",
+    [
+        lambda y: torch.cat([y[:, :4] * 640, y[:, 4:]], 1),
+        lambda y: y * torch.tensor([640.0] * 4 + [1] * 2)[:, None],
+        _in_place,
+    ],
+)
+def test_scores_keep_their_precision_wherever_they_meet_boxes(decode, target):
+    def forward(m, x):
+        return torch.cat([decode(each(x).sigmoid()) for each in m.levels], 2).clamp(min=0)
+
+    levels = nn.ModuleList(nn.Conv1d(3, 6, size) for size in (1, 2))
+    model, x = Forward(forward, levels=levels), torch.randn(16, 3, 8)
+    quantized = quantized_graph(model, x, target=target)
+    for each in quantized, qdq.convert(quantized):
+        assert (each(x) - model(x))[:, 4:].abs().max() < 0.02
+
+
+def test_scores_alone_stay_on_a_grid_if_a_class_never_comes_up():
+    model = Forward(lambda m, x: torch.cat([m.head(x).sigmoid()] * 2, 1), head=nn.Linear(4, 3))
+    model.head.bias.data[0] = -9
+    assert qdq.convert(quantized_graph(model, torch.randn(8, 4))).float_ops == []
+
+
 @each_target
 def test_the_state_says_whether_parts_are_apart(target):
     model, x = unlike_parts(AFTER_THE_PARTS["output"]), torch.randn(16, 4, 8)
     quantized, fresh = (qdq.prepare_graph(model, x, target=target) for _ in range(2))
     state = calibrate(quantized, x).state_dict()
-    fresh.load_state_dict({k: v for k, v in state.items() if not k.endswith(".apart")})
+    old = {k: v.clone() for k, v in state.items() if not k.endswith(".apart")}
+    fresh.to("meta").load_state_dict(old, assign=True)
     assert not fresh(x)[:, 4:].any()  # As format 0.2 computed.
     fresh.load_state_dict(state)
     qdq.report(qdq.refine(quantized, [x], methods="bias_correction"), [x])
@@ -104,6 +137,12 @@ def _into_a_new_tensor(y):
     return corners
 
 
+def _of_a_permutation(y):
+    y = y.transpose(1, 2).contiguous().sigmoid()
+    y[..., :2] *= 8
+    return y.view(y.size(0), -1)
+
+
 def _into_halves(y):
     left, right = y[:, :2], y.narrow(1, 2, 2)
     left.relu_()
@@ -111,7 +150,9 @@ def _into_halves(y):
     return y, right
 
 
-@pytest.mark.parametrize("write", [_strided, _through_views, _into_a_new_tensor, _into_halves])
+@pytest.mark.parametrize(
+    "write", [_strided, _through_views, _into_a_new_tensor, _into_halves, _of_a_permutation]
+)
 def test_writes_in_place_for_litert(write, tflite):
     model, x = (
         nn.Sequential(nn.Conv1d(4, 4, 1), Forward(lambda m, y: write(y))),
@@ -158,6 +199,31 @@ def test_a_file_that_picks_other_values_is_refused(path, monkeypatch):
         qdq.export_onnx(quantized, x, path)
 
 
+@pytest.mark.long
+@each_target
+def test_the_check_tells_choices_from_other_extremes(target, path):
+    def rank(y):
+        best = y.flatten(1).topk(3).indices
+        return (
+            (y > 0).int().max(),
+            (y > 0).int().max(1)[0],
+            y.argmax(),
+            best // 6,
+            y.exp().cumsum(1),
+        )
+
+    quantized, x = ranking(rank, target)
+    assert deployed(quantized, path, x)[3].equal(qdq.convert(quantized)(x)[3])
+
+
+def test_bytes_that_are_averaged_get_a_finer_grid():
+    model = nn.Sequential(Forward(lambda m, x: x.float()), nn.AvgPool2d(4), nn.Conv2d(1, 2, 1))
+    masks = torch.randint(2, (8, 1, 8, 8), dtype=torch.uint8)
+    torch.testing.assert_close(
+        quantized_graph(model, masks, target="litert")(masks), model(masks), atol=0.02, rtol=0
+    )
+
+
 def camera(normalize):
     def forward(m, x):
         return m.conv(normalize(m, x.permute(0, 3, 1, 2).float()))
@@ -179,8 +245,11 @@ def test_bytes_over_255_are_a_grid_whatever_calibration_saw(tflite):
 
 @pytest.mark.long
 @each_target
-def test_normalized_bytes(target, path):
-    model, x = camera(lambda m, x: (x / 255 - m.mean) / m.std), pixels(8)
+@pytest.mark.parametrize(
+    "normalize", [lambda m, x: (x / 255 - m.mean) / m.std, lambda m, x: x / 127.5 - 1]
+)
+def test_normalized_bytes(normalize, target, path):
+    model, x = camera(normalize), pixels(8)
     (actual,) = deployed(quantized_graph(model, x, target=target), path, x)
     assert (actual - model(x)).abs().max() < 0.05
     assert target != "litert" or undelegated(path) == []

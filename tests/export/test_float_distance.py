@@ -29,11 +29,19 @@ def test_a_ruined_model_warns_until_it_is_refined(export, path):
     assert f"Error from float: {result.from_float:.1%}" in str(result)
 
 
-def test_a_model_that_returns_only_indices_is_judged_by_its_scores(tflite):
+@pytest.mark.parametrize(
+    "last",
+    [lambda y: y.argmax(1), lambda y: y > 0, lambda y: ((y * 20).sigmoid() * 255).round().byte()],
+)
+def test_a_model_that_returns_no_floats_warns_and_can_be_refined(last, tflite):
     model, x = uneven_block(nn.ReLU, spread=500), torch.randn(32, 4, 6, 6)
-    model.append(Forward(lambda m, y: y.argmax(1)))
+    model[-1].bias = nn.Parameter(-model(x).mean((0, 2, 3)))
+    quantized = quantized_graph(model.append(Forward(lambda m, y: last(y))), x, target="litert")
     with pytest.warns(UserWarning, match="far from the float one"):
-        qdq.export_litert(quantized_graph(model, x, target="litert"), x, tflite)
+        before = qdq.export_litert(quantized, x, tflite).from_float
+    qdq.refine(quantized, x.split(8))
+    assert quantized(x).dtype == model(x).dtype
+    assert qdq.export_litert(quantized, x, tflite).from_float < before / 3
 
 
 def test_near_scores_that_swap_places_are_no_damage(tflite):

@@ -1,5 +1,6 @@
 """What a .tflite file looks like from outside, and how its export fails."""
 
+import contextlib
 import importlib.util
 from dataclasses import replace
 
@@ -12,6 +13,9 @@ import torch_qdq as qdq
 from litert_support import each_target, interpreter_for, op_names, run, schema
 from models import Forward, Output, Residual, quantized_graph, with_random_statistics
 from support import assert_same_bits
+from torch_qdq.export.litert.check import Check
+from torch_qdq.export.litert.flatbuffer import serialized
+from torch_qdq.export.litert.signature import graph_of
 from torch_qdq.integer.arithmetic.xnnpack import Xnnpack
 from torch_qdq.targets import TARGETS
 
@@ -182,3 +186,18 @@ def test_bad_arguments(residual, tflite, monkeypatch):
     with pytest.raises(ImportError, match="needs the litert extra"):
         qdq.export_litert(quantized, x, tflite)
     assert list(tflite.parent.iterdir()) == []
+
+
+@pytest.mark.parametrize(("gain", "is_right"), [(1 + 1e-6, True), (1.1, False)])
+def test_a_file_may_differ_from_its_twin_only_as_ties_do(gain, is_right):
+    """The delegate may fuse their float ops differently, which a gain stands for here."""
+    model = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64), nn.Linear(64, 8))
+    nn.init.uniform_(model[0].weight, 1, 2)
+    x = torch.randn(4000, 64)
+    integer = qdq.convert(quantized_graph(model, x, target="litert"))
+    graph = graph_of(integer, [x], integer_io=False)
+    (weight,) = (v for v in graph.values() if v.shape == (1, 64) and v.data.min() >= 1)
+    weight.data = weight.data * gain
+    with contextlib.nullcontext() if is_right else pytest.raises(RuntimeError, match="'output'"):
+        agreement = Check(integer, ((x,), {})).verify(graph, serialized(graph))
+        assert agreement.equal < agreement.total

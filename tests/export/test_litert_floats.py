@@ -113,7 +113,6 @@ def test_plain_integers(dtype, tflite):
     torch.testing.assert_close(run(tflite, "litert", x), list(expected), atol=0, rtol=0)
 
 
-@pytest.mark.filterwarnings("ignore:The tensor attributes")
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -127,6 +126,7 @@ def test_recurrent_layers_are_unrolled_and_their_weights_are_codes(kind, options
     model, x = kind(256, 128, **options).eval(), torch.randn(2, 3, 256)
     quantized = quantized_graph(model, x, target="litert")
     assert qdq.export_litert(quantized, x, tflite).max_difference < 1e-5
+    x = torch.randn(5, 3, 256) if options.get("batch_first") else x
     torch.testing.assert_close(run(tflite, "litert", x), tree_leaves(model(x)), atol=0.02, rtol=0)
     assert tflite.stat().st_size < 0.35 * sum(each.nbytes for each in model.parameters())
 

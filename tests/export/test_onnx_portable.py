@@ -74,3 +74,11 @@ def test_free_sizes_keep_their_names(shapes, names, path):
     )
     assert given == names
     assert returned == [names[0], "", names[2] and "length - 2"]
+
+
+def test_a_recurrent_layers_weights_are_codes_that_no_dequantize_linear_reads(path):
+    """OpenVINO gets slices of those wrong."""
+    model, x = nn.GRU(32, 32, batch_first=True).eval(), torch.randn(2, 3, 32)
+    qdq.export_onnx(quantized_graph(model, x), x, path, portable=True)
+    assert "DequantizeLinear" not in op_types(path)
+    assert path.stat().st_size < 0.5 * sum(each.nbytes for each in model.parameters())

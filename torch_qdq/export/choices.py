@@ -53,13 +53,12 @@ class Choosing(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), name_of(func)
-        is_pair = name in _OF_PAIRS and isinstance(result, tuple)
-        if not (is_pair or name in _OF_INDICES):
+        call = TorchCall(name, args, kwargs or {}, result)
+        if not is_choice(name, call.input, result):
             return result
+        is_pair = name in _OF_PAIRS
         names, dim = (_OF_PAIRS if is_pair else _OF_INDICES)[name]
-        given = TorchCall(name, args, kwargs or {}, result).arguments("input", *names.split())
-        if not given["input"].dim():
-            return result
+        given = call.arguments("input", *names.split())
         dim, own = given.get("dim", given.get("axis", dim)), result[1] if is_pair else result
         choice = Choice(name, given["input"], own, dim, given.get("sorted", True))
         indices = self._visit(choice)
@@ -68,8 +67,11 @@ class Choosing(TorchFunctionMode):
         return type(result)((choice.picked(indices), indices)) if is_pair else indices
 
 
-def is_choice(op: str) -> bool:
-    return op.removeprefix("aten.") in _OF_INDICES | _OF_PAIRS
+def is_choice(name: str, input: Any, result: Any) -> bool:
+    """Equal integers are exactly so, and only `topk` has no rule for those."""
+    if name not in (_OF_PAIRS if isinstance(result, tuple) else _OF_INDICES):
+        return False
+    return input.dim() > 0 and (input.is_floating_point() or "topk" in name)
 
 
 def next_like(choice: Choice, others: Iterator[Tensor]) -> Tensor | None:

@@ -11,10 +11,9 @@ from torch_qdq.nn import Quantizer, model_tree
 
 _FAR = 0.4  # A classifier that is this far off has lost points of accuracy, which refine wins back.
 _FAR_IF_REFINED = 0.8  # One image can take a good model over half of the way there.
-_ADVICE = "Call torch_qdq.refine(model, batches) with real data, and export again"
-_ADVICE_IF_REFINED = (
-    "If refine has seen data like the example, give that layer more bits with overrides; "
-    "torch_qdq.report ranks the others"
+_ADVICE = (
+    "If you have not, call torch_qdq.refine(model, batches) with real data. Otherwise give that "
+    "layer more bits with overrides; torch_qdq.report ranks the others"
 )
 _LEAST_TO_CENTRE = 8  # Values of an output.
 
@@ -37,8 +36,7 @@ def distance_from_float(simulation: Simulation) -> float | None:
             )
         warnings.warn(
             f"The quantized model is far from the float one: on example_args, its error is "
-            f"{distance:.0%} of the output's spread. The worst layer is {names[0]!r}. "
-            + (_ADVICE_IF_REFINED if is_refined else _ADVICE),
+            f"{distance:.0%} of the output's spread. The worst layer is {names[0]!r}. {_ADVICE}",
             stacklevel=3,
         )
     return distance
@@ -62,7 +60,7 @@ class _Runs:
         return max((_distance(a, b) for a, b in pairs if a.shape == b.shape), default=0.0)
 
     def _run(self, quantizers: Collection[Quantizer]) -> list[Tensor]:
-        """The floats that it returns, or else those that it picks from."""
+        """The floats that it returns, or else those that it picks from, or else its integers."""
         earlier, ranked = iter(self._indices[:]), []
 
         def repeat(choice: Choice) -> Tensor | None:
@@ -79,7 +77,7 @@ class _Runs:
             for each in self.quantizers:
                 each.enabled = True
         floats = [[t for t in each if t.is_floating_point()] for each in (outputs, ranked)]
-        return floats[0] or floats[1]
+        return floats[0] or floats[1] or [each.float() for each in outputs]
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:

@@ -11,7 +11,8 @@ Function = Callable[[Tensor], Tensor]
 # Each is its input times a gate, which is shut from this far under zero.
 GATED = {"silu": 6.25, "hardswish": 3.0}
 _POINTS = 257
-_NEGLIGIBLE = 0.25  # Of a step of the output.
+# A change is negligible under both of these. The second holds if the output's range is narrowed.
+_OF_A_STEP, _OF_ITS_SIDE = 0.25, 0.02
 
 
 def form_of(function: Function) -> str | None:
@@ -21,15 +22,27 @@ def form_of(function: Function) -> str | None:
     values = function(points.clone()).flatten()
     slope = float(values[0] / points[0])
     forms = {name: getattr(functional, name)(points) for name in (*GATED, "hardsigmoid")}
-    forms |= {"scaling": points * slope} if slope > 0 else {}
+    shift, gain = (
+        float(function(points.new_zeros(1))),
+        float((values[-1] - values[_POINTS - 1]) / 2e4),
+    )
+    if (
+        gain > 0
+        and (values - (points * gain + shift))
+        .abs()
+        .le(1e-5 * (points.abs() * gain + abs(shift)))
+        .all()
+    ):
+        return "affine" if shift else "scaling"
     forms |= {"leaky_relu": functional.leaky_relu(points, slope)} if 0 < slope < 1 else {}
     return next((n for n, each in forms.items() if each.allclose(values.float(), 1e-5, 1e-6)), None)
 
 
 def sampled(function: Function, reach: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Points across each channel's reach and the values there, both as `[points, channels]`."""
-    shares = torch.linspace(0, 1, _POINTS, dtype=torch.float32, device=reach.device)
-    points = torch.lerp(-reach[0], reach[1], shares[:, None])
+    # Denser towards zero, or one outlier would make them skip what the function does there.
+    shares = torch.logspace(0, -4, _POINTS, dtype=torch.float32, device=reach.device)[:, None]
+    points = torch.cat([-reach[0] * shares, torch.zeros_like(reach[:1]), reach[1] * shares.flip(0)])
     values = function(points.view(*points.shape, *[1] * (-1 - axis)).clone())
     return points, values.reshape(points.shape).float()
 
@@ -45,6 +58,8 @@ def without_flat_ends(function: Function, reach: Tensor, axis: int, num_bits: in
     step = (values.max().clamp(min=0) - values.min().clamp(max=0)) / 2**num_bits
     ends = []
     for sizes, from_end in (-points, values), (points.flip(0), values.flip(0)):
-        is_flat = ((from_end - from_end[0]).abs() <= _NEGLIGIBLE * step).cumprod(0).bool()
+        changes = (from_end - from_end[0]).abs()
+        negligible = (_OF_ITS_SIDE * changes[: _POINTS + 1].amax(0)).minimum(_OF_A_STEP * step)
+        is_flat = (changes <= negligible).cumprod(0).bool()
         ends.append(sizes.where(is_flat, torch.inf).amin(0).clamp(min=0))
     return torch.stack(ends) if step > 0 else reach

@@ -1,7 +1,7 @@
 """The user's model, with a quantized graph in place of its `forward`."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
@@ -12,9 +12,9 @@ from torch import nn
 from torch_qdq._compat import is_traced
 from torch_qdq.graph.channels import ChannelGroup
 from torch_qdq.graph.nodes import arguments_of, op_of
-from torch_qdq.graph.program import Program, evaluate, fetch
+from torch_qdq.graph.program import LAST_FLOATS, Program, evaluate, fetch
 from torch_qdq.graph.signature import Signature
-from torch_qdq.graph.structure import filled
+from torch_qdq.graph.structure import Container, Slot, filled
 from torch_qdq.graph.submodules import refuse_direct_calls
 from torch_qdq.nn import migration
 from torch_qdq.nn.host import Host, PlacedWeight
@@ -83,6 +83,19 @@ class QuantizedGraph(Host):
         # For format 0.2. Unpickling may come here while the model or a submodule is still empty.
         with contextlib.suppress(AttributeError):
             refuse_direct_calls(self)
+
+    @contextlib.contextmanager
+    def returning_floats(self) -> Iterator[None]:
+        """If it returns none, then for a while it returns those that its outputs are made of."""
+        trace, graph = self.eval_trace, self.eval_trace.program.graph()
+        if nodes := [each for each in graph.nodes if LAST_FLOATS in each.meta]:
+            graph.output_node().args = (nodes,)
+            slots = Container(list, dict.fromkeys(range(len(nodes)), Slot()))
+            self.eval_trace = Trace(Program(graph), slots)
+        try:
+            yield
+        finally:
+            self.eval_trace = trace
 
     def placed_weights(self) -> list[PlacedWeight]:
         found = {}

@@ -59,13 +59,15 @@ class FixedGrid(FakeQuantize):
 
 
 class JoinedGrid(FakeQuantize):
-    """That of a concatenation. It lets floats pass if `calibrate` finds the parts too unlike.
+    """That of a tensor with parts. It lets floats pass if `calibrate` finds them too unlike.
 
     Attributes:
-        parts: Their quantizers. This is one of them if the target ties their grids.
+        parts: A concatenation's quantizers. This is one of them if the target ties their grids.
+        may_hold_scores: Whether it follows the model's last layers, where any slice is a part.
     """
 
     apart: Tensor
+    may_hold_scores = False
     is_apart = False  # What the buffer last said.
 
     def __init__(self, like: FakeQuantize) -> None:
@@ -89,7 +91,8 @@ class JoinedGrid(FakeQuantize):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if f"{prefix}scale" in state_dict:
-            state_dict.setdefault(f"{prefix}apart", self.apart.clone())  # Format 0.2 lacks it.
+            flag = torch.tensor(self.is_apart, device=state_dict[f"{prefix}scale"].device)
+            state_dict.setdefault(f"{prefix}apart", flag)  # Format 0.2 lacks it.
         super()._load_from_state_dict(state_dict, prefix, *args)
         self.is_apart = not self.apart.is_meta and bool(self.apart)
 

@@ -16,6 +16,7 @@ from torch.fx.node import map_aggregate
 SUBPROGRAM = "subprogram"  # Of a get_attr that stands for a branch or a region.
 NAME = "name"  # What the user calls it.
 ROLE = "role"  # "kernel" if the target runs it on codes, and "move" if it keeps their grid.
+LAST_FLOATS = "last floats"  # Whether outputs that are no floats are made of it.
 VOLATILE = "volatile"  # Whether something writes to its tensor in place.
 
 
@@ -40,7 +41,7 @@ class Program:
             for node in graph.nodes
         ]
         self.notes = [
-            {key: node.meta[key] for key in (NAME, ROLE, VOLATILE) if key in node.meta}
+            {key: node.meta[key] for key in (NAME, ROLE, VOLATILE, LAST_FLOATS) if key in node.meta}
             for node in graph.nodes
         ]
         self.run = self.compiled(takes_model=True).forward

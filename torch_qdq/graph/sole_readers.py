@@ -11,7 +11,7 @@ from torch_qdq.graph.functions import without_flat_ends
 from torch_qdq.graph.model import QuantizedGraph
 from torch_qdq.graph.nodes import op_of
 from torch_qdq.graph.ops import ElementwiseOp
-from torch_qdq.graph.program import evaluate, fetch
+from torch_qdq.graph.program import Program, evaluate, fetch
 from torch_qdq.nn import FakeQuantize, Quantizer, model_tree
 from torch_qdq.targets.families import aten
 
@@ -36,16 +36,27 @@ class SoleReader:
 def sole_readers(model: nn.Module) -> dict[Quantizer, SoleReader]:
     found: dict[Quantizer, SoleReader] = {}
     for host in model_tree.modules_of(model, QuantizedGraph).values():
-        users: dict[Any, list[Node]] = collections.defaultdict(list)
-        for node in host.eval_trace.program.graph().find_nodes(op="call_module"):
-            users[fetch(host, node.target)] += [
-                n for n in node.users if op_of(n) != "aten.sym_size"
-            ]
-        for quantizer, readers in users.items():
+        in_training = _readers(host, host.train_trace.program)
+        for quantizer, readers in _readers(host, host.eval_trace.program).items():
             is_read_once = isinstance(quantizer, FakeQuantize) and len(readers) == 1
-            if is_read_once and (reader := _as_function(host, readers[0])) is not None:
+            reader = _as_function(host, readers[0]) if is_read_once else None
+            if reader and len(in_training[quantizer]) <= _reads_of(reader, in_training[quantizer]):
                 found[quantizer] = reader
     return found
+
+
+def _readers(host: nn.Module, program: Program) -> dict[Any, list[Node]]:
+    found: dict[Any, list[Node]] = collections.defaultdict(list)
+    for node in program.graph().find_nodes(op="call_module"):
+        found[fetch(host, node.target)] += [n for n in node.users if op_of(n) != "aten.sym_size"]
+    return found
+
+
+def _reads_of(reader: SoleReader, in_training: list[Node]) -> int:
+    """Train mode may have the function's own ops, in place of its call."""
+    if not isinstance(reader.function, ElementwiseOp) or "call_module" in map(op_of, in_training):
+        return 1
+    return len(reader.function.function.graph().find_nodes(op="placeholder")[0].users)
 
 
 def _as_function(host: nn.Module, node: Node) -> SoleReader | None:
@@ -56,7 +67,10 @@ def _as_function(host: nn.Module, node: Node) -> SoleReader | None:
     if len(after) != 1 or not isinstance(after[0], FakeQuantize):
         return None
     if isinstance(module, ElementwiseOp):
-        constants = [each.detach().float() for each in evaluate(host, node.args[1:])]
+        constants = [
+            each.detach().float() if isinstance(each, Tensor) and each.is_floating_point() else each
+            for each in evaluate(host, node.args[1:])
+        ]
         axis = -1 if module.source is None else module.source.activation_axis
         return SoleReader(module, constants, axis or -1, after[0].num_bits)
     is_kernel = op_of(node) in aten("sigmoid tanh")

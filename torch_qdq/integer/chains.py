@@ -1,8 +1,9 @@
 """Functions of one element as a few of a runtime's integer ops, which beat its lookups.
 
-Each op rounds, so a chain's table can be a code or two away from the function's own.
+Each op rounds, so a chain's table can be a few codes away from the function's own.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -51,7 +52,7 @@ class Link:
 
 
 def chain_for(
-    form: str, slope: float, factors: Tensor | None, input: Grid, output: Grid
+    form: str, slope: float, shift: float, factors: Tensor | None, input: Grid, output: Grid
 ) -> list[Link]:
     """For `f(x * factors) / factors`, which is `x * gate(x * factors)` if f has a gate."""
     links: list[Link] = []
@@ -63,7 +64,7 @@ def chain_for(
     def append(op: str, result: Grid, operand: Tensor | None = None, steps: int = 255) -> None:
         link = Link(op, links[-1].output if links else input, result, slope=slope)
         if operand is not None:
-            other = grid(float(operand.max()) / steps, 0)
+            other = grid(float(operand.abs().max()) / steps, steps * bool(operand.max() < 0))
             link = replace(link, other=other, constant=other.codes_of(operand))
         links.append(link)
 
@@ -72,7 +73,10 @@ def chain_for(
     if form in ("hardswish", "hardsigmoid"):
         append("add", grid(6 / 255, 0), torch.tensor(6 / 255 * 128), 128)
         append("mul", grid(1 / 255, 0) if form in GATED else output, torch.tensor(1 / 6), 1)
-    elif form == "scaling":
+    elif form in ("scaling", "affine"):
+        if (steps := abs(shift) / output.scale) > 0.01:
+            result = grid(output.scale / slope, output.zero_point - output.lowest)
+            append("add", result, torch.tensor(shift / slope), min(math.ceil(steps), 255))
         append("mul", output, torch.tensor(slope), 1)
     elif form == "silu":
         append("sigmoid", grid(1 / 256, 0))

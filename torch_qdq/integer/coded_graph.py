@@ -18,7 +18,7 @@ from torch_qdq.targets.families import aten
 
 STEP = "step"  # In the meta of a node that calls one.
 
-_IDLE = families.DROPOUTS + aten("to type_as clone detach alias contiguous")
+_IDLE = families.DROPOUTS + aten("to type_as detach alias")
 # torch has these only for floats, which hold any code exactly.
 _ON_FLOATS = families.MAX_POOLS + aten(
     "", "adaptive_max_pool", "upsample_nearest", "_upsample_nearest_exact"

@@ -23,7 +23,7 @@ from torch_qdq.run.models import copy_of
 
 M = TypeVar("M", bound=nn.Module)
 FACTORS = "factors"  # The buffer of a frozen graph's quantizer that has its input's factors.
-APART = "it is at a concatenation whose parts are too unlike for one grid"
+APART = "it reads or writes a tensor whose parts are too unlike for one grid"
 StoredBias = QuantizedTensor | Tensor | None  # A plain tensor if it stays in float.
 
 

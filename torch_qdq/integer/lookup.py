@@ -16,24 +16,25 @@ _MOST_MEAN_ERROR = 1  # In codes. Past it, a chain is too coarse for the grids.
 
 @dataclass(frozen=True)
 class Form:
-    """A function that `arithmetic` may have a chain for. `slope` is that from -1 to 0."""
+    """A function that `arithmetic` may have a chain for. Unless gated, it is a line under 0."""
 
     name: str
     slope: float
+    shift: float
     arithmetic: Arithmetic
 
     @staticmethod
     def of(name: str | None, function: Function, arithmetic: Arithmetic) -> "Form | None":
         if name not in arithmetic.chained:
             return None
-        slope = 0 if name in GATED else -float(function(torch.tensor([-1.0])))
-        return Form(name, slope, arithmetic)
+        before, shift = function(torch.tensor([-1.0, 0])).tolist() if name not in GATED else (0, 0)
+        return Form(name, shift - before, shift, arithmetic)
 
     def chain(self, factors: Tensor | None, input: Grid, output: Grid) -> tuple[list[Link], Any]:
         """And its entries. No links and None if the runtime's kernels refuse these grids."""
         if not input.dtype == output.dtype == self.arithmetic.byte_dtype:
             return [], None
-        links = chain_for(self.name, self.slope, factors, input, output.whole)
+        links = chain_for(self.name, self.slope, self.shift, factors, input, output.whole)
         if not all(each.suits(self.arithmetic) for each in links):
             return [], None
         return links, _by_channel(

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from torch_qdq._compat import has_hooks
+from torch_qdq.graph import QuantizedGraph
 from torch_qdq.integrations import transformers
 from torch_qdq.nn import Quantizer, model_tree
 from torch_qdq.nn.quantizer import code_range
@@ -70,6 +72,10 @@ class Runner:
             raise TypeError(f"mask must be callable as mask(batch), but got {type(mask).__name__}")
         self.metric, self.is_shown = metric, shows_progress(progress)
         self._batches, self._forward, self._mask_of = batches, checked_forward(forward), mask
+        # Whether nothing of the user's reads the output.
+        self._is_plain = not (
+            forward or reference or callable(metric) or has_hooks(model, "forward")
+        )
         self._looks_at, self._reference = looks_at, reference
         self.places = model_tree.places_of(self.model)
         self.quantizers = list(model_tree.modules_of(self.model, Quantizer).values())
@@ -87,6 +93,8 @@ class Runner:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._reference or contextlib.nullcontext())
             stack.enter_context(modes.inspecting(self.model))
+            if self._is_plain and isinstance(self.model, QuantizedGraph):
+                stack.enter_context(self.model.returning_floats())
             self.blocks = stack.enter_context(in_blocks(self.model))
             self._state = Snapshot(self.model)
             stack.callback(self._state.restore)

@@ -314,7 +314,6 @@ def test_errors_of_targets(call, error, message):
     assert before == TARGETS
 
 
-@pytest.mark.filterwarnings("ignore:The tensor attributes")
 def test_the_weights_of_a_recurrent_layer_have_grids():
     model = nn.Sequential(nn.Linear(4, 4), nn.GRU(4, 5, batch_first=True)).eval()
     x = torch.randn(2, 3, 4)
@@ -324,6 +323,8 @@ def test_the_weights_of_a_recurrent_layer_have_grids():
     quantized.train()(x)[0].sum().backward()
     assert quantized[1].weight_hh_l0.grad.any()
     assert not qdq.prepare_graph(model, x, overrides={"1": None})[1]._modules
+    chosen = qdq.prepare_graph(model, x, overrides={"1.weight_hh_l0": 4})[1]
+    assert [each.weight_quantizer.num_bits for each in chosen.children()] == [8, 4]
 
 
 @pytest.mark.parametrize("target", ["litert", "onnxruntime"])
@@ -337,6 +338,8 @@ def test_a_batch_norm_of_tokens_is_folded_into_their_linear(target):
     quantized = quantized_graph(model, x, target=target)
     assert [each.name for each in qdq.report(quantized, [x]).layers] == ["linear"]
     torch.testing.assert_close(qdq.convert(quantized)(x), model(x), atol=0.03, rtol=0)
+
+    assert hasattr(qdq.prepare_graph(model, x, overrides={"norm": {}}).norm, "batch_norm")
 
     # In format 0.2 the norm was an op, and the linear's own output had another range.
     state = {k: v for k, v in quantized.state_dict().items() if ".refinement." not in k}

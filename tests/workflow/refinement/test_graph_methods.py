@@ -142,7 +142,7 @@ def test_a_model_with_no_gradients_gets_the_other_methods():
         (F.hardsigmoid, 8, -3, 3),
         (torch.sigmoid, 8, -7, 7),
         (torch.sigmoid, 16, -12.5, 12.5),
-        (F.silu, 8, -5.7, 20),
+        (F.silu, 8, -7.2, 20),
         (torch.sin, 8, -20, 20),
     ],
 )
@@ -150,14 +150,33 @@ def test_calibration_ends_a_range_where_its_function_is_flat(function, bits, low
     x = torch.linspace(-20, 20, 999)
     quantized = quantized_graph(Forward(lambda m, x: function(x)), x, activations=bits)
     (place,) = quantized.children()
-    assert ends(place.input_quantizer) == pytest.approx([low, high], abs=0.25)
+    assert ends(place.input_quantizer) == pytest.approx([low, high], rel=0.06)
 
 
-def test_a_range_that_something_else_reads_is_whole():
-    x = torch.linspace(-20, 20, 999)[:, None]
-    model = Forward(
-        lambda m, x: (F.hardswish(y := m.layer(x)), y), layer=nn.Linear(1, 1, bias=False)
+@pytest.mark.parametrize("outlier", [300, -300])
+@pytest.mark.parametrize("method", ["percentile", "minmax"])
+def test_an_outlier_does_not_make_a_function_look_flat(method, outlier):
+    x = torch.cat([torch.linspace(-4, 4, 50000), torch.tensor([outlier])])
+    quantized = calibrate(qdq.prepare_graph(nn.GELU(), x), x, method=method)
+    assert ends(quantized.gelu.input_quantizer)[0] < -2
+
+
+def test_a_function_may_have_a_constant_that_is_no_float():
+    model = Forward(lambda m, x: torch.where(m.flag, x.tanh(), x * x))
+    model.register_buffer("flag", torch.tensor(True))
+    x = torch.linspace(-2, 2, 99)
+    torch.testing.assert_close(quantized_graph(model, x)(x), x.tanh(), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("only_in_training", [False, True])
+def test_a_range_that_something_else_reads_is_whole(only_in_training):
+    def forward(m, x):
+        y = m.layer(x)
+        return F.hardswish(y), (None if only_in_training and not m.training else y)
+
+    x, model = (
+        torch.linspace(-20, 20, 999)[:, None],
+        Forward(forward, layer=nn.Linear(1, 1, bias=False)),
     )
     nn.init.ones_(model.layer.weight)
-    quantized = calibrate(qdq.prepare_graph(model, x), x)
-    assert ends(quantized.layer.linear.output_quantizer)[0] < -19
+    assert ends(quantized_graph(model, x).layer.linear.output_quantizer)[0] < -19

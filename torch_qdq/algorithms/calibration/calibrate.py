@@ -96,9 +96,11 @@ def calibrate(
     ranges = {quantizer: each.range() for quantizer, each in observers.items()}
     for quantizer, reader in sole_readers(runner.model).items():
         if quantizer in ranges:
-            with torch.no_grad():
-                under, over = reader.needed(observers[quantizer].reach()).amax(1).tolist()
             low, high = ranges[quantizer]
+            reach = observers[quantizer].reach()
+            with torch.no_grad():
+                needed = reader.needed(reach.minimum(torch.stack([-low, high]).to(reach)))
+            under, over = needed.amax(1).tolist()
             ranges[quantizer] = low.clamp(min=-under), high.clamp(max=over)
     _warn_of_gaps(runner, {place for each in collectors for place in each.used}, ranges)
     model_tree.name_quantizers(runner.model)

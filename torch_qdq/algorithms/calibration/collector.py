@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_qdq.algorithms.calibration.concatenations import PartWidths
 from torch_qdq.algorithms.calibration.observers import MinMax
+from torch_qdq.algorithms.calibration.unlike_parts import PartWidths
 from torch_qdq.graph.model import channel_groups
 from torch_qdq.nn import Quantizer
 from torch_qdq.nn.place import Place

@@ -66,6 +66,7 @@ class Builder:
         self.graph, self.name, self.is_delegated = Graph(), "", is_delegated
         self.dequantized: dict[Tensor, Parameters] = {}  # Where a float weight comes from.
         self.parameters: dict[object, tuple[Value, Value]] = {}  # Those that steps may share.
+        self.as_int32: dict[Value, Value] = {}  # For int64 indices that were found as such.
         self._before_reshape: dict[Value, Value] = {}
         self._rearranged: dict[tuple[Value, str, Axes], Value] = {}
 

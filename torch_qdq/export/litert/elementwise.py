@@ -139,10 +139,19 @@ def _binary(add: Builder, call: OpToWrite) -> Any:
     if call.options.get("alpha", 1) != 1:
         b = broadcast(add, "MUL", b, add.operand(call.options["alpha"], dtype))
     code = "FLOOR_DIV" if call.options.get("rounding_mode") else _ARITHMETIC[call.op]
+    if code == "FLOOR_DIV" and a.value in add.as_int32 and _is_small_count(call.args[1]):
+        narrow = replace(a, value=add.as_int32[a.value])  # LiteRT divides no int64.
+        return add.operand(
+            broadcast(add, code, narrow, add.operand(call.args[1], torch.int32)), dtype
+        )
     if code == "POW" and isinstance(call.args[1], int | float) and call.args[1] == 2:
         code, b = "MUL", a
     options = {"potScaleInt16": False} if code in ("ADD", "SUB") else {}
     return broadcast(add, code, a, b, grid=call.grid, **options)
+
+
+def _is_small_count(number: Any) -> bool:
+    return isinstance(number, int) and 0 < number < 2**31
 
 
 def _comparison(add: Builder, call: OpToWrite) -> Operand:

@@ -83,15 +83,15 @@ class Recorder:
                 self._add.name = (outer or node).meta.get(NAME, "")
                 try:
                     results[node] = self._call(node, results, outer)
-                    if outer is None and is_choice(op_of(node)):
-                        self._note_choice(results[node])
+                    if outer is None and node.all_input_nodes:
+                        self._note_choice(node, results)
                 except Unsupported as error:
                     raise _refusal(node, outer or node, error) from None
 
-    def _note_choice(self, result: Result) -> None:
-        is_pair = not isinstance(result.example, Tensor)
-        indices = result.written[1] if is_pair else result.written
-        if is_pair or not result.example.is_floating_point():
+    def _note_choice(self, node: Node, results: dict[Node, Result]) -> None:
+        input, result = results[node.all_input_nodes[0]].example, results[node]
+        if is_choice(op_of(node).removeprefix("aten."), input, result.example):
+            indices = result.written[1] if isinstance(result.example, tuple) else result.written
             self.choices.append(self._add.operand(indices))
 
     def _call(self, node: Node, results: dict[Node, Result], outer: Node | None) -> Result:

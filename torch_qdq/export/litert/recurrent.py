@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from torch_qdq.export.litert.builder import Builder, Operand
 from torch_qdq.export.litert.call import OpToWrite, writers
 from torch_qdq.export.litert.elementwise import broadcast
@@ -20,7 +22,9 @@ def _recurrent(add: Builder, call: OpToWrite) -> Any:
         return NotImplemented
     x = add.operand(options["input"])
     x = x.permuted([1, 0, 2]) if options["batch_first"] else x
-    starts = [add.operand(each) for each in (options["hx"] if is_lstm else [options["hx"]])]
+    starts = [
+        add.operand(_for_any_batch(s)) for s in (options["hx"] if is_lstm else [options["hx"]])
+    ]
     directions, parameters, ends = 1 + options["bidirectional"], options["params"], []
     count = len(parameters) // (options["num_layers"] * directions)
     for layer in range(options["num_layers"]):
@@ -45,6 +49,11 @@ def _recurrent(add: Builder, call: OpToWrite) -> Any:
         x = joined(add, outputs, 2)
     last = [joined(add, list(each), 0) for each in zip(*ends, strict=True)]
     return [x.permuted([1, 0, 2]) if options["batch_first"] else x, *last]
+
+
+def _for_any_batch(state: Any) -> Any:
+    is_shared = isinstance(state, Tensor) and bool((state == state[:, :1]).all())
+    return state[:, :1] if is_shared else state
 
 
 class _Ops:

@@ -89,7 +89,9 @@ def _top(add: Builder, call: OpToWrite) -> Any:
     values = add.op("TOPK_V2", [add.stored(x, like.order), torch.tensor(k).int()], like)
     indices = replace(values, value=replace(values.value, dtype=torch.int32))
     add.graph.operators[-1].second_output = indices.value
-    return [values if is_largest else add.unary("NEG", values), add.operand(indices, torch.int64)]
+    wide = add.operand(indices, torch.int64)
+    add.as_int32[wide.value] = indices.value
+    return [values if is_largest else add.unary("NEG", values), wide]
 
 
 WRITERS = writers(

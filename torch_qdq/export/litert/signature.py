@@ -124,7 +124,8 @@ def _output(add: Builder, recorder: Recorder, name: str, result: Result, integer
         return add.unary("DEQUANTIZE", in_order(value), dtype=x.value.dtype).value
     if integer_io and x.value.dtype.is_floating_point:
         raise ValueError(
-            f"integer_io=True needs a grid for each float output, but {name} comes of a float op"
+            f"integer_io=True needs a grid for each float output, but {name} comes of a float op. "
+            "Leave out integer_io, which a uint8 input does not need"
         )
     return add.as_in_torch(x)
 

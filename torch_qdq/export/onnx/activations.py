@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from onnxscript import ir
 
-from torch_qdq.export.onnx.builder import Builder, constant_of, only_reader, rank_of
+from torch_qdq.export.onnx.builder import Builder, constant_of, for_a_row, only_reader, rank_of
 from torch_qdq.export.onnx.placeholders import Lookup
 from torch_qdq.integer.arithmetic.onnxruntime import OnnxRuntime
 from torch_qdq.integer.chains import Link
@@ -125,7 +125,7 @@ class Activations:
     def _looked_up(self, input: ir.Value, lookup: Lookup, grid: Grid) -> ir.Value:
         add, codes = self._add, self._quantized(input, lookup.input)
         if lookup.links:
-            return self._narrowed(self._chained(codes, lookup.links), grid)
+            return self._narrowed(self._chained(codes, lookup.links, input), grid)
         entries = lookup.entries.clamp(grid.lowest, grid.highest)
         if lookup.factors is not None:
             entries, starts = rows_of(entries, lookup.factors)
@@ -141,7 +141,7 @@ class Activations:
         order = [0, rank - 1, *range(1, rank - 1)]
         return add.op("Transpose", found, perm=order) if is_image else found
 
-    def _chained(self, first: ir.Value, links: list[Link]) -> ir.Value:
+    def _chained(self, first: ir.Value, links: list[Link], like: ir.Value) -> ir.Value:
         add, codes = self._add, first
         for link in links:
             every = link.input.every_code()
@@ -150,7 +150,9 @@ class Activations:
                 continue  # The same codes, which the next link reads on another grid.
             operands = [Codes(codes, link.input)]
             if link.other is not None:
-                other = first if link.constant is None else add.stored("constant", link.constant)
+                other = first
+                if link.constant is not None:
+                    other = add.stored("constant", for_a_row(link.constant, like))
                 operands.append(Codes(other, link.other))
             result = add.op(link.op.title(), *map(self.dequantized, operands))
             codes = self._rounded(result, link.output)

@@ -13,6 +13,7 @@ from torch_qdq.export.onnx.placeholders import DOMAIN, Item
 from torch_qdq.run.outputs import unused_name
 
 RUNTIME_DOMAIN = "com.microsoft"
+_FEW_CHANNELS = 32
 FLOAT8 = ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT8E5M2
 
 
@@ -100,6 +101,22 @@ def constant_of(value: ir.Value | None) -> Tensor | None:
     if data is None:
         return None
     return torch.tensor(data.numpy().astype("float32") if data.dtype in FLOAT8 else data.numpy())
+
+
+def for_a_row(constant: Tensor, image: Any) -> Tensor:
+    """Repeats a value for each of a few channels along the image's width, if that is fixed.
+
+    The runtime has the channels last, and takes a call for each run of a broadcast.
+    """
+    is_short = (
+        constant.dim() in (3, 4) and 1 < constant.numel() == constant.size(-3) <= _FEW_CHANNELS
+    )
+    width = image.shape[-1] if image.shape is not None and image.shape.rank() == 4 else None
+    return (
+        constant.expand(*constant.shape[:-1], width)
+        if is_short and type(width) is int
+        else constant
+    )
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:

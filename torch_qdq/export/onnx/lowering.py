@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from torch_qdq.export.onnx import dynamic, portable
 from torch_qdq.export.onnx.activations import Activations
-from torch_qdq.export.onnx.builder import Builder
+from torch_qdq.export.onnx.builder import Builder, constant_of, for_a_row
 from torch_qdq.export.onnx.placeholders import DOMAIN, Bias, Item, suits_kernels
 from torch_qdq.export.onnx.products import Products
 from torch_qdq.export.onnx.runtime_guards import guard
@@ -65,7 +65,9 @@ def finish(
     for node in list(model.graph.all_nodes()):
         add.place, item = node, add.item_of(node.outputs[0])
         if isinstance(item, QuantizedTensor):
-            is_plain = is_portable or item.codes.is_floating_point()
+            # OpenVINO gives wrong weights if a recurrent layer slices those of DequantizeLinear.
+            is_sliced = any(each.op_type == "Slice" for each in node.outputs[0].consumers())
+            is_plain = (is_portable and not is_sliced) or item.codes.is_floating_point()
             add.replace(
                 node.outputs[0], (weights.dequantized if is_plain else weights.widened)(item)
             )
@@ -103,6 +105,22 @@ def _lower_to_kernels(model: ir.Model, add: Builder, weights: Weights) -> None:
             activations.carry(node)
         elif node.op_type == "Gather":
             products.embedding(node)
+        elif node.op_type in ("Add", "Sub", "Mul", "Div") and _has_channels_last(node.inputs[0]):
+            _repeat_constant(add, node)
+
+
+def _repeat_constant(add: Builder, node: Any) -> None:
+    if (constant := constant_of(node.inputs[1])) is not None:
+        node.replace_input_with(1, add.stored("constant", for_a_row(constant, node.inputs[0])))
+
+
+def _has_channels_last(value: Any) -> bool:
+    """In memory, as a camera's image has on its way to the first convolution."""
+    node = value.producer()
+    while node is not None and node.op_type in ("Add", "Sub", "Mul", "Div", "Cast"):
+        node = node.inputs[0].producer()
+    is_transposed = node is not None and node.op_type == "Transpose"
+    return is_transposed and list(node.attributes.get_ints("perm", ())) == [0, 3, 1, 2]
 
 
 def keep_outputs(model: ir.Model, count: int) -> None:

@@ -30,7 +30,7 @@ _DENOMINATOR = (
 
 class OnnxRuntime(Arithmetic):
     byte_dtype = torch.uint8
-    chained = "silu", "hardswish", "hardsigmoid", "sigmoid", "scaling"
+    chained = "silu", "hardswish", "hardsigmoid", "sigmoid", "scaling", "affine"
 
     def refusal(
         self, kind: str, inputs: Sequence[Grid], output: Grid | None, ratios: Sequence[float]

@@ -30,7 +30,7 @@ class _Undelegated(Reference):
 
 class Xnnpack(Reference):
     position_bits = 11
-    chained = "silu", "hardswish", "hardsigmoid", "sigmoid", "leaky_relu", "scaling"
+    chained = "silu", "hardswish", "hardsigmoid", "sigmoid", "leaky_relu", "scaling", "affine"
 
     def for_dtype(self, dtype: torch.dtype) -> Arithmetic:
         return self if dtype == torch.int8 else _Undelegated()

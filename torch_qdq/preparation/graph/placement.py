@@ -1,6 +1,6 @@
 """Decides which groups run on codes, and gives each tensor between them one quantizer."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch_qdq.preparation.eligibility import BY_REQUEST, NEEDS_STATIC
 from torch_qdq.preparation.graph.masks import is_product
 from torch_qdq.preparation.graph.matching import Group, Matching
 from torch_qdq.preparation.graph.naming import OpName
+from torch_qdq.preparation.graph.results import may_hold_scores
 from torch_qdq.targets.families import CONCATENATIONS, REARRANGEMENTS, aten
 
 
@@ -98,10 +99,22 @@ class Placement:
             for group, result in self._outputs.items()
             if op_of(group.main) in CONCATENATIONS
         }
+        self._scored = set(map(self._grid_of, self._tensors_with_scores()))
         self._widest: dict[Hashable, Settings] = {}
         for group, each in sorted(settings.items(), key=lambda item: _bits(item[1])):
             for tensor in *self._inputs[group].values(), self._outputs.get(group):
                 self._widest[self._grid_of(tensor)] = each
+
+    def _tensors_with_scores(self) -> Iterator[Hashable]:
+        """Those that may have them, and the constants that these are computed with."""
+        graphs = {group.main.graph for group in self._settings}
+        scored = {node for graph in graphs for node in may_hold_scores(graph)}
+        yield from scored.intersection(self._outputs.values())
+        for reads in self._inputs.values():
+            for (reader, operand), tensor in reads.items():
+                is_read_with_them = reader in scored and tensor not in self._producers
+                if is_read_with_them or self._matching.source_of(operand) in scored:
+                    yield tensor
 
     def carry_out(self, model: nn.Module) -> Insertions:
         insertions = Insertions()
@@ -185,8 +198,12 @@ class Placement:
     ) -> FakeQuantize:
         if role == "output" and isinstance(group.kernel.grid, tuple):
             return FixedGrid(quantizer, *group.kernel.grid)
-        if self._grid_of(tensor) in self._joins.values():
-            return JoinedGrid(quantizer)
+        if (grid := self._grid_of(tensor)) in (*self._joins.values(), *self._scored):
+            joined = JoinedGrid(quantizer)
+            joined.may_hold_scores = grid in self._scored
+            return joined
+        if tensor in self._ties:  # It has computed values on it too.
+            return quantizer
         holds_bytes = quantizer.num_bits == 8 and not (
             quantizer.symmetric or quantizer.log_gain is not None
         )

@@ -1,5 +1,6 @@
 """Gives a graph the form in which converters hand it to a runtime. It computes the same."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch_qdq.graph.folding import folded, norm_as_affine
 from torch_qdq.graph.nodes import FOLDED, FOLDED_NORM, LABEL, MODULE, add_call, example, op_of
 from torch_qdq.graph.program import VOLATILE
 from torch_qdq.preparation.graph.masks import Masks
+from torch_qdq.preparation.patterns import NameIndex
 from torch_qdq.targets.families import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, aten
 
 _ATEN = torch.ops.aten
@@ -20,7 +22,9 @@ _ADAPTIVE_POOLS = aten("", "adaptive_avg_pool")
 Affine = tuple[Any, Any]  # The gain and the shift. Each is a node, a number or None.
 
 
-def rewrite(graph: fx.Graph, model: nn.Module) -> None:
+def rewrite(graph: fx.Graph, model: nn.Module, overrides: Iterable[Any]) -> None:
+    index = NameIndex(name for name, _ in model.named_modules(remove_duplicate=False))
+    named = [index.matching(each) for each in overrides if isinstance(each, str)]
     fixed = nodes.fixed_nodes(graph)
     for node in list(graph.nodes):
         if node not in fixed:
@@ -39,6 +43,8 @@ def rewrite(graph: fx.Graph, model: nn.Module) -> None:
             and fixed.issuperset(node.all_input_nodes[1:])
         ):
             _fold_readers(node, fixed, masking)
+            if op_of(node) == "aten.linear":
+                _fold_norm_of_rows(node, fixed, named)
     for node in list(graph.nodes):
         if _is_fixed_norm(node, fixed) and node not in fixed and example(node).dim() <= 5:
             _as_depthwise(node)
@@ -85,9 +91,14 @@ def _fold_readers(layer: Node, fixed: set[Node], masking: set[Node]) -> None:
         reader.prepend(layer)  # What the reader needs may have been computed after the layer.
         _fold(layer, affine)
         nodes.replace(reader, layer)
-    if op_of(layer) == "aten.linear" and (norm := _norm_of_rows(layer, fixed)) is not None:
-        _fold(layer, _affine_of_norm(norm, layer))
-        layer.meta[FOLDED_NORM] = norm.meta[MODULE]
+
+
+def _fold_norm_of_rows(linear: Node, fixed: set[Node], named: list[set[str]]) -> None:
+    """Not if an override names the norm without the linear, and so takes it for an op."""
+    norm, own = _norm_of_rows(linear, fixed), linear.meta[MODULE]
+    if norm is not None and all(own in each for each in named if norm.meta[MODULE] in each):
+        _fold(linear, _affine_of_norm(norm, linear))
+        linear.meta[FOLDED_NORM] = norm.meta[MODULE]
         nodes.replace(norm, norm.all_input_nodes[0])
 
 

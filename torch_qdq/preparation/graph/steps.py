@@ -1,7 +1,7 @@
 """`prepare_graph`, step by step."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from torch_qdq._checks import check_type
 from torch_qdq.graph import structure
 from torch_qdq.graph.model import QuantizedGraph, Trace
 from torch_qdq.graph.nodes import FOLDED_NORM, MODULE, fixed_nodes, op_of
@@ -32,6 +33,7 @@ from torch_qdq.preparation.graph.mutation import remove_mutation
 from torch_qdq.preparation.graph.naming import OpName, is_layer, name_ops
 from torch_qdq.preparation.graph.placement import Insertions, Placement, left_in_float
 from torch_qdq.preparation.graph.precision import needing_floats
+from torch_qdq.preparation.graph.results import note_last_floats
 from torch_qdq.preparation.graph.rewrites import rewrite
 from torch_qdq.preparation.graph.tracing import Traced, trace
 from torch_qdq.preparation.overrides import Change, Overrides, changes_by_layer, overridden
@@ -79,6 +81,8 @@ def prepare_graph(
     options = {"weights": weights, "activations": activations, "learn_ranges": learn_ranges}
     defaults = checked_settings(target, outputs=False, tables=True, **options)
     arguments = example_arguments(model, example_args)
+    overrides = {} if overrides is None else overrides
+    check_type("overrides", overrides, Mapping)
 
     # Otherwise a caller's inference mode would give a model that cannot be trained.
     with torch.inference_mode(False):
@@ -91,10 +95,8 @@ def prepare_graph(
             for name, constant in traced.constants.items():
                 result.register_buffer(name, constant, persistent=False)
             remove_mutation(traced.graph)
-            rewrite(traced.graph, result)
-        insertions, float_ops = _plan(
-            result, in_eval, defaults, {} if overrides is None else overrides
-        )
+            rewrite(traced.graph, result, overrides)
+        insertions, float_ops = _plan(result, in_eval, defaults, overrides)
         float_ops += _layers_not_reached(model, in_eval)
         result.eval_trace, result.train_trace = _carry_out(insertions, result, in_eval, in_training)
     result.traced_signature, result.target_name, result.float_ops = signature, target, float_ops
@@ -184,8 +186,8 @@ def _plan(
     """Adds the quantized ops to the model. Also returns each op that stays in float, and why."""
     target = defaults.target
     matching = Matching(traced.graph, target, needing_floats(traced.graph, model, target))
-    layers = recurrent.recurrent_layers(traced.graph)
-    if not (matching.groups or layers):
+    matrices = recurrent.matrices_of(traced.graph)
+    if not (matching.groups or matrices):
         raise ValueError("model has no op that the target can run on codes")
     weights = {group.main: group.weight for group in matching.groups}
     ops = [node for node in traced.graph.nodes if node in weights or node in matching.refused]
@@ -194,7 +196,8 @@ def _plan(
     aliases: dict[Any, list[str]] = {node: names[node].aliases for node in ops}
     aliases |= model_tree.names_by_module(model)
     aliases |= {group: _aliases(group, names, model) for group in matching.groups}
-    changes = changes_by_layer(overrides, aliases, [*matching.groups, *layers])
+    aliases |= {node: [str(node.target), *aliases[layer]] for node, layer in matrices.items()}
+    changes = changes_by_layer(overrides, aliases, [*matching.groups, *matrices])
     settings = {
         group: _settings_of(group, str(names[group.main]), defaults, changes[group])
         for group in matching.groups
@@ -214,7 +217,7 @@ def _plan(
     float_ops = [(str(names[node]), reasons[node]) for node in ops if node in reasons]
     editing.annotate(traced.graph, settings, matching.moves, names)
     insertions = Placement(matching, settings, names).carry_out(model)
-    own = {each: overridden(defaults, changes[each]) for each in layers}
+    own = {each: overridden(defaults, changes[each]) for each in matrices}
     insertions.matrices = recurrent.add_places(model, own)
     return insertions, float_ops
 
@@ -283,6 +286,7 @@ def _carry_out(
     editing.add_quantizers(insertions, {node: node for node in in_eval.graph.nodes})
     editing.outline_tables(insertions, model, fixed, pairs or {})
     training.follow_modules(in_eval.graph, pairs)
+    note_last_floats(in_eval.graph)
     traces = []
     for traced in filter(None, [in_eval, in_training]):
         recurrent.add_calls(traced.graph, insertions.matrices)

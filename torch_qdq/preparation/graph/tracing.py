@@ -5,6 +5,7 @@ import operator
 import pickle
 import random
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -111,7 +112,12 @@ def trace(
     outputs: list[Any] = []
     flat = _FlatCall(model, arguments, lambda template: outputs.append(template))
     inputs = [each.detach().clone() for each in tensors]  # One passed twice would be one input.
-    with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+    with (
+        torch.enable_grad(),
+        torch.autocast(inputs[0].device.type, enabled=False),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")  # Any RNN's.
         try:
             exported = torch.export.export(flat, (inputs,), dynamic_shapes=(dims,), strict=False)
         except Exception as error:

@@ -1,7 +1,8 @@
-"""Finds the concatenations whose parts are too unlike for one grid."""
+"""Finds the tensors whose parts are too unlike for one grid, as boxes and scores are."""
 
 import collections
 import contextlib
+import math
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch_qdq.run.dataflow import hooked
 from torch_qdq.run.ranks import Ranks
 
 _LEAST_SHARE = 1 / 16  # Of the grid, for a part. That leaves it 4 of 8 bits.
+_WIDEST_FOR_SCORES = 4  # Among scores alone, a class that never came up is no part of its own.
 
 
 class PartWidths:
@@ -25,6 +27,8 @@ class PartWidths:
         self._grids = list(model_tree.modules_of(model, JoinedGrid).values())
         watched = {each for grid in self._grids for each in (grid, *grid.parts)}
         self._widths: dict[Any, list[float]] = collections.defaultdict(list)
+        # For each grid and call, the peaks of the slices along each axis.
+        self._peaks: dict[Any, dict[Any, Tensor]] = collections.defaultdict(dict)
         for host in model_tree.modules_of(model, QuantizedGraph).values() if watched else ():
             for node in host.eval_trace.program.graph().find_nodes(op="call_module"):
                 if (module := fetch(host, node.target)) in watched:
@@ -36,18 +40,29 @@ class PartWidths:
 
         def see(quantizer: Any, args: Any, values: Tensor) -> None:
             widths, (low, high) = self._widths[quantizer], finite_range(values, None, None)
-            place = calls[quantizer] % len(widths)
-            widths[place] = max(widths[place], float(high) - float(low))
+            call = calls[quantizer] % len(widths)
+            widths[call] = max(widths[call], float(high) - float(low))
             calls[quantizer] += 1
+            for axis in range(values.dim()) if getattr(quantizer, "may_hold_scores", False) else ():
+                known, (_, peaks) = self._peaks[quantizer], finite_range(values.abs(), axis, None)
+                if len(known.setdefault((call, axis), peaks)) == len(peaks):
+                    known[call, axis] = known[call, axis].maximum(peaks)
 
         return hooked(self._widths, see)
 
     def verdicts(self, ranks: Ranks) -> dict[JoinedGrid, bool]:
         """For each grid that has seen data, whether its parts must stay apart."""
-        for widths in self._widths.values():
-            widths[:] = ranks.max(torch.tensor(widths, dtype=torch.float64, device="cpu")).tolist()
-        found = {}
+
+        def of_all_ranks(values: list[float]) -> list[float]:
+            return ranks.max(torch.tensor(values, dtype=torch.float64, device="cpu")).tolist()
+
+        widths, found = {k: of_all_ranks(each) for k, each in self._widths.items()}, {}
         for grid in self._grids:
-            if parts := [width for each in grid.parts for width in self._widths[each] if width]:
-                found[grid] = min(parts) < _LEAST_SHARE * max(self._widths[grid])
+            whole = max(widths.get(grid, [0]))
+            parts = [width for each in grid.parts for width in widths.get(each, ()) if width]
+            slices = [p.where(p > 0, math.inf).min() for p in self._peaks[grid].values() if len(p)]
+            (negated,) = of_all_ranks([-float(min(slices, default=math.inf))])
+            parts += [-negated] * (whole > _WIDEST_FOR_SCORES)
+            if whole:
+                found[grid] = min(parts, default=whole) < _LEAST_SHARE * whole
         return found
