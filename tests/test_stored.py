@@ -72,6 +72,13 @@ def graph():
     return qdq.prepare_graph(model, torch.ones(2, 2, 8), target="litert", weights=4)
 
 
+def detector():
+    from refinable import Detecting
+
+    torch.manual_seed(0)
+    return qdq.prepare_graph(Detecting(), torch.ones(2, 4, 4, 4), target="litert")
+
+
 def small_floats():
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
     formats = {"weights": "e4m3", "activations": "e5m2", "overrides": {"1": "nvfp4", "2": "mxfp4"}}
@@ -110,6 +117,7 @@ def refinable():
     }
 
 
+GRAPHS = {"graphs": graph, "detector": detector}
 SPECS = [qdq.WeightSpec(4, block_size=32), qdq.ActivationSpec(6, symmetric=True)]
 
 
@@ -133,10 +141,12 @@ def test_whole_models_export(folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "file", sorted(ROOT.glob("tests/stored/*/graphs.pt")), ids=lambda path: path.parent.name
+    "file",
+    sorted(path for name in GRAPHS for path in ROOT.glob(f"tests/stored/*/{name}.pt")),
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
 )
 def test_graphs_and_integer_models(file):
-    stored, fresh = torch.load(file, weights_only=False), graph()
+    stored, fresh = torch.load(file, weights_only=False), GRAPHS[file.stem]()
     x, models, states = stored["input"], stored["models"], stored["state_dicts"]
     fresh.load_state_dict(states["refined"])
     integer = qdq.convert(fresh)
@@ -307,14 +317,20 @@ def store_small_floats(folder):
 def store_graphs(folder):
     torch.manual_seed(0)
     x = torch.randn(256, 2, 8) / 4 + torch.randn(256, 1, 8) + torch.randn(256, 1, 1)
-    refined = qdq.refine(qdq.calibrate(graph(), [x]), [x], metric="mse")
+    store_graph(folder / "graphs.pt", x)
+    store_graph(folder / "detector.pt", torch.randn(32, 4, 4, 4))
+
+
+@torch.no_grad()
+def store_graph(file, x):
+    refined = qdq.refine(qdq.calibrate(GRAPHS[file.stem](), [x]), [x], metric="mse")
     models = {"refined": refined, "integer": qdq.convert(refined)}
     stored = {
         "models": models,
         "state_dicts": {name: model.state_dict() for name, model in models.items()},
         "outputs": {name: model(x[:4]) for name, model in models.items()},
     }
-    torch.save({"input": x[:4].clone(), **stored}, folder / "graphs.pt")
+    torch.save({"input": x[:4].clone(), **stored}, file)
 
 
 @torch.no_grad()

@@ -57,6 +57,28 @@ def test_onnx_runtime(path):
     assert "GatherElements" not in optimized_op_types(path)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("target", ["litert", "onnxruntime"])
+def test_sigmoids_meet_their_ties_as_the_runtime_does(target, path):
+    """On these grids, torch's own sigmoid rounds some code the other way."""
+    scales, steps = (0.02033, 0.06852, 0.02789), torch.arange(-128.0, 128)
+    inputs = tuple(steps * each for each in scales)
+    quantized = quantized_graph(
+        Forward(lambda m, *xs: [x.sigmoid() for x in xs]), inputs, target=target
+    )
+    for place, scale in zip(quantized.children(), scales, strict=True):
+        place.input_quantizer.set_grid(scale, place.input_quantizer.quant_min + 128)
+        place.output_quantizer.set_grid(1 / 256, place.input_quantizer.quant_min)
+    exact = qdq.convert(quantized)(*inputs)
+    assert not torch.cat(exact).equal(torch.cat(quantized(*inputs)))
+    if target == "litert":
+        assert_exact(quantized, path, *inputs)
+        assert undelegated(path) == []
+    else:
+        qdq.export_onnx(quantized, inputs, path)
+        assert_same_bits(run(path, *inputs), exact)
+
+
 def test_a_grid_that_needs_a_finer_gate_keeps_the_function(tflite):
     x = torch.linspace(-9, -2, 500)
     quantized = quantized_graph(nn.SiLU(), x, target="litert")

@@ -87,3 +87,15 @@ def uneven_block(activation, spread=60):
     model[0].weight[0] *= spread
     model[2].weight[0] /= spread
     return model.requires_grad_(False)
+
+
+class Detecting(nn.Module):
+    """Has a gate with factors, parts that stay apart, and a topk. A stored pickle names it."""
+
+    def __init__(self):
+        super().__init__()
+        self.block = uneven_block(nn.Hardswish).requires_grad_()
+
+    def forward(self, x):
+        y = self.block(x).flatten(2).sigmoid()
+        return torch.cat([y[:, :2] * 640, y[:, 2:]], 1).topk(3).values
