@@ -1,10 +1,11 @@
 """What a graph does after its last layers."""
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.fx import Node
 
+from torch_qdq.graph import ElementwiseOp
 from torch_qdq.graph.nodes import example, is_float, op_of
-from torch_qdq.graph.program import LAST_FLOATS
+from torch_qdq.graph.program import LAST_FLOATS, fetch
 from torch_qdq.preparation.graph.masks import is_product
 from torch_qdq.targets.families import CONCATENATIONS, aten
 
@@ -27,7 +28,7 @@ def may_hold_scores(graph: fx.Graph) -> set[Node]:
     return found
 
 
-def note_last_floats(graph: fx.Graph) -> None:
+def note_last_floats(graph: fx.Graph, model: nn.Module) -> None:
     """For a model that returns none, as after an argmax. Its damage is then measured on these."""
 
     def has_floats(node: Node) -> bool:
@@ -40,8 +41,17 @@ def note_last_floats(graph: fx.Graph) -> None:
     while pending:
         node = pending.pop()
         is_tensor = node.op == "call_module" or isinstance(example(node), Tensor)
-        if is_tensor and has_floats(node) and op_of(node) != "aten.round":
+        if is_tensor and has_floats(node) and not _is_rounded(node, model):
             node.meta[LAST_FLOATS] = True
         else:
             pending += [each for each in node.all_input_nodes if each not in seen]
             seen.update(pending)
+
+
+def _is_rounded(node: Node, model: nn.Module) -> bool:
+    """Such floats are as good as integers, and have no gradient."""
+    if node.op != "call_module":
+        return op_of(node) == "aten.round"
+    if isinstance(module := fetch(model, str(node.target)), ElementwiseOp):
+        return "aten.round" in map(op_of, module.function.graph().nodes)
+    return _is_rounded(node.all_input_nodes[0], model)

@@ -286,7 +286,7 @@ def _carry_out(
     editing.add_quantizers(insertions, {node: node for node in in_eval.graph.nodes})
     editing.outline_tables(insertions, model, fixed, pairs or {})
     training.follow_modules(in_eval.graph, pairs)
-    note_last_floats(in_eval.graph)
+    note_last_floats(in_eval.graph, model)
     traces = []
     for traced in filter(None, [in_eval, in_training]):
         recurrent.add_calls(traced.graph, insertions.matrices)
