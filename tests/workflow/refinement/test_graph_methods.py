@@ -128,6 +128,16 @@ def test_rare_large_outputs_and_ranges_that_were_set_are_kept():
     assert [ends(first.input_quantizer), ends(last)] == before[::2]
 
 
+def test_the_bias_undoes_the_error_of_inputs_that_all_round_one_way():
+    model, x = nn.Linear(16, 4), torch.full((256, 16), 0.4 / 255)
+    x[::32] = 1
+    quantized = quantized_graph(model, x, weights=16)
+    before = error(quantized, model, x)
+    assert (
+        error(qdq.refine(quantized, x.split(32), methods="bias_correction"), model, x) < before / 5
+    )
+
+
 def test_a_model_with_no_gradients_gets_the_other_methods():
     model = nn.Sequential(uneven_block(nn.ReLU), Forward(lambda m, y: y.detach()))
     x = torch.randn(32, 4, 6, 6)

@@ -1,6 +1,11 @@
-"""Bias correction (Nagel et al., 2019): has the bias undo a quantized weight's mean error."""
+"""Bias correction (Nagel et al., 2019): has the bias undo a quantized weight's mean error.
+
+In a graph it undoes that of the input too. Behind a hardswish or a gate, many values are nearly
+equal, and all round the same way.
+"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +13,8 @@ import torch
 from torch import Tensor
 
 from torch_qdq.algorithms.refinement.method import Change, Method
+from torch_qdq.nn import FakeQuantize
+from torch_qdq.ops.affine import dequantize_affine
 from torch_qdq.run.products import Geometry, Product
 from torch_qdq.run.runner import Batch, Runner
 
@@ -16,16 +23,31 @@ class Means:
     def __init__(self, geometry: Geometry, like: Tensor) -> None:
         self.geometry, self.count = geometry, 0
         self.sums = like.new_zeros(geometry.groups, geometry.inputs, dtype=torch.float32)
+        self.errors = torch.zeros_like(self.sums)  # Those of rounding the input.
 
     @staticmethod
     def size(geometry: Geometry) -> int:
         return 0
 
     def add(self, product: Product) -> None:
-        mean, weight = product.of_mean()
-        for _, samples in mean.samples():
-            self.sums += weight * samples.sum(1)
-            self.count += weight * samples.size(1)
+        sums, count = _sums_of(product)
+        self.sums += sums
+        self.count += count
+        place, quantizer = product.place, product.place.input_quantizer
+        if (
+            not place.is_whole_layer
+            and isinstance(quantizer, FakeQuantize)
+            and not quantizer.per_call
+        ):
+            codes = quantizer.quantize(product.input)
+            errors = dequantize_affine(codes, *quantizer.grid()) - product.input
+            self.errors += _sums_of(replace(product, input=errors))[0]
+
+
+def _sums_of(product: Product) -> tuple[Any, int]:
+    mean, weight = product.of_mean()
+    samples = [(each.sum(1), each.size(1)) for _, each in mean.samples()]
+    return weight * sum(each for each, _ in samples), weight * sum(count for _, count in samples)
 
 
 class BiasCorrection(Method):
@@ -41,4 +63,6 @@ class BiasCorrection(Method):
             quantized = geometry.as_matrices(place.simulated(*self.floats(place))[0])
             errors = self.matrices(place, geometry) - quantized.float()
             shift = errors @ (means.sums / max(means.count, 1))[..., None]
+            if place.input_quantizer in self.runner.as_given:
+                shift -= quantized.float() @ (means.errors / max(means.count, 1))[..., None]
             yield partial(place.refinement.change, bias_shift=shift.nan_to_num(0, 0, 0))
