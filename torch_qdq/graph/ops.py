@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from torch_qdq.graph.program import Program
 from torch_qdq.nn import FakeQuantize
@@ -23,7 +24,7 @@ class ElementwiseOp(Place):
     source: Place | None = None
 
     def factors(self) -> Tensor | None:
-        """What its input is to be multiplied by, and its output divided by."""
+        """What the input of its gate is to be multiplied by."""
         source = self.source
         if source is None or source.refinement is None or source.activation_axis is None:
             return None
@@ -35,7 +36,9 @@ class ElementwiseOp(Place):
     def forward(self, input: Tensor, *constants: Any) -> Tensor:
         if (factors := self.factors()) is None:
             return self.function.run(self, input, *constants)
-        return (self.function.run(self, input * factors, *constants) / factors).to(input.dtype)
+        # Not f(x * factors) / factors. OpenVINO can fold such a division wrongly.
+        gate = torch.sigmoid if self.form == "silu" else functional.hardsigmoid
+        return (input * gate(input * factors)).to(input.dtype)
 
 
 class FixedGrid(FakeQuantize):

@@ -117,6 +117,14 @@ def test_the_range_search_clips_only_what_the_outputs_hardly_feel():
     assert error(quantized, model, x) < before / 20
 
 
+def test_batches_that_are_quiet_in_most_channels_narrow_nothing():
+    model, loud = nn.Linear(8, 8).requires_grad_(False), torch.randn(512, 8) * 30
+    model.weight[:, 0] = 0
+    quantized, quiet = quantized_graph(model, loud), loud / torch.tensor([1] + [30] * 7)
+    qdq.refine(quantized, quiet.split(64), methods="range_search")
+    assert ends(quantized.linear.input_quantizer)[1] > 0.99 * loud.max()
+
+
 def test_rare_large_outputs_and_ranges_that_were_set_are_kept():
     model, x = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Conv1d(2, 2, 1)), torch.randn(8, 2, 20000)
     quantized = quantized_graph(model, x, activations=4)

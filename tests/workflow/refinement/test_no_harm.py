@@ -49,7 +49,8 @@ def test_quiet_batches_do_not_narrow_the_calibrated_ranges(kind):
     found = report(qdq.refine(quantized, batches[:2]), *batches)
     assert "input_factors" in refinements(quantized)
     assert found.damage < before / 2
-    assert all(each.clipped == 0 for layer in found.layers for each in layer.tensors.values())
+    # A balanced channel reaches the end of its grid, where a weight's rounding can take it over.
+    assert all(each.clipped < 1e-4 for layer in found.layers for each in layer.tensors.values())
 
 
 @pytest.mark.filterwarnings("error")

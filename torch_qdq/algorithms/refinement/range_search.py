@@ -53,6 +53,11 @@ class Tails:
         errors = from_outside.cumsum(2) - from_outside / 2  # Each value is in its bin's middle.
         self.clipping += errors.square().sum(1).flip(1) * (self.ends[:, None] / _BINS) ** 2
 
+    def is_quieter_than(self, reach: Tensor) -> bool:
+        """In most channels. Such batches cannot show what clipping would do to louder ones."""
+        seen = self.tensors.get(reach.size(1))
+        return seen is not None and bool((reach.amax(0) / seen.reach.amax(0)).nanmedian() > 2)
+
     def best_ends(self, quantizer: Any, are_open: Tensor, may_narrow: bool) -> Tensor | None:
         """None if the quantizer's own are nearly as good."""
         shares = torch.arange(_COUNT, device=self.ends.device) / _BINS
@@ -112,7 +117,8 @@ class RangeSearch(GradientMethod):
             if tails.tensors:
                 self.suits_a_layer, reach = True, self._reaches[quantizer]
                 are_open = self.open_ends(quantizer, reach)
-                ends = tails.best_ends(quantizer, are_open, may_narrow=quantizer not in returned)
+                may_narrow = quantizer not in returned and not tails.is_quieter_than(reach)
+                ends = tails.best_ends(quantizer, are_open, may_narrow)
                 if ends is not None:
                     yield partial(factors.set_ends, quantizer, ends, reach)
 
