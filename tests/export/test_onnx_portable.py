@@ -78,6 +78,7 @@ def test_free_sizes_keep_their_names(shapes, names, path):
 
 def test_a_recurrent_layers_weights_are_codes_that_no_dequantize_linear_reads(path):
     """OpenVINO gets slices of those wrong."""
+    pytest.importorskip("onnxscript", "0.7", reason="0.6 writes a GRU that does not run")
     model, x = nn.GRU(32, 32, batch_first=True).eval(), torch.randn(2, 3, 32)
     qdq.export_onnx(quantized_graph(model, x), x, path, portable=True)
     assert "DequantizeLinear" not in op_types(path)
