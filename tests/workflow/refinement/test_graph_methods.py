@@ -93,15 +93,16 @@ def test_balancing_helps_and_is_stored(activation):
         assert error(again(quantized, x[:32].split(8)), model, x[32:]) < 2 * after
 
 
-def test_a_gate_gets_factors_only_where_they_pay():
-    blocks = {name: uneven_block(nn.SiLU) for name in ("loud", "faint")}
+@pytest.mark.parametrize("activation", [nn.SiLU, nn.ReLU])
+def test_a_tensor_gets_factors_only_where_they_pay(activation):
+    blocks = {name: uneven_block(activation) for name in ("loud", "faint")}
     model, x = (
         Forward(lambda m, x: (m.loud(x), m.faint(x) * 0.001), **blocks),
         torch.randn(32, 4, 6, 6),
     )
     quantized = qdq.refine(quantized_graph(model, x), x.split(8), methods="balancing")
-    assert quantized.loud[1].silu.factors() is not None
-    assert quantized.faint[1].silu.factors() is None
+    assert "row_factors" in quantized.loud[0].conv2d.refinement.parts()
+    assert not quantized.faint[0].conv2d.refinement.parts()
 
 
 def test_the_range_search_clips_only_what_the_outputs_hardly_feel():

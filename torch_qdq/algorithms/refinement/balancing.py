@@ -31,7 +31,9 @@ _SKEWS = 0.5, 1, 2, 4, 8  # How much further a grid may go over zero than under 
 _LEVELS = 255  # A file multiplies by a gate's factors as 8-bit codes.
 _WIDENINGS = 1, 1.1, 1.2, 1.35, 1.5, 1.75, 2, 2.5, 3, 4
 _WORTHWHILE = 0.9  # Of a group's damage.
-_LEAST_GAIN_FOR_AN_OP = 0.02  # Of the model's damage.
+# Of the model's damage. A gate's factors cost an op, and any may clip a channel that the batches
+# hardly woke, as one for a single class.
+_LEAST_GAIN = 0.02
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,7 @@ class Balancing(GradientMethod):
                         float(self._tensors[q].felt.sum() * q.grid()[0] ** 2) / 12 for q in reaches
                     )
         for group, reaches, best, gain in found:
-            is_free = not group.gates or group.gates[0].factors() is not None
-            if is_free or gain > _LEAST_GAIN_FOR_AN_OP * total:
+            if gain > _LEAST_GAIN * total:
                 yield partial(self._carry_out, group, reaches, best)
 
     def _has_seen(self, group: ChannelGroup) -> bool:
