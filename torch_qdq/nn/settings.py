@@ -65,6 +65,9 @@ class ActivationSpec:
         format: A small float such as "e4m3", in place of integers. The MX formats and "nvfp4"
             have blocks along the channels, and the former need no calibration.
         scale_rounding: For the MX formats, as for `fake_quantize_microscaled`.
+        block_size: Takes a range from each block of this many channels of each token, or of each
+            position of a convolution, on each call. It needs no calibration, and is always
+            symmetric, without the lowest code.
     """
 
     num_bits: int = 8
@@ -73,17 +76,27 @@ class ActivationSpec:
     dynamic: bool = False
     format: str | None = field(default=None, kw_only=True)
     scale_rounding: str = field(default="FLOOR", kw_only=True)
+    block_size: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _check_numbers(self)
         check_flags(per_token=self.per_token, symmetric=self.symmetric, dynamic=self.dynamic)
         if self.per_token and self.format == "nvfp4":
             raise ValueError("format 'nvfp4' has one tensor scale; use dynamic and not per_token")
+        if self.block_size is not None:
+            object.__setattr__(self, "block_size", check_integer("block_size", self.block_size, 1))
+            if self.format is not None:
+                raise ValueError(f"block_size is for integers, but format is {self.format!r}")
+            if self.per_token or self.dynamic:
+                other = "per_token" if self.per_token else "dynamic"
+                raise ValueError(
+                    f"block_size takes a range from each block on each call; leave out {other}"
+                )
 
     @property
     def is_static(self) -> bool:
         has_range = self.format not in MICROSCALED_FORMATS or self.format == "nvfp4"
-        return has_range and not (self.per_token or self.dynamic)
+        return has_range and not (self.per_token or self.dynamic or self.block_size)
 
     @property
     def has_fixed_codes(self) -> bool:
@@ -114,8 +127,10 @@ def with_numbers(spec: S, numbers: int | str) -> S:
             changes["symmetric"] = True
         if numbers in MICROSCALED_FORMATS:
             changes |= {"block_size": None, "per_channel": True}
-    elif numbers == "nvfp4" and spec.per_token:
-        changes |= {"per_token": False, "dynamic": True}
+    elif isinstance(numbers, str) and (spec.per_token or spec.block_size):
+        # The finest range that the format can take on each call.
+        changes |= {"block_size": None, "per_token": numbers != "nvfp4"}
+        changes["dynamic"] = spec.dynamic or numbers == "nvfp4"
     return replace(spec, **changes)
 
 

@@ -58,6 +58,16 @@ def activation_quantizer(settings: Settings, channel_axis: int | None) -> AnyFak
         return None
     if spec.format in MICROSCALED_FORMATS:
         return _microscaled(spec, channel_axis or -1, per_call=not spec.is_static)
+    if spec.block_size is not None:
+        return FakeQuantize(
+            spec.num_bits,
+            symmetric=True,
+            narrow_range=True,
+            axis=channel_axis or -1,
+            block_size=spec.block_size,
+            per_call=True,
+            learn_range=settings.learn_ranges,
+        )
     per_token = spec.per_token and channel_axis == -1
     options: dict[str, Any] = {"per_call": not spec.is_static, "per_token": per_token}
     options |= {"learn_range": settings.learn_ranges}

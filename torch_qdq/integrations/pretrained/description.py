@@ -24,9 +24,9 @@ POINTER = {"quant_method": METHOD}
 
 # What a group or a spec means where it leaves an option out. As part of the format, these stay
 # as they are if the defaults of `prepare` change.
-_SPEC_DEFAULTS = {"num_bits": None, "format": None, "scale_rounding": "FLOOR"}
+_SPEC_DEFAULTS = {"num_bits": None, "block_size": None, "format": None, "scale_rounding": "FLOOR"}
 SPEC_DEFAULTS: dict[str, dict[str, Any]] = {
-    "weights": _SPEC_DEFAULTS | {"block_size": None, "per_channel": True, "symmetric": True},
+    "weights": _SPEC_DEFAULTS | {"per_channel": True, "symmetric": True},
     "activations": _SPEC_DEFAULTS | {"per_token": False, "symmetric": False, "dynamic": False},
 }
 GROUP_DEFAULTS = {"outputs": False, "tables": False, "learn_ranges": False}
