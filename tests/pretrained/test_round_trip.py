@@ -27,6 +27,7 @@ OPTIONS = {
     "blocks": BLOCKS,
     "learned": {"weights": qdq.WeightSpec(4, 16, symmetric=False), "learn_ranges": True},
     "tokens": {"activations": qdq.ActivationSpec(per_token=True), "embeddings": True},
+    "input_blocks": BLOCKS | {"activations": qdq.ActivationSpec(block_size=32)},
     "tables": {"target": "litert", "tables": True, "outputs": True, "learn_ranges": True},
     "floats": {
         "weights": qdq.WeightSpec(format="mxfp4", scale_rounding="RCEIL"),

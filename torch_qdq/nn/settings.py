@@ -66,8 +66,8 @@ class ActivationSpec:
             have blocks along the channels, and the former need no calibration.
         scale_rounding: For the MX formats, as for `fake_quantize_microscaled`.
         block_size: Takes a range from each block of this many channels of each token, or of each
-            position of a convolution, on each call. It needs no calibration, and is always
-            symmetric, without the lowest code.
+            position of a convolution, on each call. It needs no calibration, learns no range,
+            and is always symmetric, without the lowest code.
     """
 
     num_bits: int = 8

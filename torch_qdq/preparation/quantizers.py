@@ -59,6 +59,7 @@ def activation_quantizer(settings: Settings, channel_axis: int | None) -> AnyFak
     if spec.format in MICROSCALED_FORMATS:
         return _microscaled(spec, channel_axis or -1, per_call=not spec.is_static)
     if spec.block_size is not None:
+        # The kernels for such blocks multiply by the inverse, and have no place for a learned gain.
         return FakeQuantize(
             spec.num_bits,
             symmetric=True,
@@ -66,7 +67,7 @@ def activation_quantizer(settings: Settings, channel_axis: int | None) -> AnyFak
             axis=channel_axis or -1,
             block_size=spec.block_size,
             per_call=True,
-            learn_range=settings.learn_ranges,
+            reciprocal=True,
         )
     per_token = spec.per_token and channel_axis == -1
     options: dict[str, Any] = {"per_call": not spec.is_static, "per_token": per_token}
