@@ -14,6 +14,8 @@ from torch_qdq.ops.affine.dynamic import dynamic_in_onnx, grid_in_onnx
 from torch_qdq.ops.affine.fake_quantize import fake_quantize_in_onnx
 from torch_qdq.ops.onnx_options import onnx_without_nan
 
+_ANY_TOKEN = 2**40  # A block that holds it.
+
 
 @dataclass(frozen=True)
 class TensorCodes:
@@ -34,12 +36,20 @@ class RowCodes:
     zero_points: ir.Value | int
 
 
+@dataclass(frozen=True)
+class BlockCodes:
+    """What MatMulNBits would find by itself in `source`, with blocks of `size`."""
+
+    source: ir.Value
+    size: int
+
+
 @onnx_without_nan()
 def as_its_op(add: Builder, input: Any, quantizer: FakeQuantize) -> ir.Value:
     x = Value(add, input, torch.float32, (1,) * rank_of(input))  # A builder needs no sizes.
     names = "quant_min", "quant_max", "round_mode", "reciprocal", "axis"
     options = {name: getattr(quantizer, name) for name in names}
-    options["block_size"] = 2**40 if quantizer.per_token else None  # It holds any token.
+    options["block_size"] = _ANY_TOKEN if quantizer.per_token else quantizer.block_size
     if quantizer.per_call:
         gain = _gain_of(quantizer, x)
         return dynamic_in_onnx(x, gain, None, symmetric=quantizer.symmetric, **options)[0].handle
@@ -50,6 +60,15 @@ def as_its_op(add: Builder, input: Any, quantizer: FakeQuantize) -> ir.Value:
 
 def _gain_of(quantizer: FakeQuantize, like: Value) -> Value | None:
     return None if quantizer.log_gain is None else like.like(quantizer._gain().item())
+
+
+def block_codes(input: Any, quantizer: FakeQuantize) -> BlockCodes | None:
+    """None unless it rounds as MatMulNBits does with `accuracy_level=4`."""
+    grid = quantizer.quant_min, quantizer.quant_max, quantizer.symmetric, quantizer.round_mode
+    if grid != (-127, 127, True, "HALF_TO_EVEN") or quantizer.log_gain is not None:
+        return None
+    size, is_last = quantizer.block_size, quantizer.axis in (-1, rank_of(input) - 1)
+    return BlockCodes(input, size) if size is not None and is_last else None
 
 
 def quantize(

@@ -90,8 +90,11 @@ def _lower_to_kernels(model: ir.Model, add: Builder, weights: Weights) -> None:
     for node in list(model.graph.all_nodes()):
         add.place, item = node, add.item_of(node.outputs[0])
         if isinstance(item, FakeQuantize):
-            if not suits_kernels(item):
-                add.replace(node.outputs[0], dynamic.as_its_op(add, node.inputs[0], item))
+            if item.block_size is not None or not suits_kernels(item):
+                values = dynamic.as_its_op(add, node.inputs[0], item)
+                add.replace(node.outputs[0], values)
+                if blocks := dynamic.block_codes(node.inputs[0], item):
+                    products.dynamic[values] = blocks
             elif item.per_call:
                 values, codes = dynamic.quantize(add, node, item)
                 products.dynamic[values] = codes
@@ -123,9 +126,13 @@ def _has_channels_last(value: Any) -> bool:
     return is_transposed and list(node.attributes.get_ints("perm", ())) == [0, 3, 1, 2]
 
 
-def keep_outputs(model: ir.Model, count: int) -> None:
-    while len(model.graph.outputs) > count:
+def remove_taps(model: ir.Model, outputs: int) -> None:
+    """Turns the twin that `finish` gives into the file, which has only its first `outputs`."""
+    while len(model.graph.outputs) > outputs:
         model.graph.outputs.pop()
+    for node in model.graph.all_nodes():
+        if UNROUNDED in node.meta:
+            node.replace_input_with(0, node.meta[UNROUNDED])
     passes.RemoveUnusedNodesPass()(model)
 
 

@@ -91,7 +91,7 @@ def _has_placeholder(quantizer: Any) -> bool:
     return (
         type(quantizer) in (FakeQuantize, FixedGrid, JoinedGrid)
         and (quantizer.enabled and quantizer.is_ready)
-        and (quantizer.axis is None or quantizer.per_token)
+        and (quantizer.axis is None or quantizer.per_token or quantizer.block_size is not None)
         and (quantizer.is_fused or not quantizer.per_call)
     )
 

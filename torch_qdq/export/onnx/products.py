@@ -8,17 +8,20 @@ from onnxscript import ir
 
 from torch_qdq.export.onnx.activations import Activations, Codes
 from torch_qdq.export.onnx.builder import RUNTIME_DOMAIN, Builder, only_reader, rank_of
-from torch_qdq.export.onnx.dynamic import RowCodes, TensorCodes
+from torch_qdq.export.onnx.dynamic import BlockCodes, RowCodes, TensorCodes
 from torch_qdq.export.onnx.placeholders import Bias
-from torch_qdq.export.onnx.weights import Weights, as_rows, shared_zero_point
+from torch_qdq.export.onnx.weights import Blocks, Weights, as_rows, in_blocks_of, shared_zero_point
 from torch_qdq.nn import QuantizedTensor
+
+UNROUNDED = "unrounded"  # In a node's `meta`: its first input in the file, if not in the twin.
+_INT8_ACCURACY = 4  # The level at which MatMulNBits rounds each block of its input to 8 bits.
 
 
 class Products:
     """`dynamic` has the codes behind each float that is quantized as the model runs."""
 
     def __init__(self, builder: Builder, weights: Weights, activations: Activations) -> None:
-        self.dynamic: dict[Any, TensorCodes | RowCodes] = {}
+        self.dynamic: dict[Any, TensorCodes | RowCodes | BlockCodes] = {}
         self._add, self._weights, self._activations = builder, weights, activations
 
     def convolution(self, node: Any) -> None:
@@ -68,6 +71,8 @@ class Products:
             result = self._per_tensor(dynamic, rows)
         elif has_kernel and isinstance(dynamic, RowCodes):
             result = self._per_token(dynamic, rows)
+        elif isinstance(dynamic, BlockCodes):
+            result = self._per_block(input, dynamic, rows)
         else:
             result = self._weight_only(input, rows)
         self._add.replace(output, result if bias is None else self._add.op("Add", result, bias))
@@ -169,6 +174,20 @@ class Products:
             product = add.op("Gemm", add.op("Mul", steps, tokens.scales), sums, product)
         return self._unflattened(product, tokens.source, len(rows.codes))
 
+    def _per_block(self, rounded: ir.Value, input: BlockCodes, rows: QuantizedTensor) -> ir.Value:
+        weights, alike = self._weights, in_blocks_of(rows, input.size)
+        if alike is None or (blocks := weights.blocks(alike)) is None:
+            return self._weight_only(rounded, rows)
+        # At this level, the kernel gives wrong results with a grid that is no initializer.
+        grid = [weights.scale_matrix(alike)]
+        if alike.zero_point.any():
+            grid.append(weights.stored_zero_points(alike, blocks))
+        # It does not show its codes, which near a tie may not be those of a tap. So in the twin it
+        # reads the tapped values, which it rounds to themselves.
+        product: Any = self._n_bits(rounded, rows, blocks, grid, accuracy_level=_INT8_ACCURACY)
+        product.producer().meta[UNROUNDED] = input.source
+        return product
+
     def _weight_only(self, input: ir.Value, rows: QuantizedTensor) -> ir.Value:
         add, weights, blocks = self._add, self._weights, self._weights.blocks(rows)
         if blocks is None:
@@ -177,6 +196,11 @@ class Products:
         grid = [weights.at_inputs(weights.scale_matrix(rows), rows, blocks.size)]
         if rows.zero_point.any():
             grid.append(weights.packed_zero_points(rows, blocks))
-        options = {"N": rows.codes.size(0), "K": rows.codes.size(1), "bits": blocks.bits}
+        return self._n_bits(input, rows, blocks, grid)
+
+    def _n_bits(
+        self, input: ir.Value, rows: QuantizedTensor, blocks: Blocks, grid: Any, **options: int
+    ) -> ir.Value:
+        options |= {"N": rows.codes.size(0), "K": rows.codes.size(1), "bits": blocks.bits}
         op_type = f"{RUNTIME_DOMAIN}::MatMulNBits"
-        return add.op(op_type, input, blocks.data, *grid, block_size=blocks.size, **options)
+        return self._add.op(op_type, input, blocks.data, *grid, block_size=blocks.size, **options)

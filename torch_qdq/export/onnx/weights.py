@@ -16,7 +16,7 @@ from torch_qdq.ops.onnx_steps import spread
 
 # Without VNNI, x86 adds pairs of uint8 times int8 in 16 bits. Twice 255 times this still fits.
 _MOST_SAFE_CODE = 64
-_BLOCKS = range(16, 257)  # The powers of two among these are what MatMulNBits takes.
+_BLOCKS = 16, 32, 64, 128, 256  # Those that MatMulNBits takes.
 _BLOCK_FOR_A_ROW = 128
 
 
@@ -41,6 +41,17 @@ def as_rows(weight: QuantizedTensor, output_axis: int) -> QuantizedTensor | None
     codes, scale, zero_point = (each.t() if output_axis else each for each in tensors)
     axis = None if weight.axis is None else int(weight.block_size is not None)
     return replace(weight, codes=codes, scale=scale, zero_point=zero_point, axis=axis)
+
+
+def in_blocks_of(rows: QuantizedTensor, size: int) -> QuantizedTensor | None:
+    """The same values. None if MatMulNBits has no such blocks, or if one would span two grids."""
+    inputs = rows.codes.size(1)
+    own = rows.block_size or inputs
+    if size not in _BLOCKS or (own < inputs and own % size):
+        return None
+    blocks = torch.arange(0, inputs, size) // own
+    scale, zero_point = (_by_block(each, rows)[:, blocks] for each in (rows.scale, rows.zero_point))
+    return replace(rows, scale=scale, zero_point=zero_point, axis=1, block_size=size)
 
 
 def shared_zero_point(zero_point: Tensor) -> Tensor | None:
@@ -136,7 +147,7 @@ class Weights:
             each.view(torch.uint8) + (1 << bits - 1) for each in (codes, rows.zero_point)
         )
         data = data.unflatten(1, (-1, size))
-        data = data[..., 0::2] | data[..., 1::2] << 4 if bits == 4 else data
+        data = _two_to_a_byte(data) if bits == 4 else data
         return Blocks(self._add.stored(f"{rows.name}_codes", data), zero_point, bits, size)
 
     def packed_zero_points(self, rows: QuantizedTensor, blocks: Blocks) -> ir.Value:
@@ -147,6 +158,11 @@ class Weights:
         low, high = (self._at(matrix, rows, start, 2 * blocks.size) for start in (0, blocks.size))
         high = add.op("BitShift", high, torch.tensor(4).byte(), direction="LEFT")
         return add.op("BitwiseOr", low, high)
+
+    def stored_zero_points(self, rows: QuantizedTensor, blocks: Blocks) -> ir.Value:
+        """Packed in the file already, for a weight whose own blocks are `blocks`."""
+        packed = _two_to_a_byte(blocks.zero_point) if blocks.bits == 4 else blocks.zero_point
+        return self._add.stored(f"{rows.name}_zero_point", packed)
 
     def at_inputs(self, matrix: ir.Value, rows: QuantizedTensor, step: int) -> ir.Value:
         """From rows with a value for each block, the value of every `step`th input."""
@@ -165,6 +181,11 @@ class Weights:
 
     def zero_point_matrix(self, rows: QuantizedTensor, zero_point: Tensor) -> ir.Value:
         return self._compact(rows, "zero_point", _by_block(zero_point, rows))
+
+
+def _two_to_a_byte(values: Tensor) -> Tensor:
+    even = functional.pad(values, (0, values.size(-1) % 2))
+    return even[..., 0::2] | even[..., 1::2] << 4
 
 
 def _by_block(parameter: Tensor, rows: QuantizedTensor) -> Tensor:

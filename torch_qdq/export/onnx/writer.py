@@ -124,7 +124,7 @@ def export_onnx(
             twin_file = _new_file_beside(file, "twin")
             if verify:
                 program.save(twin_file)
-            lowering.keep_outputs(program.model, len(expected))
+            lowering.remove_taps(program.model, len(expected))
             if integer_io:
                 ends.take_and_return_codes(program.model)
             program.save(file)
