@@ -385,6 +385,14 @@ def inside_compiled(model: nn.Module) -> nn.Module | None:
     return dict(model.named_children()).get("_orig_mod")
 
 
-def litert_operators(interpreter: Any) -> list[dict[str, Any]]:
-    """LiteRT has no public way to list them. Without this one, no op shows as undelegated."""
-    return getattr(interpreter, "_get_ops_details", list)()
+def litert_operators(interpreter: Any) -> list[dict[str, Any]] | None:
+    """LiteRT has no public way to list them. Without this one, they are unknown."""
+    if hasattr(interpreter, "_get_ops_details"):
+        return list(interpreter._get_ops_details())
+    warnings.warn(
+        "torch_qdq does not fit this LiteRT (it has no Interpreter._get_ops_details), so "
+        "outside_delegate is None. All else works.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return None

@@ -98,6 +98,16 @@ def test_the_result_lists_what_the_delegate_leaves(tflite):
     assert "Outside the delegate: 2 CAST, 1 GATHER" in str(result)
 
 
+def test_what_the_delegate_leaves_is_unknown_if_litert_does_not_tell(tflite, monkeypatch):
+    monkeypatch.delattr("ai_edge_litert.interpreter.Interpreter._get_ops_details")
+    x = torch.randn(4, 8)
+    model = quantized_graph(nn.Sequential(nn.Linear(8, 8), nn.Mish()), x, target="litert")
+    with pytest.warns(RuntimeWarning, match="_get_ops_details.*outside_delegate is None"):
+        result = qdq.export_litert(model, x, tflite)
+    assert result.outside_delegate is None
+    assert "Outside the delegate: unknown" in str(result)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("target", ["litert", "litert-reference", "onnxruntime"])
 @pytest.mark.parametrize("activation", [nn.SiLU, nn.Hardswish])

@@ -28,14 +28,14 @@ class Agreement:
 
     Attributes:
         outside_delegate: For "litert", the layer and the builtin of each op that XNNPACK leaves to
-            LiteRT's slower kernels.
+            LiteRT's slower kernels. None if this release of LiteRT does not tell.
         from_float: The model's error on the example, as a share of the float output's spread.
     """
 
     equal: int
     total: int
     max_difference: float
-    outside_delegate: tuple[tuple[str, str], ...] = ()
+    outside_delegate: tuple[tuple[str, str], ...] | None = ()
     from_float: float | None = None
 
     def __str__(self) -> str:
@@ -45,7 +45,9 @@ class Agreement:
                 f"{self.equal} of {self.total} output values are equal. The others come after a "
                 f"float op, and differ by at most {self.max_difference:.1e}"
             ]
-        if counts := collections.Counter(code for _, code in self.outside_delegate):
+        if self.outside_delegate is None:
+            lines.append("Outside the delegate: unknown")
+        elif counts := collections.Counter(code for _, code in self.outside_delegate):
             listed = ", ".join(f"{count} {code}" for code, count in counts.most_common())
             lines.append(f"Outside the delegate: {listed}")
         return "\n".join(lines + described(self.from_float))
@@ -69,10 +71,9 @@ class Check:
             for name in failed:
                 if error := _errors(theirs[name], ours[name], following[name]):
                     raise _divergence(name, f"by {error:.1e} of the output's largest value")
-        operators = [
-            graph.operators[at] for at in (undelegated(file) if is_delegated(self._model) else [])
-        ]
-        outside = tuple((each.output.name, each.code) for each in operators)
+        indices = undelegated(file) if is_delegated(self._model) else []
+        names = [(each.output.name, each.code) for each in graph.operators]
+        outside = None if indices is None else tuple(names[at] for at in indices)
         return Agreement(int((distances == 0).sum()), len(distances), largest(distances), outside)
 
     def _after_floats(self, steps: list[Quantize]) -> list[Quantize]:

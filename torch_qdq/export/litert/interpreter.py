@@ -15,12 +15,14 @@ def run_file(file: bytes, inputs: dict[str, Tensor], *, is_delegated: bool) -> d
     return {name: torch.as_tensor(each) for name, each in outputs.items()}
 
 
-def undelegated(file: bytes) -> list[int]:
-    """The indices of the operators that the default delegate leaves to LiteRT's own kernels."""
+def undelegated(file: bytes) -> list[int] | None:
+    """The indices of the operators that the default delegate leaves, if LiteRT tells."""
     interpreter = _interpreter(file, is_delegated=True)
     interpreter.allocate_tensors()
+    if (operators := litert_operators(interpreter)) is None:
+        return None
     # The delegate's nodes come last, and stand for those that they have replaced.
-    producers = {each: op for op in litert_operators(interpreter) for each in op["outputs"]}
+    producers = {each: op for op in operators for each in op["outputs"]}
     pending, reached = [each["index"] for each in interpreter.get_output_details()], {}
     while pending:
         if (op := producers.get(pending.pop())) is not None and op["index"] not in reached:
