@@ -89,15 +89,13 @@ def _if_it_gives_the_range(quantizer: Any, seen: Tensor, reader: SoleReader | No
     return None
 
 
-def scaled_ranges(
-    reaches: dict[Any, Tensor], factors: Tensor, readers: Readers | None = None
-) -> Change:
+def scaled_ranges(reaches: dict[Any, Tensor], factors: Tensor) -> Change:
     """To those that `calibrate` would find with the factors, by minmax."""
 
     def change() -> None:
         for quantizer, reach in reaches.items():
             scaled = reach * factors
-            set_ends(quantizer, ends_of(scaled, (readers or {}).get(quantizer)), scaled)
+            set_ends(quantizer, ends_of(scaled, None), scaled)
 
     return change
 

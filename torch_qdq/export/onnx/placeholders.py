@@ -42,7 +42,6 @@ class Lookup:
 
     name: str
     input: Grid
-    output: Grid
     entries: Tensor
     factors: Tensor | None
     links: list[Link]
@@ -113,7 +112,7 @@ def _lookup_of(name: str, op: Place) -> Lookup | None:
     codes = (entries.float() - tabulated(op, None, factors, input, output)[0]).abs().max()
     # Half a step for the rounding, and one for a tie within the chain.
     error = (float(codes) + 1.5) * output.scale if links else 0
-    return Lookup(name, input, output, entries, factors, links, error)
+    return Lookup(name, input, entries, factors, links, error)
 
 
 def _parameters_of(

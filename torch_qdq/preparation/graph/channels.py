@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
-from torch_qdq.graph import ElementwiseOp, nodes
+from torch_qdq.graph import ElementwiseOp
 from torch_qdq.graph.channels import ChannelGroup
 from torch_qdq.graph.functions import GATED
 from torch_qdq.graph.nodes import arguments_of, example, is_volatile, op_of
@@ -46,7 +46,7 @@ class _Tracer:
     """A layer is `blocked` if anything that a factor would change reads its channels."""
 
     def __init__(self, model: nn.Module, graph: fx.Graph) -> None:
-        self._model, self._fixed = model, nodes.fixed_nodes(graph)
+        self._model = model
         self._channels: dict[Any, Channels] = {}
         self._groups: dict[Place, ChannelGroup] = {}
         self._blocked: set[Place] = set()
