@@ -84,7 +84,8 @@ class Balancing(GradientMethod):
         return watching_products(self.runner.model, batch.padding, see)
 
     def changes(self, statistics: dict[Any, Any]) -> Iterator[Change]:
-        total = sum(float(t.felt.sum() * q.grid()[0] ** 2) / 12 for q, t in self._tensors.items())
+        damages = {q: float(each.rounding_by(q.grid()[0])) for q, each in self._tensors.items()}
+        total = sum(damages.values())
         found = []
         for group in filter(self._has_seen, self._groups):
             self.suits_a_layer = True
@@ -94,9 +95,7 @@ class Balancing(GradientMethod):
                 best = min(others, key=lambda each: each.damage)
                 if best.damage < _WORTHWHILE * present.damage:
                     found.append((group, reaches, best, present.damage - best.damage))
-                    total += best.damage - sum(
-                        float(self._tensors[q].felt.sum() * q.grid()[0] ** 2) / 12 for q in reaches
-                    )
+                    total += best.damage - sum(damages[q] for q in reaches)
         for group, reaches, best, gain in found:
             if gain > _LEAST_GAIN * total:
                 yield partial(self._carry_out, group, reaches, best)

@@ -40,7 +40,11 @@ class ChannelStatistics:
 
     def rounding(self, ends: Tensor, steps: int, scales: Tensor | float = 1) -> Tensor:
         """For each pair of `ends`, which has some for each side. `scales` divide the channels."""
-        return (self.felt * scales**2).sum() * ((ends[0][:, None] + ends[1]) / steps) ** 2 / 12
+        return self.rounding_by((ends[0][:, None] + ends[1]) / steps, scales)
+
+    def rounding_by(self, step: Tensor, scales: Tensor | float = 1) -> Tensor:
+        """On a grid whose codes are `step` apart."""
+        return (self.felt * scales**2).sum() * step**2 / 12
 
     def unseen_clipping(self, ends: Tensor, scales: Tensor | float = 1) -> Tensor:
         """Of as many other samples, one goes past each peak, in an exponential tail."""
