@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_qdq.export.broadcasts import for_a_row
 from torch_qdq.export.litert.builder import Builder, Operand
 from torch_qdq.export.litert.call import OpToWrite, writers
 from torch_qdq.integer.grid import Grid
@@ -35,7 +36,6 @@ _LOGIC = {
     **dict.fromkeys(aten("logical_or bitwise_or add maximum"), "LOGICAL_OR"),
     **dict.fromkeys(aten("logical_not bitwise_not"), "LOGICAL_NOT"),
 }
-_FEW_CHANNELS = 32
 _FUSING = "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "ADD", "SUB", "MUL"
 
 
@@ -54,7 +54,7 @@ def broadcast(add: Builder, code: str, *operands: Operand, **options: Any) -> Op
     leader = max(ranked, key=lambda x: (x.value.data is None, sum(size > 1 for size in x.shape)))
     inputs = [add.stored(x, leader.order) for x in ranked]
     inputs = [_without_repeats(each, leader.stored_shape) for each in inputs]
-    inputs = [_for_a_row(each, leader) if add.is_delegated else each for each in inputs]
+    inputs = [_beside_image(each, leader) if add.is_delegated else each for each in inputs]
     return add.op(code, inputs, Operand(inputs[-1], shape, leader.order), **options)
 
 
@@ -67,13 +67,11 @@ def _without_repeats(value: Any, other_shape: tuple[int, ...]) -> Any:
     return value if data is None else replace(value, shape=tuple(data.shape), data=data)
 
 
-def _for_a_row(value: Any, image: Operand) -> Any:
-    """Repeats a constant for a few channels along the width. XNNPACK takes a call for each run."""
-    *_, width, channels = 1, 1, *image.stored_shape
-    is_short = image.order == (0, 2, 3, 1) and 1 < channels <= _FEW_CHANNELS
-    if value.data is None or not is_short or value.shape != (1, 1, 1, channels):
+def _beside_image(value: Any, image: Operand) -> Any:
+    if value.data is None or image.order != (0, 2, 3, 1) or value.shape[3] != image.stored_shape[3]:
         return value
-    return replace(value, shape=(1, 1, width, channels), data=value.data.repeat(1, 1, width, 1))
+    data = for_a_row(value.data, 3, 2, image.stored_shape[2])
+    return value if data is value.data else replace(value, shape=tuple(data.shape), data=data)
 
 
 def clamped(add: Builder, x: Operand, grid: Grid, *, may_fuse: bool = False) -> Operand:

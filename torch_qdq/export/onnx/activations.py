@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from onnxscript import ir
 
-from torch_qdq.export.onnx.builder import Builder, constant_of, for_a_row, only_reader, rank_of
+from torch_qdq.export.onnx.builder import Builder, beside_image, constant_of, only_reader, rank_of
 from torch_qdq.export.onnx.placeholders import Lookup
 from torch_qdq.integer.arithmetic.onnxruntime import OnnxRuntime
 from torch_qdq.integer.chains import Link
@@ -152,7 +152,7 @@ class Activations:
             if link.other is not None:
                 other = first
                 if link.constant is not None:
-                    other = add.stored("constant", for_a_row(link.constant, like))
+                    other = add.stored("constant", beside_image(link.constant, like))
                 operands.append(Codes(other, link.other))
             result = add.op(link.op.title(), *map(self.dequantized, operands))
             codes = self._rounded(result, link.output)

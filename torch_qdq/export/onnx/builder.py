@@ -9,11 +9,11 @@ from onnxscript import ir
 from torch import Tensor
 
 from torch_qdq._integration.onnx.values import ONNX_DTYPES, Shape
+from torch_qdq.export.broadcasts import for_a_row
 from torch_qdq.export.onnx.placeholders import DOMAIN, Item
 from torch_qdq.run.outputs import unused_name
 
 RUNTIME_DOMAIN = "com.microsoft"
-_FEW_CHANNELS = 32
 FLOAT8 = ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT8E5M2
 
 
@@ -103,20 +103,11 @@ def constant_of(value: ir.Value | None) -> Tensor | None:
     return torch.tensor(data.numpy().astype("float32") if data.dtype in FLOAT8 else data.numpy())
 
 
-def for_a_row(constant: Tensor, image: Any) -> Tensor:
-    """Repeats a value for each of a few channels along the image's width, if that is fixed.
-
-    The runtime has the channels last, and takes a call for each run of a broadcast.
-    """
-    is_short = (
-        constant.dim() in (3, 4) and 1 < constant.numel() == constant.size(-3) <= _FEW_CHANNELS
-    )
+def beside_image(constant: Tensor, image: Any) -> Tensor:
+    """As an operand of an op on `image`, whose width may be free."""
     width = image.shape[-1] if image.shape is not None and image.shape.rank() == 4 else None
-    return (
-        constant.expand(*constant.shape[:-1], width)
-        if is_short and type(width) is int
-        else constant
-    )
+    is_known = constant.dim() in (3, 4) and type(width) is int
+    return for_a_row(constant, -3, -1, image.shape[-1]) if is_known else constant
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:

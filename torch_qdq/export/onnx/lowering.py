@@ -10,9 +10,9 @@ from torch.fx import Node
 
 from torch_qdq.export.onnx import dynamic, portable
 from torch_qdq.export.onnx.activations import Activations
-from torch_qdq.export.onnx.builder import Builder, constant_of, for_a_row
+from torch_qdq.export.onnx.builder import Builder, beside_image, constant_of
 from torch_qdq.export.onnx.placeholders import DOMAIN, Bias, Item, suits_kernels
-from torch_qdq.export.onnx.products import Products
+from torch_qdq.export.onnx.products import UNROUNDED, Products
 from torch_qdq.export.onnx.runtime_guards import guard
 from torch_qdq.export.onnx.weights import Weights
 from torch_qdq.integer.factors import fold_factors
@@ -114,7 +114,7 @@ def _lower_to_kernels(model: ir.Model, add: Builder, weights: Weights) -> None:
 
 def _repeat_constant(add: Builder, node: Any) -> None:
     if (constant := constant_of(node.inputs[1])) is not None:
-        node.replace_input_with(1, add.stored("constant", for_a_row(constant, node.inputs[0])))
+        node.replace_input_with(1, add.stored("constant", beside_image(constant, node.inputs[0])))
 
 
 def _has_channels_last(value: Any) -> bool:
