@@ -22,6 +22,7 @@ from torch_qdq.ops.affine import (
 from torch_qdq.ops.min_max import dequantize, quantize
 from torch_qdq.ops.numeric_verify import numeric_verify
 from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan
+from torch_qdq.ops.packed import pack_codes, packed_linear, unpack_codes
 from torch_qdq.ops.quantize_and_dequantize import quantize_and_dequantize
 from torch_qdq.ops.requantize import requantize
 from torch_qdq.ops.small_floats import fake_quantize_float, fake_quantize_microscaled
@@ -61,6 +62,8 @@ __all__ = [
     "onnx_translation_table",
     "onnx_without_nan",
     "output_cache",
+    "pack_codes",
+    "packed_linear",
     "prepare",
     "prepare_graph",
     "quantize",
@@ -75,4 +78,5 @@ __all__ = [
     "table",
     "targets",
     "testing",
+    "unpack_codes",
 ]

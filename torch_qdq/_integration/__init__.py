@@ -26,10 +26,11 @@ def register(definition: OpDefinition) -> Callable[..., Any]:
     """Returns `call(*all the op's arguments in the schema's order, out=None)`."""
     DEFINITIONS[definition.op] = definition
     fakes.register(definition)
-    batching.register(definition)
     recorder = autograd.register(definition)
     when_imported(_compat.INDUCTOR, partial(inductor.register, definition))
-    when_imported(_compat.DTENSOR, partial(_register_sharding, definition))
+    if definition.is_elementwise:
+        batching.register(definition)
+        when_imported(_compat.DTENSOR, partial(_register_sharding, definition))
     return dispatch.caller_of(definition, recorder)
 
 

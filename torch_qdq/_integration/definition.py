@@ -88,7 +88,7 @@ def _like_input(input: Tensor, *args: Any, **options: Any) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class OpDefinition:
-    """One overload of an op that works on each element of a tensor named `input`.
+    """One overload of an op, which as a rule works on each element of a tensor named `input`.
 
     The options `axis` and `block_size`, if it has them, cut the input into groups. The rules for
     vmap and DTensor follow from `data`, `parameters`, `outputs` and `observes_range`. Any other
@@ -111,6 +111,7 @@ class OpDefinition:
         inductor: Takes a `Fusion` and all the op's arguments. Returns the result as an
             elementwise expression, or None to keep the kernel.
         onnx: None if the op has no ONNX form. An export of it then says so.
+        is_elementwise: If not, vmap calls it for each sample, and it takes no DTensor.
         has_side_effect: Keeps a call in a compiled graph even if its result is unused.
     """
 
@@ -126,6 +127,7 @@ class OpDefinition:
     derivative: Derivative | None = None
     inductor: Callable[..., Any] | None = None
     onnx: OnnxForm | None = None
+    is_elementwise: bool = True
     has_side_effect: bool = False
 
     @functools.cached_property

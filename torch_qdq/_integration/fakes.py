@@ -23,10 +23,11 @@ def register(definition: OpDefinition) -> None:
 def _run(definition: OpDefinition, /, *args: Any, **options: Any) -> Any:
     # One meta argument brings a call here, and a real input would get uninitialised memory back.
     given = definition.by_name(args, options)
+    first = next(iter(definition.defaults))
     for name, value in given.items():
-        if isinstance(value, Tensor) and value.is_meta and not given["input"].is_meta:
+        if isinstance(value, Tensor) and value.is_meta and not given[first].is_meta:
             raise ValueError(
-                f"{name} is on the meta device, but input is on {given['input'].device}"
+                f"{name} is on the meta device, but {first} is on {given[first].device}"
             )
     # After a refusal the exporter tries other ways to trace, which would hide the reason.
     if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():

@@ -3,12 +3,6 @@
 #include <ATen/ops/empty.h>
 
 namespace qdq {
-namespace {
-
-constexpr DTypeList kIntegers = {c10::kByte,  c10::kChar, c10::kUInt16,
-                                 c10::kShort, c10::kInt,  c10::kLong};
-
-} // namespace
 
 void check_tensor(const char* name, const at::Tensor& tensor) {
   TORCH_CHECK_TYPE(tensor.defined(), name, " must be a tensor, but got None");

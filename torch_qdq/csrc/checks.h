@@ -23,6 +23,9 @@ inline constexpr DTypeList kFloats = {
 inline constexpr DTypeList kCodes = {
     c10::kByte, c10::kChar, c10::kUInt16, c10::kShort, c10::kInt};
 
+inline constexpr DTypeList kIntegers = {c10::kByte,  c10::kChar, c10::kUInt16,
+                                        c10::kShort, c10::kInt,  c10::kLong};
+
 void check_dtype(
     const char* name,
     c10::ScalarType dtype,

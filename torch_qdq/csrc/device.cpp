@@ -65,4 +65,12 @@ void launch(c10::Device device, const TableOperands& operands) {
   launch_on(device, operands);
 }
 
+void launch(c10::Device device, const PackedDequantization& job) {
+  launch_on(device, job);
+}
+
+bool try_launch(c10::Device device, const PackedProduct& product) {
+  return device.is_cpu() && cpu::try_launch(product);
+}
+
 } // namespace qdq

@@ -5,6 +5,7 @@
 
 #include "core/formulas/table.h"
 #include "core/ops.h"
+#include "core/packed.h"
 
 namespace qdq {
 
@@ -20,5 +21,10 @@ at::Tensor moved_to(c10::Device device, const at::Tensor& tensor);
 void launch(c10::Device device, const Op& op, const Operands& operands);
 
 void launch(c10::Device device, const TableOperands& operands);
+
+void launch(c10::Device device, const PackedDequantization& job);
+
+// False, with nothing written, if the device has no kernel for this product.
+bool try_launch(c10::Device device, const PackedProduct& product);
 
 } // namespace qdq

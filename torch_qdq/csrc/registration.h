@@ -19,10 +19,9 @@ torch::CppFunction with_gradient();
 // For ops whose outputs are all integers, or that only compiled code calls.
 torch::CppFunction without_gradient();
 
-// Registers an op for every device, as its kernel checks the device itself. A
-// public op also gets its `out=` overload.
+// Registers an op for every device, as its kernel checks the device itself.
 template <class Kernel>
-void define_op(
+void define_op_without_out(
     torch::Library& library,
     const char* schema,
     Kernel kernel,
@@ -39,7 +38,19 @@ void define_op(
       name.c_str(), c10::DispatchKey::CompositeImplicitAutogradNestedTensor,
       kernel);
   library.impl(name.c_str(), c10::DispatchKey::Autograd, std::move(autograd));
-  if (!name.starts_with('_')) {
+}
+
+// A public op also gets its `out=` overload.
+template <class Kernel>
+void define_op(
+    torch::Library& library,
+    const char* schema,
+    Kernel kernel,
+    torch::CppFunction autograd,
+    std::vector<at::Tag> tags = {}) {
+  define_op_without_out(
+      library, schema, kernel, std::move(autograd), std::move(tags));
+  if (schema[0] != '_') {
     define_out(library, schema);
   }
 }

@@ -46,4 +46,13 @@ void launch(c10::Device, const TableOperands& operands) {
   cuda::launch(operands, stream);
 }
 
+void launch(c10::Device, const PackedDequantization& job) {
+  shim::HostStream stream;
+  cuda::launch(job, stream);
+}
+
+bool try_launch(c10::Device, const PackedProduct&) {
+  return false;
+}
+
 } // namespace qdq

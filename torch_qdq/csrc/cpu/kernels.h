@@ -3,6 +3,7 @@
 
 #include "core/formulas/table.h"
 #include "core/ops.h"
+#include "cpu/packed/plan.h"
 #include "cpu/tile.h"
 
 namespace qdq::cpu {
@@ -43,6 +44,7 @@ struct Kernels {
   const char* name;
   AnyLoops (*loops_for)(const Op&, DTypes);
   void (*look_up)(const TableOperands&, int64_t begin, int64_t end);
+  PackedKernels packed;
 };
 
 extern const Kernels kBaselineKernels;

@@ -18,7 +18,8 @@ const Kernels& choose_kernels() {
       __builtin_cpu_supports("avx512vl")) {
     return kAvx512Kernels;
   }
-  if (capability.starts_with("AVX") && __builtin_cpu_supports("avx2")) {
+  if (capability.starts_with("AVX") && __builtin_cpu_supports("avx2") &&
+      __builtin_cpu_supports("fma")) {
     return kAvx2Kernels;
   }
 #elif defined(__aarch64__)

@@ -3,6 +3,7 @@
 
 #include "core/formulas/table.h"
 #include "core/ops.h"
+#include "core/packed.h"
 
 namespace qdq::cuda {
 
@@ -34,6 +35,8 @@ struct Grid {
 void launch(const Op& op, const Operands& operands, Stream& stream);
 
 void launch(const TableOperands& operands, Stream& stream);
+
+void launch(const PackedDequantization& job, Stream& stream);
 
 // Copies host memory, which may change or go as soon as this returns.
 void upload(void* to, const void* from, int64_t bytes, Stream& stream);

@@ -1,11 +1,8 @@
-#include "call.h"
+#include "ops/affine.h"
+
 #include "registration.h"
 
 namespace qdq {
-namespace {
-
-constexpr const char* kQuantLimits = "quant_min and quant_max";
-constexpr const char* kInputDType = "the input's dtype";
 
 AffineGrid affine_grid(
     c10::ScalarType code_dtype,
@@ -18,6 +15,25 @@ AffineGrid affine_grid(
       "round_mode", round_mode, {kHalfToEven, kHalfAwayFromZero, kHalfUp});
   return {{}, codes, rounding, reciprocal};
 }
+
+FakeQuantizeDynamic fitted_to(const AffineGrid& grid, bool symmetric) {
+  const auto [quant_min, quant_max] = grid.codes;
+  TORCH_CHECK_VALUE(
+      -32768 <= quant_min && quant_min < quant_max && quant_max <= 65535,
+      "quant_min and quant_max must differ and be within -32768..65535, but "
+      "got ",
+      quant_min, " and ", quant_max);
+  TORCH_CHECK_VALUE(
+      !symmetric || (quant_min <= 0 && 0 <= quant_max),
+      "quant_min and quant_max must take in 0 if symmetric is True, but got ",
+      quant_min, " and ", quant_max);
+  return {{}, symmetric, {grid}};
+}
+
+namespace {
+
+constexpr const char* kQuantLimits = "quant_min and quant_max";
+constexpr const char* kInputDType = "the input's dtype";
 
 at::Tensor quantize_affine(
     const at::Tensor& input,
@@ -147,21 +163,12 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> fake_quantize_dynamic(
   check_input(input, kFloats);
   const AffineGrid grid =
       affine_grid(c10::kInt, quant_min, quant_max, round_mode, reciprocal);
-  TORCH_CHECK_VALUE(
-      -32768 <= quant_min && quant_min < quant_max && quant_max <= 65535,
-      "quant_min and quant_max must differ and be within -32768..65535, but "
-      "got ",
-      quant_min, " and ", quant_max);
-  TORCH_CHECK_VALUE(
-      !symmetric || (quant_min <= 0 && 0 <= quant_max),
-      "quant_min and quant_max must take in 0 if symmetric is True, but got ",
-      quant_min, " and ", quant_max);
+  const FakeQuantizeDynamic formula = fitted_to(grid, symmetric);
 
   Call call(input, axis, block_size);
   call.set_fit(gain, min_scale);
   at::Tensor output = call.new_output(input.scalar_type());
-  auto [scale, zero_point] =
-      call.run_and_fit(FakeQuantizeDynamic{{}, symmetric, {grid}});
+  auto [scale, zero_point] = call.run_and_fit(formula);
   return {output, scale, zero_point};
 }
 

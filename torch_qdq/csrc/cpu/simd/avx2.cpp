@@ -1,8 +1,9 @@
-// The loops for x86-64 with AVX2 and F16C.
+// The loops for x86-64 with AVX2, FMA and F16C.
 #ifdef __x86_64__
 
 // The standard library comes before the target is raised. The linker keeps one
 // copy of each of its inline functions, and that copy must run on any CPU.
+#include <cpuid.h>
 #include <immintrin.h>
 
 #include <cmath>
@@ -12,11 +13,12 @@
 
 #ifdef __clang__
 #pragma clang attribute push( \
-    __attribute__((target("avx2,f16c"))), apply_to = function)
+    __attribute__((target("avx2,fma,f16c"))), apply_to = function)
 #else
-#pragma GCC target("avx2,f16c")
+#pragma GCC target("avx2,fma,f16c")
 #endif
 
+#include "cpu/packed/x86.h"
 #include "cpu/simd/loops.h"
 #include "cpu/simd/table_loops.h"
 #include "cpu/simd/x86.h"
@@ -24,8 +26,9 @@
 namespace qdq::cpu {
 namespace {
 
-struct Avx2 : X86 {
+struct Avx2 : X86, PackedX86 {
   static constexpr int kBytes = 32;
+  static constexpr int kTileRows = 4;
   using Codes = Vec<int32_t, 8>;
 
   template <class Byte>
@@ -43,7 +46,8 @@ struct Avx2 : X86 {
 
 } // namespace
 
-constinit const Kernels kAvx2Kernels{"avx2", loops_for<Avx2>, look_up<Avx2>};
+constinit const Kernels kAvx2Kernels{
+    "avx2", loops_for<Avx2>, look_up<Avx2>, kPackedX86<Avx2>};
 
 } // namespace qdq::cpu
 

@@ -2,6 +2,7 @@
 #ifdef __x86_64__
 
 // Before the target is raised, for the reason that avx2.cpp gives.
+#include <cpuid.h>
 #include <immintrin.h>
 
 #include <cmath>
@@ -17,6 +18,7 @@
 #pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,f16c")
 #endif
 
+#include "cpu/packed/x86.h"
 #include "cpu/simd/loops.h"
 #include "cpu/simd/table_loops.h"
 #include "cpu/simd/x86.h"
@@ -65,8 +67,9 @@ struct Conversion<To, From> {
 namespace cpu {
 namespace {
 
-struct Avx512 : X86 {
+struct Avx512 : X86, PackedX86 {
   static constexpr int kBytes = 64;
+  static constexpr int kTileRows = 8;
   using Codes = Vec<int32_t, 16>;
 
   template <class Byte>
@@ -129,7 +132,7 @@ void look_up_with_permutes(
 } // namespace
 
 constinit const Kernels kAvx512Kernels{
-    "avx512", loops_for<Avx512>, look_up_with_permutes};
+    "avx512", loops_for<Avx512>, look_up_with_permutes, kPackedX86<Avx512>};
 
 } // namespace cpu
 } // namespace qdq

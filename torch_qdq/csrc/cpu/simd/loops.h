@@ -24,17 +24,6 @@ QDQ_INLINE Group run_group(
   return {splat<V>(slots.fields[kField][slot])...};
 }
 
-// Merges a vector's lanes, half onto half.
-template <class V, class Merge>
-QDQ_INLINE Scalar<V> merge_lanes(V v, Merge merge) {
-  if constexpr (kLanes<V> == 1) {
-    return v;
-  } else {
-    const auto halves = reinterpret<Halves<V>>(v);
-    return merge_lanes(merge(halves.low, halves.high), merge);
-  }
-}
-
 // Every other piece of kPiece lanes. Each kSpan lanes of the result come from
 // the same span of the two vectors.
 template <int kFirst, int kPiece, int kSpan>

@@ -2,7 +2,11 @@
 #ifdef __aarch64__
 
 #include <arm_neon.h>
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
 
+#include "cpu/packed/loops.h"
 #include "cpu/simd/loops.h"
 #include "cpu/simd/table_loops.h"
 
@@ -89,6 +93,27 @@ namespace {
 struct Neon {
   static constexpr int kBytes = 16;
   static constexpr bool kCanStream = false;
+  static constexpr int kTileRows = 8;
+  using W = Vec<int32_t, 4>;
+
+  template <class>
+  static QDQ_INLINE W load_pieces(const uint8_t* first, int64_t) {
+    return load_bits<W>(first);
+  }
+
+  static QDQ_INLINE W shuffle_bytes(W table, W indices) {
+    return W(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+  }
+
+  static QDQ_INLINE W multiply_pairs(W a, W b) {
+    const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+    return W(vpaddq_s32(
+        vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+  }
+
+  static QDQ_INLINE Float4 multiply_add(Float4 a, Float4 b, Float4 c) {
+    return vfmaq_f32(c, a, b);
+  }
 
   // A lookup reads 64 entries, and leaves alone the lanes that index past them.
   struct ByteTable {
@@ -113,9 +138,31 @@ struct Neon {
   };
 };
 
+// In assembly, so that the rest of the file runs on a CPU without it.
+struct SignedDot : ExactDot<int8_t> {
+  static constexpr int kWeightShift = 128;
+
+  static QDQ_INLINE int64_t longest_run(int32_t, int32_t) {
+#ifdef __linux__
+    if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) {
+      return 0;
+    }
+#endif
+    return PackedProduct::kLongestSum; // All of Apple's CPUs have it.
+  }
+
+  static QDQ_INLINE Neon::W add(Neon::W sums, Neon::W weights, Neon::W inputs) {
+    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+        : "+w"(sums)
+        : "w"(weights), "w"(inputs));
+    return sums;
+  }
+};
+
 } // namespace
 
-constinit const Kernels kNeonKernels{"neon", loops_for<Neon>, look_up<Neon>};
+constinit const Kernels kNeonKernels{
+    "neon", loops_for<Neon>, look_up<Neon>, kPackedKernels<Neon, SignedDot>};
 
 } // namespace cpu
 } // namespace qdq

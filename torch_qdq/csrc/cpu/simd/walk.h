@@ -65,15 +65,26 @@ QDQ_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
 #if __has_builtin(__builtin_shufflevector)
   return __builtin_shufflevector(a, b, Order::source(kLane, kLanes<V>)...);
 #else // GCC 11 has only this form, which Clang lacks.
-  using Index = std::conditional_t<sizeof(Scalar<V>) == 4, int32_t, int64_t>;
+  using Index = Scalar<decltype(a == b)>;
   return __builtin_shuffle(
-      a, b, Like<Index, V>{Order::source(kLane, kLanes<V>)...});
+      a, b, Like<Index, V>{Index(Order::source(kLane, kLanes<V>))...});
 #endif
 }
 
 template <class Order, class V>
 QDQ_INLINE V shuffle(V a, V b) {
   return shuffle<Order>(a, b, std::make_integer_sequence<int, kLanes<V>>{});
+}
+
+// Merges a vector's lanes, half onto half.
+template <class V, class Merge>
+QDQ_INLINE Scalar<V> merge_lanes(V v, Merge merge) {
+  if constexpr (kLanes<V> == 1) {
+    return v;
+  } else {
+    const auto halves = reinterpret<Halves<V>>(v);
+    return merge_lanes(merge(halves.low, halves.high), merge);
+  }
 }
 
 // Far enough ahead to cover the latency of memory.
