@@ -25,6 +25,7 @@ LAYERS = [
     ["preparation"],
     ["run"],
     ["integrations"],
+    ["packed"],
     ["graph", "readers"],
     ["nn"],
     ["ops", "targets"],

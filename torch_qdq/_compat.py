@@ -128,6 +128,11 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
         _frames.set_strategy(function.__code__, _frames.Strategy(_frames.skip, _frames.skip))
 
 
+# As `torch.compiler.disable`, which imports the compiler at once and not on the first call.
+outside_graphs: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] = _find(
+    "torch:_disable_dynamo", torch.compiler.disable, "importing torch_qdq is slower"
+)
+
 # Earlier compilers do not show `.T` and `.mT` to a function mode.
 COMPILES_FUNCTION_MODES = torch.__version__ >= "2.14"  # Compared as versions.
 
@@ -319,6 +324,13 @@ attention_in_steps = _without_overrides(nn.functional.multi_head_attention_forwa
 def has_hooks(module: nn.Module, *kinds: str) -> bool:
     """Of any kind such as "forward_pre". True if torch does not tell, which is the safe answer."""
     return any(getattr(module, f"_{kind}_hooks", True) for kind in kinds)
+
+
+def remove_load_hooks(module: nn.Module, is_meant: Callable[[Any], bool]) -> None:
+    """For hooks whose handles have not come along into a copy or a pickle."""
+    hooks = getattr(module, "_load_state_dict_pre_hooks", {})
+    for key in [key for key, each in hooks.items() if is_meant(getattr(each, "hook", each))]:
+        del hooks[key]
 
 
 _has_global_hooks: Callable[[], bool] = _find(

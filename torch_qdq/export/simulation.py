@@ -9,6 +9,7 @@ from torch_qdq._compat import tree_map_only
 from torch_qdq.integrations import adapters
 from torch_qdq.nn import NumericVerify, model_tree
 from torch_qdq.nn.uses import Use, listening
+from torch_qdq.packed.layers import refuse_packed
 from torch_qdq.run import models
 from torch_qdq.run.batches import example_arguments
 from torch_qdq.run.outputs import named_outputs
@@ -20,6 +21,7 @@ class Simulation:
 
     def __init__(self, model: nn.Module, example_args: Any) -> None:
         model = models.unwrapped(model)
+        refuse_packed(model)
         arguments = example_arguments(model, example_args)
         model_tree.require_quantizers(model_tree.places_of(model))
         adapters.refuse_unmerged(model, "an export")

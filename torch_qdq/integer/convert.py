@@ -1,17 +1,20 @@
-"""`convert`: from a calibrated graph to the integers that its target runs."""
+"""`convert`, and the way from a calibrated graph to the integers that its target runs."""
 
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, fx, nn
 
+from torch_qdq._checks import check_flags
 from torch_qdq._compat import has_hooks
 from torch_qdq.graph import QuantizedGraph
+from torch_qdq.graph.nodes import op_of
 from torch_qdq.graph.ops import is_apart
 from torch_qdq.graph.program import NAME, SUBPROGRAM, Program, fetch
 from torch_qdq.integer.arithmetic import ARITHMETIC
 from torch_qdq.integer.coded_graph import STEP
 from torch_qdq.integer.freeze import StoredParameters, freeze
+from torch_qdq.integer.layers import convert_layers
 from torch_qdq.integer.lowering import IntegerRewriter
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Parameters
@@ -19,16 +22,25 @@ from torch_qdq.nn import model_tree
 from torch_qdq.run import models
 from torch_qdq.run.modes import plain_settings
 from torch_qdq.targets import TARGETS
+from torch_qdq.targets.families import aten
 
 
-def convert(model: nn.Module) -> IntegerModel:
-    """Returns a module with integer weights, which computes what the model's target computes.
+def convert(model: nn.Module, *, inplace: bool = False) -> Any:
+    """Returns a model that has integer weights, and no float copy of them.
 
-    It takes and returns floats as the model did, in eval mode, and is on the model's device.
+    A model from `prepare` keeps its class, and its layers compute with `packed_linear`. One from
+    `prepare_graph` becomes an `IntegerModel`, which computes what its target computes, bit for
+    bit. Either takes and returns floats as the model did, and is on the model's device.
 
     Args:
-        model: From `prepare_graph`, calibrated, and in float32. It is left as it was.
+        model: Calibrated, if it has static ranges. A graph must be in float32.
+        inplace: For a model from `prepare`, changes it a layer at a time, and makes no copy.
     """
+    check_flags(inplace=inplace)
+    if not isinstance(models.unwrapped(model), QuantizedGraph):
+        return convert_layers(models.unwrapped(model), inplace)
+    if inplace:
+        raise ValueError("inplace must be False for a model from prepare_graph")
     result = convert_on_cpu(model)
     # Not the first buffer, which may be a constant that the model's code makes on the CPU.
     return result.to([result.anchor, *model.buffers(), *model.parameters()][-1].device)
@@ -103,6 +115,8 @@ def _move_state(graph: fx.Graph, frozen: QuantizedGraph, result: IntegerModel) -
             if not isinstance(op, StoredParameters):
                 raise ValueError(f"model has a table, {names[op]!r}, whose output has no grid")
             step = Parameters(op.stored_weight, op.stored_bias)
+            readers = (reader for item in node.users for reader in item.users)
+            step.is_for_linear = all(op_of(reader) in aten("linear") for reader in readers)
             node.target = result.add_step(model_tree.joined(names[op], "weight"), step)
         elif node.op == "get_attr" and SUBPROGRAM not in node.meta:
             value = fetch(frozen, node.target)

@@ -14,9 +14,10 @@ from torch_qdq.integer.arithmetic.base import ratio_of
 from torch_qdq.integer.freeze import StoredBias
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.steps import Step, WeightedStep
-from torch_qdq.integer.sums import exact_sums, largest_sum
+from torch_qdq.integer.sums import exact_sums, fits_packed_kernel, largest_sum
 from torch_qdq.nn import QuantizedTensor
 from torch_qdq.nn.transposed import by_channel, by_group
+from torch_qdq.ops.packed import call_sums
 from torch_qdq.targets import families
 from torch_qdq.targets.families import aten
 
@@ -70,8 +71,12 @@ class Linear(KernelStep, WeightedStep):
         return "its bias is in float" if self.has_float_bias else super().refusal()
 
     def compute(self, codes: Tensor, **options: Any) -> Tensor:
-        product = partial(self._float_op, **options)
-        sums = exact_sums(product, self.inputs[0], codes, self._steps(), self.bound)
+        if self.kind == "linear" and fits_packed_kernel(codes, self.weight):
+            sums = call_sums(codes, self.weight, self.zero_point, self.inputs[0].zero_point)
+            sums = sums if self.bound <= 2**30 else sums.long()  # The bias may take as much.
+        else:
+            product = partial(self._float_op, **options)
+            sums = exact_sums(product, self.inputs[0], codes, self._steps(), self.bound)
         trailing = self.weight.dim() - 2
         sums += self.bias.view(-1, *[1] * trailing)
         if self.output is None:

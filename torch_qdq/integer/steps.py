@@ -10,12 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from torch_qdq._compat import is_traced
 from torch_qdq.integer.chains import Link
 from torch_qdq.integer.freeze import StoredBias, floats_of
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.lookup import Form, tabulated
 from torch_qdq.nn import QuantizedTensor
 from torch_qdq.ops.table import table
+from torch_qdq.packed.lazy import lazy_weight
+from torch_qdq.packed.matrix import PackedMatrix
+from torch_qdq.packed.weight import RowLayout
 
 
 class Step(nn.Module):
@@ -192,9 +196,14 @@ class WeightedStep(Step):
 
 
 class Parameters(WeightedStep):
-    """The floats of a quantized weight and its bias, for an op that runs in float."""
+    """The floats of a quantized weight and its bias, for an op that runs in float.
+
+    Attributes:
+        is_for_linear: Whether only linear ops read the weight, so that it can stay in codes.
+    """
 
     bias: Tensor | None
+    is_for_linear = False
 
     def __init__(self, weight: QuantizedTensor, bias: StoredBias) -> None:
         super().__init__([], None)
@@ -203,6 +212,18 @@ class Parameters(WeightedStep):
         self.grouping = {name: getattr(weight, name) for name in ("axis", "block_size", "groups")}
 
     def compute(self) -> tuple[Tensor, Tensor | None]:
+        axis, block_size, _ = self.grouping.values()
+        has_rows = axis in ((None, 0) if block_size is None else (1, -1))
+        is_packable = has_rows and self.weight.dim() == 2 and self.weight.itemsize == 1
+        if not (self.is_for_linear and is_packable) or is_traced():
+            return self.floats()
+        matrix = PackedMatrix(
+            self.weight, self.scale, self.zero_point, None, self.weight.size(1), 8, block_size
+        )
+        layout = RowLayout(tuple(self.weight.shape), (1,), 1, 8, block_size)
+        return lazy_weight(matrix, layout, torch.float32), self.bias
+
+    def floats(self) -> tuple[Tensor, Tensor | None]:
         zero_point = self.zero_point
         if zero_point is None:
             zero_point = torch.zeros_like(self.scale, dtype=self.weight.dtype)

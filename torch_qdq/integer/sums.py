@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_qdq.integer.grid import Grid
 
 _EXACT_IN_FLOAT32 = 2**24
+_LONGEST_PACKED_SUM = 32768
 _IS_ONEDNN_BUILT = torch.backends.mkldnn.is_available()
 
 
@@ -17,6 +18,14 @@ def largest_sum(grid: Grid, rows: Tensor) -> int:
     above, below = grid.highest - grid.zero_point, grid.zero_point - grid.lowest
     bounds = torch.cat([rising * above + falling * below, rising * below + falling * above])
     return int(bounds.max()) if len(bounds) else 0
+
+
+def fits_packed_kernel(codes: Tensor, weight: Tensor) -> bool:
+    """Whether `packed_linear`'s kernel gives a linear layer's sums."""
+    are_bytes = codes.itemsize == weight.itemsize == 1
+    return (
+        are_bytes and codes.is_cpu and weight.dim() == 2 and weight.size(1) <= _LONGEST_PACKED_SUM
+    )
 
 
 def exact_sums(

@@ -42,6 +42,12 @@ def routers(model: nn.Module) -> set[str]:
     return found - {""}
 
 
+def dummy_inputs_of(model: Any) -> dict[str, Any] | None:
+    """The keyword arguments that a model offers for a trial run."""
+    inputs = getattr(model, "dummy_inputs", None)
+    return inputs and {name: each.to(model.device) for name, each in inputs.items()}
+
+
 def has_no_classes(model: Any) -> bool:
     """Whether its `logits` are values that no softmax reads."""
     kind = getattr(getattr(model, "config", None), "problem_type", None)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_qdq._compat import remove_load_hooks
 from torch_qdq.nn import migration
 from torch_qdq.nn.fake_quantize import FakeQuantize
 from torch_qdq.nn.mixins import Mixin
@@ -72,6 +73,12 @@ def follow_ties(model: nn.Module, weights: Iterable[PlacedWeight]) -> None:
                 if module is not own:
                     hook = partial(_meet_tied_weight, placed.place.refinement, name)
                     module.register_load_state_dict_pre_hook(hook)
+
+
+def unfollow_ties(model: nn.Module) -> None:
+    """For places that have given up their refinements, which those hooks would keep in memory."""
+    for module in model.modules():
+        remove_load_hooks(module, lambda hook: getattr(hook, "func", None) is _meet_tied_weight)
 
 
 def _meet_tied_weight(

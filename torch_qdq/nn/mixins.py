@@ -31,12 +31,24 @@ M = TypeVar("M", bound=Mixin)
 
 
 def mix_in(module: Any, mixin: type[M]) -> M:
+    return _with_class(module, lambda cls: mixed_class(mixin, cls))
+
+
+def mix_out(module: Any, mixin: type[Mixin]) -> Any:
+    def without(cls: Any) -> Any:
+        inner = cls.float_class
+        return inner if cls.mixin is mixin else mixed_class(cls.mixin, without(inner))
+
+    return _with_class(module, without)
+
+
+def _with_class(module: Any, change: Callable[[Any], Any]) -> Any:
     cls = module.__class__
     if nn.utils.parametrize.is_parametrized(module):
         # torch's class for this one module has to stay outermost, to be removed later.
-        module.__class__ = type(cls.__name__, (mixed_class(mixin, cls.__base__),), dict(vars(cls)))
+        module.__class__ = type(cls.__name__, (change(cls.__base__),), dict(vars(cls)))
     else:
-        module.__class__ = mixed_class(mixin, cls)
+        module.__class__ = change(cls)
     # Whoever wraps `forward` keeps the bound method, and may have left it in its place.
     for name, value in list(vars(module).items()):
         is_own = isinstance(value, MethodType) and value.__self__ is module

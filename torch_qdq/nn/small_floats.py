@@ -51,13 +51,22 @@ class SmallFloatQuantizer(Quantizer):
         raise ValueError(f"{self.label} has the format {self.format!r}, and only FP8 has codes")
 
     def step_sizes(self, input: Tensor) -> Tensor:
-        elements, scale = elements_of(self.format), self._element_scales(input)
+        elements, scale = elements_of(self.format), self.element_scales(input)
         sizes = (input.float() / scale).abs().clamp(2.0**elements.min_exponent, elements.top)
         return scale * 2.0 ** (sizes.frexp().exponent - 1 - elements.mantissa_bits)
 
-    def _element_scales(self, input: Tensor) -> Tensor:
+    def element_scales(self, input: Tensor) -> Tensor:
         """In a shape that broadcasts to `input`."""
+        return spread(self.scales(input), input, **self.grouping(input))
+
+    def scales(self, input: Tensor) -> Tensor:
+        """One for each group."""
         raise NotImplementedError
+
+    @property
+    def element_format(self) -> str:
+        blocks = MICROSCALED_FORMATS.get(self.format)
+        return self.format if blocks is None else blocks.elements
 
     def _store_range(self, low: Tensor, high: Tensor) -> None:
         self.scale.copy_(self.fit_grid(low.clamp(max=0), high.clamp(min=0))[0])
@@ -140,8 +149,8 @@ class FakeQuantizeFloat(SmallFloatQuantizer):
             codes, scale, codes.new_zeros(scale.shape), symmetric=True, **grouping
         )
 
-    def _element_scales(self, input: Tensor) -> Tensor:
-        return spread(self.grid(input)[0], input, **self.grouping(input))
+    def scales(self, input: Tensor) -> Tensor:
+        return self.grid(input)[0]
 
     def _with_scale_gradient(self, scale: Tensor, input: Tensor, output: Tensor) -> Tensor:
         """Gives the scale the gradient of learned step size quantization, which the op has not."""
@@ -214,11 +223,10 @@ class FakeQuantizeMicroscaled(SmallFloatQuantizer):
     def grouping(self, input: Tensor) -> dict[str, Any]:
         return {"axis": self.block_axis, "block_size": MICROSCALED_FORMATS[self.format].block_size}
 
-    def _element_scales(self, input: Tensor) -> Tensor:
+    def scales(self, input: Tensor) -> Tensor:
         low, high = finite_range(input, **self.grouping(input))
         reach, tensor_scale = torch.maximum(-low, high), self.tensor_scale(input)
-        scale = block_scale(reach, self.format, tensor_scale, self.scale_rounding)
-        return spread(scale, input, **self.grouping(input))
+        return block_scale(reach, self.format, tensor_scale, self.scale_rounding)
 
     def _describe_codes(self) -> str:
         rounding = f", scale_rounding={self.scale_rounding}" * (self.scale_rounding != "FLOOR")

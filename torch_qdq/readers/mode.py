@@ -21,7 +21,7 @@ from torch_qdq.nn.gradients import with_gradient_of
 from torch_qdq.nn.place import Place
 from torch_qdq.nn.uses import announce
 from torch_qdq.readers.parts import MOVES, Move, Part, as_rows, from_rows
-from torch_qdq.readers.products import PRODUCTS, RECURRENT, Role
+from torch_qdq.readers.products import PRODUCTS, RECURRENT, Role, operands_of
 
 # A place, the module and the attribute that hold its weight, and what adds adapters to that.
 Reachable = tuple[Any, Any, str, Any]
@@ -50,7 +50,7 @@ class Quantizing(TorchFunctionMode):
         self._simulated: dict[Any, tuple[Tensor, Tensor | None]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = _name_of(func), kwargs or {}
+        name, kwargs = name_of(func), kwargs or {}
         if name in PRODUCTS:
             return self._multiply(name, func, args, kwargs)
         if name in RECURRENT:
@@ -98,16 +98,12 @@ class Quantizing(TorchFunctionMode):
         return self._parts.get(tensor)
 
     def _multiply(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        (keywords, roles_of), given, options = PRODUCTS[name], list(args), dict(kwargs)
-        while len(given) < len(keywords) and keywords[len(given)] in options:
-            given.append(options.pop(keywords[len(given)]))
-        if name == "einsum" and isinstance(given[-1], list | tuple):
-            given = [*given[:-1], *given[-1]]
+        given, options = operands_of(name, args, kwargs)
         parts = [self._part(each) for each in given]
         if all(each is None for each in parts):
             return func(*args, **kwargs)
         operands, last = list(given), None
-        for role in roles_of(given):
+        for role in PRODUCTS[name][1](given):
             if (part := parts[role.place]) is None:
                 continue
             operands[role.place], bias = self._parameters(part, role, given)
@@ -115,10 +111,12 @@ class Quantizing(TorchFunctionMode):
             if bias is not None and place is not None and place < len(given):
                 operands[place] = bias if given[place] is part.layer.bias else given[place]
             if role.input_place is not None and parts[role.input_place] is None:
-                operands[role.input_place] = _input(part.layer, role, given[role.input_place])
+                operands[role.input_place] = simulated_input(
+                    part.layer, role, given[role.input_place]
+                )
                 last = part.layer, role
         result = func(*operands, **options)
-        return result if last is None else _output(*last, result)
+        return result if last is None else simulated_output(*last, result)
 
     def _recurrent(self, argument: Any) -> Any:
         if isinstance(argument, list):
@@ -137,6 +135,8 @@ class Quantizing(TorchFunctionMode):
         if (layer, axes) not in self._simulated:
             self._simulated[layer, axes] = self._simulate(layer, part.weight, axes)
         weight, bias = self._simulated[layer, axes]
+        if not torch.compiler.is_compiling() and axes not in layer.read_along:
+            layer.read_along = *layer.read_along, axes
         announce(layer, part.weight, None, weight, Read(part, role, axes, args))
         if weight is part.weight:
             weight = weight.view_as(weight)  # Or an outer reader would take the product again.
@@ -157,14 +157,14 @@ never_compile_alone(Quantizing.__torch_function__)
 
 
 @constant_when_compiled
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     """A property arrives as its getter, and an op of `torch.ops` may name its overload."""
     name = getattr(function, "__name__", "")
     return function.__self__.__name__ if name == "__get__" else name.partition(".")[0]
 
 
-def _input(layer: Any, role: Role, input: Tensor) -> Tensor:
-    if role.is_convolution and isinstance(layer, QuantizedLayer):
+def simulated_input(layer: Any, role: Role, input: Tensor) -> Tensor:
+    if role.is_convolution and layer.is_whole_layer:
         return layer.simulated_input(input)  # Its quantizer was made for a convolution.
     quantizer = layer.input_quantizer
     if role.is_convolution and quantizer is not None and quantizer.per_token:
@@ -172,8 +172,8 @@ def _input(layer: Any, role: Role, input: Tensor) -> Tensor:
     return _along(role.input_dim, layer.simulated_input, input)
 
 
-def _output(layer: Any, role: Role, output: Tensor) -> Tensor:
-    if not isinstance(layer, QuantizedLayer) or role.is_convolution:
+def simulated_output(layer: Any, role: Role, output: Tensor) -> Tensor:
+    if not layer.is_whole_layer or role.is_convolution:
         return layer.simulated_output(output)
     has_channels_first = role.input_dim == -2 and output.dim() > 1
     return _along(-2 if has_channels_first else -1, layer.simulated_output, output)

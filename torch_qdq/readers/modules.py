@@ -24,6 +24,8 @@ class WeightReader(Host):
     children, whose `alias` is the parameter's name.
     """
 
+    has_run = False  # Outside a compiler, so that its places know what it reads.
+
     @classmethod
     def members_for(cls, float_class: Any) -> dict[str, Any]:
         @like_forward_of(float_class)
@@ -31,6 +33,8 @@ class WeightReader(Host):
             mode = Quantizing(self, weights_within_reach(self))
             with mode:
                 output = float_class.forward(self, *args, **kwargs)
+            if not torch.compiler.is_compiling():
+                vars(self)["has_run"] = True
             return mode.with_idle_gains(output)
 
         return {"forward": forward if COMPILES_FUNCTION_MODES else torch.compiler.disable(forward)}

@@ -1,7 +1,7 @@
 """Follows a weight through the slices, transposes and casts on its way to a product."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,11 @@ Span = tuple[int, int]  # The least and the greatest distance between a dimensio
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"}
 _GATHERS = {"__getitem__", "index_select"}
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
-_VIEWS = {
+VIEWS = {
     *("T", "numpy_T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", "movedim"),
     *("select", "narrow", "split", "split_with_sizes", "chunk", "tensor_split", "unbind", "expand"),
 }
-MOVES = CASTS | _GATHERS | _RESHAPES | _VIEWS
+MOVES = CASTS | _GATHERS | _RESHAPES | VIEWS
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,12 +62,8 @@ class Part:
 
     def of(self, like_weight: Tensor, *, casts: bool = True) -> Tensor:
         """The same part of another tensor."""
-        for move in self.moves:
-            if move.name in ("view", "reshape"):
-                like_weight = like_weight.contiguous()
-            if casts or move.name not in CASTS:
-                like_weight = move.applied_to(like_weight)
-        return like_weight
+        moves = [move for move in self.moves if casts or move.name not in CASTS]
+        return moved_like(like_weight, moves)
 
     def summed_axes(self, dims: tuple[int, ...]) -> tuple[int, ...]:
         """The weight's. A dimension of one element has none, and may stand for any that is so."""
@@ -79,6 +75,13 @@ class Part:
         """A dimension of a view runs along each of its source's whose span overlaps its own."""
         shared = [max(least, span[0]) <= min(most, span[1]) and most > 0 for span in spans]
         return tuple(axis for dim, each in enumerate(shared) if each for axis in self.axes[dim])
+
+
+def moved_like(tensor: Tensor, moves: Iterable[Move]) -> Tensor:
+    for move in moves:
+        is_reshape = move.name in ("view", "reshape")
+        tensor = move.applied_to(tensor.contiguous() if is_reshape else tensor)
+    return tensor
 
 
 def as_rows(weight: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -97,6 +97,17 @@ PRODUCTS: dict[str, tuple[tuple[str, ...], Roles]] = {
     },
 }
 
+
+def operands_of(name: str, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    """A product's arguments in the places that its roles count, and its other options."""
+    keywords, given, options = PRODUCTS[name][0], list(args), dict(kwargs)
+    while len(given) < len(keywords) and keywords[len(given)] in options:
+        given.append(options.pop(keywords[len(given)]))
+    if name == "einsum" and isinstance(given[-1], list | tuple):
+        given = [*given[:-1], *given[-1]]
+    return given, options
+
+
 # Each takes matrices with a row for each output, and most of their inputs arise within it.
 RECURRENT = {
     kind + cell for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")

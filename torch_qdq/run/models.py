@@ -12,6 +12,7 @@ from torch_qdq._compat import inside_compiled
 from torch_qdq.integrations import offloading
 from torch_qdq.nn.host import Host
 from torch_qdq.nn.model_tree import joined, places_of
+from torch_qdq.packed.layers import refuse_packed
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -31,6 +32,7 @@ def check_float_model(model: nn.Module, caller: str) -> None:
         raise ValueError(f"model is a {type(model).__name__}; call {caller} before wrapping it")
     if isinstance(model, ScriptModule):
         raise ValueError(f"model is TorchScript; call {caller} on the module that it was made from")
+    refuse_packed(model)
     for name, module in model.named_modules():
         if isinstance(module, Host) and (names := [*places_of(module)]):
             raise ValueError(

@@ -15,6 +15,7 @@ from torch_qdq.integrations import transformers
 from torch_qdq.nn import Quantizer, model_tree
 from torch_qdq.nn.quantizer import code_range
 from torch_qdq.nn.refinement import Refinement
+from torch_qdq.packed.layers import refuse_packed
 from torch_qdq.run import metrics, models, modes
 from torch_qdq.run.batches import Forward, check_batches, checked_forward, require_batches
 from torch_qdq.run.blocks import in_blocks
@@ -66,6 +67,7 @@ class Runner:
         reference: "Runner | None" = None,
     ) -> None:
         self.model = models.unwrapped(model)
+        refuse_packed(self.model)
         check_batches(batches)
         metrics.check_metric(metric)
         if mask is not None and not callable(mask):

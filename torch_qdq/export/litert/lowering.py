@@ -103,7 +103,8 @@ class Recorder:
             return self._in_place(node, results, args, kwargs, outer)
         function: Any = node.target
         function = fetch(self._model, function) if node.op == "call_module" else function
-        example = function(*args, **kwargs)
+        is_weight = isinstance(function, Parameters)
+        example = function.floats() if is_weight else function(*args, **kwargs)
         if op_of(node) in aten("empty empty_like new_empty"):
             example.zero_()  # Or the file would have whatever the memory had.
 
@@ -112,7 +113,7 @@ class Recorder:
 
         if function is operator.getitem:
             return Result(example, _item(*written))
-        if isinstance(function, Parameters):
+        if is_weight:
             self._add.dequantized[example[0]] = function
         if all(each.value.data is not None for each in operands) or op_of(node) in _BLIND:
             grids = [function.output] if isinstance(function, Step) else []

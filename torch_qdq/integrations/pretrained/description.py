@@ -15,10 +15,12 @@ from torch_qdq.nn import Quantizer, model_tree
 from torch_qdq.nn.place import Place
 from torch_qdq.nn.refinement import Refinement
 from torch_qdq.nn.settings import Settings
+from torch_qdq.packed.layers import FACTOR_BUFFERS, PackedPlace
+from torch_qdq.packed.weight import TENSORS, PackedWeight
 from torch_qdq.readers.modules import WeightReader
 
 METHOD = "torch_qdq"
-VERSION = 2
+VERSION = 3  # That of a converted model. Others have nothing that version 2 lacks.
 # In the config of a model in memory, whose layers may still change. It stands for the folder's.
 POINTER = {"quant_method": METHOD}
 
@@ -42,31 +44,50 @@ _WRAPPERS = re.compile(r"\._(fsdp|checkpoint)_wrapped_module\b")
 def describe(model: nn.Module) -> dict[str, Any]:
     """For a model that has quantized layers and no `obstacle`."""
     layers: dict[str, Any] = model_tree.places_of(model)
+    packed = {name: each for name, each in layers.items() if isinstance(each, PackedPlace)}
     groups = collections.defaultdict(list)
     for name, layer in layers.items():
-        groups[json.dumps(_without_defaults(layer.prepared_with))].append(_WRAPPERS.sub("", name))
+        options = _without_defaults(layer.prepared_with)
+        if name in packed and layer.alias:
+            options["axes"] = layer.packed_weight.layout.axes
+        groups[json.dumps(options)].append(_WRAPPERS.sub("", name))
+    has_readers = any(each.has_reader for each in packed.values())
     return {
         "quant_method": METHOD,
-        "version": VERSION,
+        "version": VERSION if packed else 2,
         "target": next(iter(layers.values())).prepared_with.target_name,
-        "all_weights": bool(model_tree.modules_of(model, WeightReader)),
+        "all_weights": has_readers or bool(model_tree.modules_of(model, WeightReader)),
         "groups": [
             json.loads(options) | {"layers": names.abbreviated(members)}
             for options, members in groups.items()
         ],
         "tensors": len(quantizer_keys(model)),
-    }
+    } | ({"packed": True, "tied": _tied(packed)} if packed else {})
+
+
+def _tied(places: dict[str, PackedPlace]) -> dict[str, str]:
+    """For each that shares its packed weight, the place under whose name that is stored."""
+    firsts = {each.packed_weight: name for name, each in reversed(places.items())}
+    found = {name: firsts[each.packed_weight] for name, each in places.items()}
+    return {name: first for name, first in found.items() if first != name}
 
 
 def quantizer_keys(model: nn.Module) -> set[str]:
     """Those of its state dict. A quantizer that has several names counts under the first."""
     return {
         _WRAPPERS.sub("", key)
-        for name, quantizer in model.named_modules()
-        if isinstance(quantizer, Quantizer | Refinement)
-        for members in (quantizer.named_parameters, quantizer.named_buffers)
+        for name, module in model.named_modules()
+        if isinstance(module, Quantizer | Refinement | PackedWeight | PackedPlace)
+        for members in (module.named_parameters, module.named_buffers)
         for key, _ in members(name, remove_duplicate=False)
+        if _is_stored_with(module, key.removeprefix(f"{name}."))
     }
+
+
+def _is_stored_with(module: nn.Module, key: str) -> bool:
+    if isinstance(module, PackedPlace):
+        return key in FACTOR_BUFFERS
+    return key in TENSORS or not isinstance(module, PackedWeight)
 
 
 def record_quantizers(model: nn.Module) -> None:

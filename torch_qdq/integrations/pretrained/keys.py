@@ -10,8 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from torch_qdq.nn.refinement import PARTS
+from torch_qdq.packed.layers import FACTOR_BUFFERS
+from torch_qdq.packed.weight import TENSORS
 
-OWN_PART = rf"(input|weight|output)_quantizer\..*|refinement\.({'|'.join(PARTS)}|mark|sample)$"
+OWN_PART = (
+    rf"(input|weight|output)_quantizer\..*|refinement\.({'|'.join(PARTS)}|mark|sample)$"
+    rf"|packed_weight\.({'|'.join(TENSORS)})$|({'|'.join(FACTOR_BUFFERS)})$"
+)
 PATTERN = rf"{OWN_PART}|torch_qdq_[0-9a-f]+$"
 _DISGUISED = re.compile(r"(?:^|\.)torch_qdq_((?:[0-9a-f]{2})+)$")
 

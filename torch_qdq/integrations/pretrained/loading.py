@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_qdq.integrations.pretrained import keys, names
 from torch_qdq.integrations.pretrained.description import POINTER, quantizer_keys
+from torch_qdq.integrations.pretrained.packed import WithheldWeights
 from torch_qdq.integrations.pretrained.parsing import Description, parse
 from torch_qdq.nn import model_tree
 from torch_qdq.nn.layer_types import registered_base
@@ -34,18 +35,41 @@ def description_beside(files: list[str]) -> Description | None:
     return None
 
 
-def quantize_as_described(
-    model: Any, description: Description, files: Iterable[str], prepare: Callable[..., Any]
-) -> None:
-    """In place. transformers has loaded, tied and dispatched the weights."""
+def withhold_packed_weights(model: Any, description: Description) -> WithheldWeights:
+    """Before transformers loads the model's other weights."""
     own_names = _OwnNames(model)
-    layers = {
-        own: options
-        for abbreviations, options in description.groups
+    layers = _layers_of(description, own_names)
+    axes = {name: axes for name, (options, axes) in layers.items() if options["weights"]}
+    axes = {name: each for name, each in axes.items() if own_names.has_weight(name)}
+    tied = {own_names.of(name): own_names.of(first) for name, first in description.tied.items()}
+    kept = {name: first for name, first in tied.items() if name and first}
+    if unknown := {*kept, *kept.values()} - axes.keys():
+        raise ValueError(f"quantization_config is damaged: {min(unknown)!r} cannot be tied")
+    return WithheldWeights(model, axes, kept)
+
+
+def _layers_of(description: Description, own_names: "_OwnNames") -> dict[str, Any]:
+    return {
+        own: (options, axes)
+        for abbreviations, options, axes in description.groups
         for abbreviation in abbreviations
         for name in names.expanded(abbreviation)
         if (own := own_names.of_layer(name)) is not None
     }
+
+
+def quantize_as_described(
+    model: Any,
+    description: Description,
+    files: Iterable[str],
+    prepare: Callable[..., Any],
+    withheld: WithheldWeights | None,
+) -> None:
+    """In place. transformers has loaded, tied and dispatched the weights."""
+    if withheld is not None:
+        withheld.put_stand_ins()
+    own_names = _OwnNames(model)
+    layers = {name: options for name, (options, _) in _layers_of(description, own_names).items()}
     # An override covers all that its module holds, so outer layers come first.
     modules = model_tree.names_by_module(model)
     in_float = dict.fromkeys(modules[each][0] for each in modules if registered_base(type(each)))
@@ -73,6 +97,8 @@ def quantize_as_described(
             "quantization_config from its config.json"
         )
     tensors = {own: each for key, each in stored.items() if (own := own_names.of_key(key))}
+    if withheld is not None:
+        withheld.pack(tensors)
     _load(model, tensors, description.version)
 
 
@@ -84,14 +110,14 @@ class _OwnNames:
         self.has_other_head = type(model).__name__ not in (model.config.architectures or [])
         modules = model.named_modules(remove_duplicate=False)
         parameters = model.named_parameters(remove_duplicate=False)
-        self.known = {name for name, _ in (*modules, *parameters)}
+        self.known = dict([*modules, *parameters])
         self.seen: set[str] = set()
 
     def of_layer(self, name: str) -> str | None:
         """None for a layer of a head that this model does not have."""
         if name in self.seen:
             raise ValueError(f"quantization_config is damaged: it has the layer {name!r} twice")
-        own = self._own(name)
+        own = self.of(name)
         if own is None and (name.startswith(self.prefix) or not self.has_other_head):
             raise ValueError(f"quantization_config has the layer {name!r}, but the model does not")
         self.seen.add(name)
@@ -103,10 +129,14 @@ class _OwnNames:
 
     def of_key(self, key: str) -> str | None:
         holder = _holder_of(key)
-        own = self._own(holder)
+        own = self.of(holder)
         return own and own + key.removeprefix(holder)
 
-    def _own(self, name: str) -> str | None:
+    def has_weight(self, own: str) -> bool:
+        """Not if it is an activation that becomes a table."""
+        return isinstance(self.known[own], Tensor) or hasattr(self.known[own], "weight")
+
+    def of(self, name: str) -> str | None:
         others = [name.removeprefix(self.prefix), self.prefix + name] if self.has_other_head else []
         return next((each for each in (name, *others) if each in self.known), None)
 
@@ -132,7 +162,8 @@ def _load(model: Any, tensors: dict[str, Tensor], version: int) -> None:
         model.load_state_dict(tensors, strict=False)
     except RuntimeError as error:
         raise ValueError(f"quantization_config does not fit the weights files: {error}") from None
-    differing = quantizer_keys(model) ^ tensors.keys()
+    expected = {key for key in quantizer_keys(model) if ".packed_weight." not in key}
+    differing = expected ^ tensors.keys()
     if version == 1:  # It had other keys for what refine finds, which loading has translated.
         differing = {key for key in differing if ".refinement." not in key}
     if differing:

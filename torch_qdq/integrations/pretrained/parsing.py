@@ -10,6 +10,8 @@ from torch_qdq.targets import TARGETS
 
 _SPECS = {"weights": WeightSpec, "activations": ActivationSpec}
 
+Group = tuple[list[str], dict[str, Any], tuple[int, ...] | None]
+
 
 @dataclass(frozen=True)
 class Description:
@@ -17,14 +19,18 @@ class Description:
 
     Attributes:
         groups: The abbreviated names of some layers, and their options as an override takes them.
+            For modules' own weights that are packed, also the axes that their rows run along.
         tensors: How many the quantizers have in the weights files.
+        tied: For a layer that shares its packed weight, the one under whose name that is stored.
     """
 
     version: int
     target: str
     all_weights: bool
-    groups: list[tuple[list[str], dict[str, Any]]]
+    groups: list[Group]
     tensors: int
+    is_packed: bool
+    tied: dict[str, str]
 
 
 def parse(stored: dict[str, Any]) -> Description:
@@ -36,10 +42,14 @@ def parse(stored: dict[str, Any]) -> Description:
         )
     try:
         required = "quant_method", "version", "target", "all_weights", "groups", "tensors"
-        _with_defaults("it", stored, dict.fromkeys(required, ...))
+        of_packed = {"packed": False, "tied": {}}
+        stored = _with_defaults("it", stored, dict.fromkeys(required, ...) | of_packed)
+        check_type("tied", stored["tied"], dict)
+        for name in stored["tied"].values():
+            check_type("a tied layer's name", name, str)
         check_integer("version", version, 1)
         check_type("target", stored["target"], str)
-        check_flags(all_weights=stored["all_weights"])
+        check_flags(all_weights=stored["all_weights"], packed=stored["packed"])
         tensors = check_integer("tensors", stored["tensors"], 0)
         groups = [_group(each) for each in _filled_list("groups", stored["groups"])]
     except (TypeError, ValueError) as error:
@@ -49,12 +59,13 @@ def parse(stored: dict[str, Any]) -> Description:
             f"quantization_config has the unknown target {stored['target']!r}; call "
             "register_target before loading"
         )
-    return Description(stored["version"], stored["target"], stored["all_weights"], groups, tensors)
+    header = stored["version"], stored["target"], stored["all_weights"]
+    return Description(*header, groups, tensors, stored["packed"], stored["tied"])
 
 
-def _group(stored: Any) -> tuple[list[str], dict[str, Any]]:
+def _group(stored: Any) -> Group:
     options = _with_defaults(
-        "a group", stored, dict.fromkeys(["layers", *_SPECS], ...) | GROUP_DEFAULTS
+        "a group", stored, dict.fromkeys(["layers", *_SPECS], ...) | GROUP_DEFAULTS | {"axes": None}
     )
     layers = _filled_list("layers", options.pop("layers"))
     for name in layers:
@@ -62,7 +73,9 @@ def _group(stored: Any) -> tuple[list[str], dict[str, Any]]:
     for name, spec in _SPECS.items():
         if options[name] is not None:
             options[name] = spec(**_with_defaults(name, options[name], SPEC_DEFAULTS[name]))
-    return layers, checked_options(options)
+    if (axes := options.pop("axes")) is not None:
+        axes = tuple(check_integer("an axis", each, 0, 63) for each in _filled_list("axes", axes))
+    return layers, checked_options(options), axes
 
 
 def _with_defaults(name: str, stored: Any, defaults: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_qdq.integrations.pretrained import keys
 from torch_qdq.integrations.pretrained.description import METHOD, POINTER
-from torch_qdq.integrations.pretrained.loading import description_beside, quantize_as_described
+from torch_qdq.integrations.pretrained.loading import (
+    description_beside,
+    quantize_as_described,
+    withhold_packed_weights,
+)
 from torch_qdq.integrations.pretrained.parsing import parse
 
 
@@ -40,14 +44,17 @@ class QdqQuantizer(HfQuantizer):
         self.files = kwargs.get("checkpoint_files") or []
         self.ignored_keys = model._keys_to_ignore_on_load_unexpected
         model._keys_to_ignore_on_load_unexpected = {*(self.ignored_keys or ()), keys.PATTERN}
+        self.description, self.withheld = self.description or description_beside(self.files), None
+        if self.description and self.description.is_packed:
+            self.withheld = withhold_packed_weights(model, self.description)
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         # With these, transformers would take the weights for packed ones: Trainer would refuse
         # to train them, and save_pretrained would drop the state dict that FSDP has gathered.
         del model.hf_quantizer, model.config.quantization_config
         model._keys_to_ignore_on_load_unexpected = self.ignored_keys
-        if description := self.description or description_beside(self.files):
-            quantize_as_described(model, description, self.files, self.prepare)
+        if self.description:
+            quantize_as_described(model, self.description, self.files, self.prepare, self.withheld)
         return model
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:

@@ -12,6 +12,8 @@ from torch_qdq.integrations.pretrained import description, keys
 from torch_qdq.nn import Quantizer, model_tree
 from torch_qdq.nn.layer_types import qualified_name
 from torch_qdq.nn.mixins import Mixin, mix_in
+from torch_qdq.packed.layers import PackedPlace
+from torch_qdq.packed.weight import PackedWeight
 
 _NOT_DESCRIBED = "from_pretrained will not quantize the model that save_pretrained writes, as {}"
 
@@ -45,7 +47,8 @@ class SavingModel(Mixin):
 class SavingAdapters(Mixin):
     def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
         """As in peft, which writes the adapters alone."""
-        if model_tree.places_of(self):
+        # A converted base is frozen, so its own folder has all but the adapters.
+        if model_tree.places_of(self) and not model_tree.modules_of(self, PackedPlace):
             reason = "peft writes the adapters alone, without ranges; call merge_and_unload first"
             warnings.warn(_NOT_DESCRIBED.format(reason), stacklevel=2)
         return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]
@@ -93,6 +96,8 @@ def _quantization_config(model: Any) -> Any:
         reason: str | None = "its config has another method's quantization_config"
     elif not (reason := description.obstacle(model)):
         return description.describe(model)
+    if model_tree.modules_of(model, PackedPlace):  # It has no float weights to fall back on.
+        raise ValueError(f"from_pretrained could not load this converted model, as {reason}")
     warnings.warn(_NOT_DESCRIBED.format(reason), stacklevel=3)
     return present
 
@@ -116,7 +121,7 @@ def _as_stored(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
     aliases = {
         f"{alias}.{key}"
         for module, (_, *others) in model_tree.names_by_module(model).items()
-        if isinstance(module, Quantizer)
+        if isinstance(module, Quantizer | PackedWeight)
         for alias in others
         for key in module.state_dict()
     }

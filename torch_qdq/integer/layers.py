@@ -1,0 +1,105 @@
+"""`convert` for a model from `prepare`: the same model, with packed weights."""
+
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from torch_qdq.graph import QuantizedGraph
+from torch_qdq.integrations import adapters
+from torch_qdq.integrations.pretrained import ties
+from torch_qdq.integrations.transformers import dummy_inputs_of
+from torch_qdq.nn import model_tree
+from torch_qdq.nn.host import PlacedWeight
+from torch_qdq.packed.layers import refuse_packed
+from torch_qdq.packed.packing import SummedAxes, pack_in_place
+from torch_qdq.readers.modules import WeightReader
+from torch_qdq.run import models
+from torch_qdq.run.modes import plain_settings
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def convert_layers(model: M, inplace: bool) -> M:
+    refuse_packed(model)
+    model_tree.require_quantizers(model_tree.places_of(model))
+    if name := next(iter(model_tree.modules_of(model, QuantizedGraph)), None):
+        raise TypeError(f"model holds a result of prepare_graph, {name!r}; convert that by itself")
+    adapters.refuse_unmerged(model, "convert")
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise ValueError(f"model must be in memory, but {name!r} is offloaded or has no data")
+
+    with plain_settings(), torch.inference_mode(False):
+        result = model if inplace else models.copy_of(model, shares_parameters=True)
+        _see_own_weights(result)
+        weights, stated_ties = _weights_to_pack(result), ties.stated_in(result)
+        pack_in_place(result, weights)
+        ties.keep_those_of_floats(stated_ties)
+        return result if inplace else models.copy_of(result)
+
+
+def _see_own_weights(model: nn.Module) -> None:
+    """Only a product shows which axes of a module's own weight are its inputs."""
+    own = [name for name, place in model_tree.places_of(model).items() if place.alias]
+    if not own or any(each.has_run for each in model_tree.modules_of(model, WeightReader).values()):
+        return
+    advice = f"model must be run once before convert, to show how it multiplies by {own[0]!r}"
+    if (inputs := dummy_inputs_of(model)) is None:
+        raise ValueError(advice)
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            model.eval()(**inputs)
+    except Exception as error:
+        raise ValueError(advice) from error
+    finally:
+        for module, is_training in modes.items():
+            module.training = is_training
+
+
+def _weights_to_pack(model: nn.Module) -> SummedAxes:
+    """Makes every check, so that a conversion in place cannot fail half way."""
+    placed_weights, weights = model_tree.placed_weights(model), SummedAxes()
+    places: dict[str, Any] = model_tree.places_of(model)
+    for name, place in places.items():
+        if place not in placed_weights or (place.alias and not place.read_along):
+            continue
+        if problem := _problem(placed_weights[place]):
+            raise ValueError(f"model cannot be converted, as {name!r} {problem}")
+        if place.weight_quantizer is not None and place.weight_quantizer.enabled:
+            weights[place] = min(place.read_along) if place.alias else None
+    if not weights:
+        raise ValueError("model has no quantized weights to pack")
+    missed = model_tree.missed_weights(
+        model, [*weights, *(p for p in placed_weights if not p.alias)]
+    )
+    if names := [repr(name) for name, place in places.items() if place in missed]:
+        warnings.warn(
+            f"These weights stay in float, as no run has multiplied by them: {', '.join(names)}",
+            stacklevel=4,
+        )
+    return weights
+
+
+def _problem(placed: PlacedWeight) -> str | None:
+    place, quantizer = placed.place, placed.place.weight_quantizer
+    if quantizer is None or not quantizer.enabled:
+        is_on = any(each.enabled for each in place.quantizers().values())
+        if place.read_along and is_on:
+            return "has a quantized input but a float weight; leave both in float with overrides"
+        return None
+    for each in place.quantizers().values():
+        if each.enabled and not each.is_ready:
+            return "has no range yet; call torch_qdq.calibrate(model, batches)"
+    if place.alias and len(place.read_along) > 1:
+        return "is multiplied along two different axes; leave it in float with overrides"
+    if not place.alias and "weight" in vars(place):
+        return "has a weight that a hook computes; remove that first, as prune.remove does"
+    if place.refinement is not None and place.refinement.problem:
+        return f"is damaged: {place.refinement.problem}"
+    weight, _ = placed.floats()
+    if weight.numel() and weight.detach().amax().isnan():
+        return "has NaN in its weight"
+    return None
