@@ -44,12 +44,11 @@ struct PackedWeights {
     return codebook ? codebook[bits] : float(integer(bits, entries()));
   }
 
-  // Of one weight, or of a vector of them, in the group of that index.
-  template <class T, class V>
-  QDQ_INLINE V real(V level, int64_t group) const {
+  // With which DequantizeAffine turns levels into weights.
+  template <class V>
+  QDQ_INLINE DequantizeAffine::Group<V> grid(int64_t group) const {
     const int32_t zero = zero_points ? integer(zero_points[group], 256) : 0;
-    return DequantizeAffine{}.apply<T, V>(
-        {splat<V>(scales[group]), splat<V>(zero)}, level);
+    return {splat<V>(scales[group]), splat<V>(zero)};
   }
 };
 

@@ -12,7 +12,8 @@ void launch(const TableOperands& operands);
 
 void launch(const PackedDequantization& job);
 
-// False, with nothing written, for a product that the kernels do not take.
+// False, with nothing written, for a product that the kernels do not take, or
+// that torch's matmul does faster.
 bool try_launch(const PackedProduct& product);
 
 } // namespace qdq::cpu

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     if (place.has(lane)) {
       const T level = weights.level(weights.bits_at(codes, first + lane));
       Stored value;
-      store(&value, weights.real<T>(level, group));
+      store(&value, DequantizeAffine{}.apply<T>(weights.grid<T>(group), level));
       values.set(lane, value);
       if (--left_in_block == 0) {
         ++group, left_in_block = weights.block;

@@ -9,9 +9,6 @@
 namespace qdq {
 namespace {
 
-// Beyond this many rows of floats, torch's matmul makes up for the extra pass.
-constexpr int64_t kMostFusedFloatRows = 64;
-
 enum class InputRange { None, Static, PerTensor, PerToken };
 
 // How the input is quantized on its way in.
@@ -71,7 +68,10 @@ class InputQuantizer {
     const int64_t length = product.weights.length;
     product.input_block = at_most(block_size_.value_or(length), length);
     product.input_scale = float(scale_value_.constant);
-    product.input_zero_point = int32_t(zero_point_value_.constant);
+    // The kernels hold codes in float32, which is exact only near 0.
+    const auto zero_point = int64_t(zero_point_value_.constant);
+    product.quantizer.affine.codes.min -= zero_point;
+    product.quantizer.affine.codes.max -= zero_point;
   }
 
   at::Tensor fake_quantized(const at::Tensor& rows) const {
@@ -249,8 +249,7 @@ at::Tensor packed_linear(
     }
     floats = quantizer.fake_quantized(rows_of(floats));
   }
-  if (count_rows(floats) > kMostFusedFloatRows ||
-      !try_launch(input.device(), product_of(matrix, floats, bias, output))) {
+  if (!try_launch(input.device(), product_of(matrix, floats, bias, output))) {
     multiply_by_tiles(matrix, rows_of(floats), bias, rows_of(output));
   }
   return output;

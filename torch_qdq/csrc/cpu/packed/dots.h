@@ -21,6 +21,13 @@ using Words = Vec<int32_t, Isa::kBytes / 4>;
 template <class Isa>
 using Floats = Vec<float, Isa::kBytes / 4>;
 
+// Of a vector of weights. `zero` is the decoded value that stands for 0.
+template <class Isa>
+struct Grid {
+  Floats<Isa> scale;
+  Words<Isa> zero;
+};
+
 template <class... Dots>
 struct InOrder {};
 

@@ -54,6 +54,21 @@ std::optional<ByteCoding> byte_coding(const PackedWeights& weights) {
   return std::nullopt;
 }
 
+// Beyond some rows of floats, torch's matmul makes up for the pass that
+// dequantizes for it. For half floats it does only with their own instructions.
+bool is_matmul_faster(const PackedProduct& product) {
+  if (product.grid != InputGrid::None) {
+    return false;
+  }
+#ifdef __x86_64__
+  if (product.dtype == DType::BFloat16 &&
+      __builtin_cpu_supports("avx512bf16")) {
+    return product.rows > 64;
+  }
+#endif
+  return product.dtype == DType::Float32 && product.rows > 256;
+}
+
 class Padding {
  public:
   Padding(int64_t rows, int64_t panel_rows)
@@ -115,6 +130,7 @@ std::vector<WeightRun> cut_into_runs(
       runs[index - 1].ends = starts;
     }
   }
+  runs.back().ends = !product.takes_codes(); // Or the sum is the output.
   return runs;
 }
 
@@ -125,8 +141,9 @@ bool try_launch(const PackedProduct& product) {
   const auto coding = byte_coding(weights);
   const auto [lowest, highest] = product.quantizer.affine.codes;
   const bool has_grid = product.grid != InputGrid::None;
-  if (!coding || run_length(product, kUnit) != kUnit ||
-      product.dtype == DType::Float64 || (has_grid && highest - lowest > 255)) {
+  if (!coding || is_matmul_faster(product) ||
+      run_length(product, kUnit) != kUnit || product.dtype == DType::Float64 ||
+      (has_grid && highest - lowest > 255)) {
     return false;
   }
 

@@ -3,8 +3,9 @@
 //
 // A lane of a vector is a row of the weights, so that no sum crosses lanes and
 // a block's scales are one vector. A *panel* is two vectors' worth of rows. A
-// *span* of its columns is decoded into the L1 cache, and then meets all rows
-// of the input. A *run* is a part of a span in which no scale changes.
+// *span* of its columns is decoded into the L1 cache, and then meets a *tile*
+// of the input's rows at a time. A *run* is a part of a span in which no scale
+// changes.
 #pragma once
 
 #include "core/packed.h"

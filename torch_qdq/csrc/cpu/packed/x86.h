@@ -10,6 +10,11 @@ namespace {
 
 struct PackedX86 {
   template <class W>
+  static QDQ_INLINE void keep_in_register(W& sums) {
+    asm("" : "+v"(sums));
+  }
+
+  template <class W>
   static QDQ_INLINE W load_pieces(const uint8_t* first, int64_t stride) {
     const auto two = [&](const uint8_t* from) QDQ_INLINE_LAMBDA {
       return _mm256_inserti128_si256(

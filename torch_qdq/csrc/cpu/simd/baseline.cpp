@@ -12,6 +12,9 @@ struct Baseline {
   static constexpr int kTileRows = 4;
 
   template <class W>
+  static QDQ_INLINE void keep_in_register(W&) {}
+
+  template <class W>
   static QDQ_INLINE W load_pieces(const uint8_t* first, int64_t) {
     return load_bits<W>(first);
   }

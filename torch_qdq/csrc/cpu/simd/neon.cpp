@@ -96,6 +96,10 @@ struct Neon {
   static constexpr int kTileRows = 8;
   using W = Vec<int32_t, 4>;
 
+  static QDQ_INLINE void keep_in_register(W& sums) {
+    asm("" : "+w"(sums));
+  }
+
   template <class>
   static QDQ_INLINE W load_pieces(const uint8_t* first, int64_t) {
     return load_bits<W>(first);
