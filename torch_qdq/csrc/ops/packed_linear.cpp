@@ -1,5 +1,6 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include "ops/affine.h"
@@ -209,8 +210,8 @@ at::Tensor packed_linear(
   check_input(input, kFloats);
   check_with_packed({"input", input}, packed);
   const PackedMatrix matrix(
-      packed, scale, zero_point, codebook, input.size(-1), num_bits,
-      block_size);
+      packed, scale, zero_point, codebook, input.size(-1), num_bits, block_size,
+      "an input length");
   const int64_t outputs = matrix.weights().rows;
   const c10::ScalarType dtype = input.scalar_type();
   at::Tensor bias;
@@ -219,8 +220,8 @@ at::Tensor packed_linear(
     check_dtype("bias", given_bias->scalar_type(), kFloats);
     TORCH_CHECK_VALUE(
         given_bias->sizes() == at::IntArrayRef(outputs),
-        "bias must have the shape [", outputs, "], but got ",
-        given_bias->sizes());
+        "bias must have the shape [", outputs,
+        "] for the rows of packed, but got ", given_bias->sizes());
     bias = given_bias->to(dtype).contiguous();
   }
   InputQuantizer quantizer(
@@ -270,8 +271,9 @@ at::Tensor packed_linear_backward(
   const PackedMatrix matrix(
       packed, scale, zero_point, codebook, length, num_bits, block_size);
   TORCH_CHECK_VALUE(
-      grad.size(-1) == packed.size(0), "grad must have rows of ",
-      packed.size(0), ", but has the shape ", grad.sizes());
+      grad.size(-1) == packed.size(0),
+      "grad must have a column for each of the ", packed.size(0),
+      " rows of packed, but has the shape ", grad.sizes());
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(
       c10::autocast_dispatch_keyset);
   const c10::ScalarType dtype = grad.scalar_type();
@@ -301,15 +303,15 @@ at::Tensor dequantize_packed(
       .dequantized(dtype);
 }
 
-// (input - input_zero_point) @ (codes - zero_point).T in int32, for bytes on
+// (input - input_zero_point) @ (packed - zero_point).T in int32, for bytes on
 // the CPU.
 at::Tensor packed_sums(
     const at::Tensor& input,
-    const at::Tensor& codes,
+    const at::Tensor& packed,
     const OptionalTensor& zero_point,
     int64_t input_zero_point) {
   check_input(input, {c10::kByte, c10::kChar});
-  check_with_packed({"input", input}, codes);
+  check_with_packed({"input", input}, packed);
   const int64_t length = input.size(-1);
   TORCH_CHECK_VALUE(
       length <= PackedProduct::kLongestSum, "input must have rows of at most ",
@@ -319,9 +321,9 @@ at::Tensor packed_sums(
       {"input_zero_point", {.constant = double(input_zero_point)}}, range,
       "the input's dtype");
   const PackedMatrix matrix(
-      codes, codes.new_ones({}, codes.options().dtype(c10::kFloat)), zero_point,
-      {}, length, 8, {});
-  at::Tensor sums = with_width(input, codes.size(0), c10::kInt);
+      packed, at::scalar_tensor(1, c10::kFloat), zero_point, {}, length, 8, {},
+      "an input length");
+  at::Tensor sums = with_width(input, packed.size(0), c10::kInt);
   if (sums.numel() == 0 || length == 0) {
     return sums.zero_();
   }
@@ -362,7 +364,7 @@ TORCH_LIBRARY_FRAGMENT(torch_qdq, library) {
       TORCH_FN(dequantize_packed), without_gradient());
   define_op(
       library,
-      "_packed_sums(Tensor input, Tensor codes, Tensor? zero_point, "
+      "_packed_sums(Tensor input, Tensor packed, Tensor? zero_point, "
       "int input_zero_point) -> Tensor",
       TORCH_FN(packed_sums), without_gradient());
 }

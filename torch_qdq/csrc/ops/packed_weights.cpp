@@ -23,9 +23,9 @@ bool check_groups(NamedTensor given, at::IntArrayRef shape) {
       tensor.dim() == 0 || tensor.sizes() == at::IntArrayRef(1);
   TORCH_CHECK_VALUE(
       is_shared || tensor.sizes() == shape, name,
-      " must be one value or have the shape ", shape,
-      shape.size() == 1 ? ", as block_size is None" : "", ", but got ",
-      tensor.sizes());
+      " must be one value or have the shape ", shape, " for the rows of packed",
+      shape.size() == 1 ? ", as block_size is None" : " and block_size",
+      ", but got ", tensor.sizes());
   return !is_shared;
 }
 
@@ -61,12 +61,15 @@ bool fits_nibbles(int64_t num_bits) {
 }
 
 void check_packed_length(
-    const at::Tensor& packed, int64_t length, int64_t num_bits) {
+    const at::Tensor& packed,
+    int64_t length,
+    int64_t num_bits,
+    const char* length_name) {
   const int64_t bytes = fits_nibbles(num_bits) ? ceil_div(length, 2) : length;
   TORCH_CHECK_VALUE(
       length >= 0 && packed.size(-1) == bytes, "packed must have rows of ",
-      bytes, " bytes for a length of ", length, " and num_bits=", num_bits,
-      ", but has the shape ", packed.sizes());
+      bytes, " bytes for ", length_name, " of ", length,
+      " and num_bits=", num_bits, ", but has the shape ", packed.sizes());
 }
 
 PackedMatrix::PackedMatrix(
@@ -76,13 +79,14 @@ PackedMatrix::PackedMatrix(
     const OptionalTensor& codebook,
     int64_t length,
     int64_t num_bits,
-    std::optional<int64_t> block_size) {
+    std::optional<int64_t> block_size,
+    const char* length_name) {
   check_tensor("packed", packed);
   check_dtype("packed", packed.scalar_type(), {c10::kByte, c10::kChar});
   TORCH_CHECK_VALUE(
       packed.dim() == 2, "packed must be a matrix, but has the shape ",
       packed.sizes());
-  check_packed_length(packed, length, num_bits);
+  check_packed_length(packed, length, num_bits, length_name);
   TORCH_CHECK_VALUE(
       block_size.value_or(1) >= 1, "block_size must be 1 or more, but got ",
       *block_size);

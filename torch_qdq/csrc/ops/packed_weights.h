@@ -8,9 +8,13 @@ namespace qdq {
 // Checks num_bits, and says whether two codes of that width share a byte.
 bool fits_nibbles(int64_t num_bits);
 
-// Checks that the last axis has the bytes of `length` codes.
+// Checks that the last axis has the bytes of `length` codes. The message calls
+// that `length_name`.
 void check_packed_length(
-    const at::Tensor& packed, int64_t length, int64_t num_bits);
+    const at::Tensor& packed,
+    int64_t length,
+    int64_t num_bits,
+    const char* length_name = "a length");
 
 class PackedMatrix {
  public:
@@ -22,7 +26,8 @@ class PackedMatrix {
       const OptionalTensor& codebook,
       int64_t length,
       int64_t num_bits,
-      std::optional<int64_t> block_size);
+      std::optional<int64_t> block_size,
+      const char* length_name = "a length");
 
   const PackedWeights& weights() const {
     return weights_;
