@@ -1,10 +1,13 @@
 """Products with weights that stay packed."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from torch_qdq._compat import may_record_tangents, transform_levels, vmap_levels
 from torch_qdq._integration import Derivative, OpDefinition, register
 from torch_qdq._integration.definition import Gradients
 from torch_qdq.ops.affine import fake_quantize_dynamic
@@ -22,6 +25,7 @@ from torch_qdq.ops.arguments import (
 
 _OPS = torch.ops.torch_qdq
 _CODE_OPTIONS = "quant_min", "quant_max", "round_mode", "reciprocal"
+_TENSOR_OPTIONS = "codebook", "input_scale", "input_zero_point"
 
 
 def pack_codes(codes: Data, num_bits: int) -> Tensor:
@@ -124,12 +128,20 @@ def _save(ctx: Any, output: Tensor, input: Tensor, *weights_and_bias: Any) -> Gr
         raise ValueError(
             f"{learned[0]} requires a gradient, but packed_linear has one only for input and bias"
         )
+    # Autograd does not see keyword arguments: not their tangents, nor changes unless saved.
+    keywords = {name: ctx.options[name] for name in _TENSOR_OPTIONS}
+    if transform_levels and may_record_tangents():
+        with transform_levels.recording_tangents(True):
+            for name, each in keywords.items():
+                if each is not None and forward_ad.unpack_dual(each).tangent is not None:
+                    raise NotImplementedError(f"{name} has no forward-mode derivative")
     ctx.length, ctx.bias_dtype = input.size(-1), None if bias is None else bias.dtype
-    return None if ctx.options["input_range"] is None else input, *weights
+    return None if ctx.options["input_range"] is None else input, *weights, *keywords.values()
 
 
 def _backward(ctx: Any, grad: Tensor) -> Gradients:
-    (input, *weights), options = ctx.saved_tensors, ctx.options
+    saved, options = ctx.saved_tensors, ctx.options
+    input, *weights = saved[: -len(_TENSOR_OPTIONS)]
     grad_input = grad_bias = None
     if ctx.needs_input_grad[0]:
         layout = options["codebook"], ctx.length, options["num_bits"], options["block_size"]
@@ -159,8 +171,35 @@ def _backward_of_transposed(ctx: Any, grad: Tensor) -> Gradients:
     return (packed_linear(grad, *weights, codebook=codebook, **ctx.options),)
 
 
+def _batched(definition: OpDefinition, /, *args: Any, **options: Any) -> Any:
+    """Under vmap, more rows for the same weights are one call. Anything else is a loop."""
+    op, interpreter = definition.op, vmap_levels.current()
+    given, level = definition.by_name(args, options), interpreter.level()
+    unwrapped = {n: vmap_levels.unwrap(t, level) for n, t in given.items() if isinstance(t, Tensor)}
+    with vmap_levels.excluding(vmap_levels.KeySet(vmap_levels.key)):
+        batched = {n: t.movedim(dim, 0) for n, (t, dim) in unwrapped.items() if dim is not None}
+        if not batched:
+            return op(**given)
+        if (
+            list(batched) == [next(iter(given))]
+            and args[0].dim() > 0
+            and op is not _OPS._dequantize_packed.default
+            and given.get("input_range") != "per_tensor"
+        ):
+            output = op(**given | batched)
+        else:
+            samples = (
+                {n: t[i] for n, t in batched.items()} for i in range(interpreter.batch_size())
+            )
+            output = torch.stack([op(**given | sample) for sample in samples])
+    return vmap_levels.wrap(output, 0, level)
+
+
 def _register(op: Any, **members: Any) -> Any:
-    return register(OpDefinition(op.default, is_elementwise=False, **members))
+    definition = OpDefinition(op.default, is_elementwise=False, **members)
+    if vmap_levels:
+        definition.library.impl(op.default, partial(_batched, definition), vmap_levels.key.name)
+    return register(definition)
 
 
 _call_pack = _register(_OPS.pack_codes, converters={"codes": as_data}, fake=_fake_pack)
@@ -193,5 +232,5 @@ call_dequantize = _register(
 # (input codes, weight codes, their zero points, the input's), for exact sums on the CPU
 call_sums = _register(
     _OPS._packed_sums,
-    fake=lambda input, codes, *args: _with_width(input, codes.size(0), torch.int32),
+    fake=lambda input, packed, *args: _with_width(input, packed.size(0), torch.int32),
 )
