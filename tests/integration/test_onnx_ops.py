@@ -237,6 +237,12 @@ def test_refusals(raw):
         (lambda x: ops.numeric_verify(x.char(), x), "debug_mode=False cannot be exported"),
         (lambda x: ops.quantize_affine(x, one, round_mode="up"), "round_mode must be"),
         (lambda x: ops.requantize(x.int(), one), "requantize.default has no ONNX form"),
+        (lambda x: ops.pack_codes(x.char(), 4), r"\bpack_codes.default has no ONNX form"),
+        (lambda x: ops.unpack_codes(x.char(), 4), "unpack_codes.default has no ONNX form"),
+        (
+            lambda x: ops.packed_linear(x, x.char(), one, num_bits=8),
+            "packed_linear.default has no ONNX form",
+        ),
         (lambda x: ops.fake_quantize_float(x, format="e2m1"), "'e2m1' cannot be exported"),
         (lambda x: ops.fake_quantize_microscaled(x), "'mxfp4' cannot be exported"),
     ]:

@@ -8,7 +8,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import torch_qdq as qdq
-from op_table import each_op, each_op_and_dtype
+from op_table import OPS, each_op, each_op_and_dtype
+from packed_cases import PACKED_OPS
 from support import (
     MEMORY_LAYOUTS,
     as_tuple,
@@ -19,12 +20,15 @@ from support import (
 )
 
 
-@each_op()
-def test_schema_has_the_functions_names_order_and_defaults(op, dtype):
-    *parameters, out = inspect.signature(op.function).parameters.values()
-    assert (out.name, out.kind, out.default) == ("out", out.KEYWORD_ONLY, None)
+@pytest.mark.parametrize("name", [*(op.name for op in OPS), *PACKED_OPS])
+def test_schema_has_the_functions_names_order_and_defaults(name):
+    parameters = [*inspect.signature(getattr(qdq, name)).parameters.values()]
+    if name not in PACKED_OPS:
+        out = parameters.pop()
+        assert (out.name, out.kind, out.default) == ("out", out.KEYWORD_ONLY, None)
+    schema = getattr(torch.ops.torch_qdq, name).default._schema
     dtype_numbers = {torch.int8: 1, torch.float32: 6}
-    for parameter, argument in zip(parameters, op.packet.default._schema.arguments, strict=True):
+    for parameter, argument in zip(parameters, schema.arguments, strict=True):
         assert argument.name == parameter.name
         assert argument.kwarg_only == (parameter.kind == parameter.KEYWORD_ONLY)
         assert argument.has_default_value() == (parameter.default is not parameter.empty)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from op_table import OPS, Sample, each_op, random_data
+from packed_cases import FORMATS, INPUTS, check_linear, random_weights
 from support import (
     CODES,
     FLOATS,
@@ -97,6 +98,24 @@ def test_valid_call(op, dtype, device, data):
         assert_same_bits(gradients(output, tracked.args, grad.to(device))[0], expected[0])
 
 
+@generated
+@hypothesis.given(data=st.data())
+def test_valid_packed_linear(device, data):
+    draw = data.draw
+    torch.manual_seed(draw(st.integers(0, 2**32)))
+    blocks = st.integers(1, 70).map(lambda units: 16 * units) | st.integers(1, 40)
+    format = FORMATS[draw(st.sampled_from(list(FORMATS)))]
+    format = format | {"groups": draw(st.sampled_from(["tensor", "row"]) | blocks)}
+    options = INPUTS[draw(st.sampled_from(list(INPUTS)))]
+    if "input_block_size" in options:
+        options = options | {"input_block_size": draw(blocks)}
+    rows, outputs, length = (draw(st.integers(1, most)) for most in (70, 70, 2200))
+    x = torch.randn(rows, length).to(draw(st.sampled_from(FLOATS)))
+    bias = torch.randn(outputs).to(x.dtype) if draw(st.booleans()) else None
+    weights = random_weights(outputs, length, **format)
+    check_linear(device, x, weights, options, bias, format, lambda t: laid_out(draw, t))
+
+
 def hostile_tensors():
     plain = torch.ones(3, 4)
     return [
@@ -159,6 +178,21 @@ def valid_arguments():
     }.items():
         names = (each.name for each in op.default._schema.arguments)
         yield op.default, dict(zip(names, args, strict=True))
+    yield from valid_packed_arguments(x)
+
+
+def valid_packed_arguments(x):
+    codes = torch.ones(3, 4, dtype=torch.int8)
+    yield ops.pack_codes.default, {"codes": codes, "num_bits": 4}
+    yield ops.unpack_codes.default, {"packed": codes, "num_bits": 4, "length": 7}
+    sums = {"input": codes, "packed": codes, "zero_point": codes[:, 0], "input_zero_point": 1}
+    yield ops._packed_sums.default, sums
+    static = INPUTS["static_uint8"] | {"input_scale": x.std(), "input_zero_point": torch.tensor(9)}
+    for format, options in ("uint4_zeros", {}), ("mxfp4", static), ("int8_rows", INPUTS["blocks"]):
+        weights = random_weights(4, 4, **FORMATS[format]).arguments()
+        yield ops.packed_linear.default, weights | options | {"input": x, "bias": x[0]}
+    yield ops._packed_linear_backward.default, weights | {"grad": x, "length": 4}
+    yield ops._dequantize_packed.default, weights | {"length": 4, "dtype": torch.float16}
 
 
 def hostile_values(argument):

@@ -6,7 +6,9 @@ import torch
 import torch_qdq as qdq
 from layout_table import LARGE, SMALL, samples_in
 from op_table import OPS, Sample, each_op, each_op_and_dtype
+from packed_cases import PACKED_OPS
 from support import MEMORY_LAYOUTS, as_tuple, assert_same_bits, column_major
+from torch_qdq._integration import DEFINITIONS
 
 
 def called(function, sample, outs):
@@ -50,6 +52,11 @@ def test_in_place(op, dtype, device):
                 assert_same_bits(outs, expected, sample)
                 checked += 1
     assert checked or op.name.endswith(("quantize", "quantize_affine", "verify"))
+
+
+def test_only_the_packed_ops_have_no_out():
+    names = {op.name().partition("::")[2] for op, each in DEFINITIONS.items() if not each.out_op}
+    assert {name for name in names if name[0] != "_"} == set(PACKED_OPS)
 
 
 def test_out_is_written_with_no_other_tensor():
