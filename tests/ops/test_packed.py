@@ -98,20 +98,35 @@ def test_codes_come_back(bits, dtype, device):
 @each_format
 @each_float
 def test_identity_shows_the_dequantized_weights(format, dtype, device):
-    weights = weights_of(format, 35, 131)
+    weights = weights_of(format, 35, 96)
     weights.scale = weights.scale * 10.0 ** torch.randint(-6, 2, weights.scale.shape)
     expected, given = weights.dequantized(dtype), to_device(weights.arguments(), device)
     assert_same_bits(dequantized_by_op(weights, dtype, device), expected)
-    identity = torch.eye(131, dtype=dtype, device=device)
-    for rows in 64, 131:  # The fused kernel, and torch's matmul. A sum has no -0.0 of its own.
-        shown = torch.cat([qdq.packed_linear(each, **given) for each in identity.split(rows)])
-        assert_same_bits(shown.T + 0.0, expected + 0.0)
+    identity = torch.eye(96, dtype=dtype, device=device)
+    # One row, a tile of them and very many have a path each. A sum has no -0.0 of its own.
+    for rows, columns in (identity[77], 77), (identity, ...), (identity.repeat(3, 1, 1), ...):
+        shown = qdq.packed_linear(rows, **given)
+        assert_same_bits(shown + 0.0, expected.T[columns].expand_as(shown) + 0.0)
     if weights.codebook is None:
         weights.scale = weights.scale.abs()
         grid = weights.scale, weights.zero_point
         groups = {"axis": [None, 0, 1][weights.scale.dim()], "block_size": weights.block_size}
         theirs = qdq.dequantize_affine(weights.codes, *grid, **groups, dtype=dtype)
         assert_same_bits(dequantized_by_op(weights, dtype, device), theirs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
+def test_weights_are_rounded_to_every_half_float(dtype, device):
+    """From its own value, from the tie above it, and from either side of that."""
+    values = torch.arange(2**15, dtype=torch.int16).view(dtype).double()
+    values = values[values.isfinite()]
+    ties = ((values[:-1] + values[1:]) / 2).float()
+    scale = torch.cat([values.float(), -ties, ties.nextafter(ties * 0), ties.nextafter(ties + INF)])
+    packed = torch.ones(len(scale), 16, dtype=torch.int8, device=device)
+    for rows in 1, 2:
+        x = torch.eye(16, dtype=dtype, device=device)[:rows]
+        shown = qdq.packed_linear(x, packed, scale.to(device), num_bits=8)
+        assert_same_bits(shown + 0.0, scale.to(dtype).expand(rows, -1) + 0.0)
 
 
 @each_format
@@ -126,6 +141,8 @@ def test_dequantization_of_any_length(format, device):
 def test_each_format_with_each_input(format, device):
     for input, dtype in itertools.product(INPUTS, FLOATS):
         check_random(device, format, input, 3, 9, 1100 if dtype == torch.float32 else 99, dtype)
+        if dtype != torch.float64:
+            check_random(device, format, input, 1, 9, 160, dtype)
 
 
 # Between them, they take each way to add products.
@@ -149,19 +166,21 @@ def around(*edges):
 @each_pair
 def test_edges_of_panels(format, input, device):
     for outputs, length in itertools.product([1, *around(8, 16, 32, 64)], [1, 18, 64]):
-        check_random(device, format, input, 2, outputs, length)
+        check_random(device, format, input, 1 + (length == 18), outputs, length)
 
 
 @each_pair
 def test_edges_of_units_and_spans(format, input, device):
     for length in 2, 3, *around(16, 32, 48, 128, 256, 512, 1024, 2048), 144, 272, 528, 1040, 3077:
         check_random(device, format, input, 3, 33, length)
+        if length % 16 == 0:
+            check_random(device, format, input, 1, 33, length)
 
 
 @each_pair
 def test_each_count_of_input_rows(format, input, device):
-    for rows in *range(1, 10), 15, 16, *around(64), 128, 135:
-        check_random(device, format, input, rows, 17, 300)
+    for rows in *range(1, 14), 16, 23, *around(64), 128, 135, 257:
+        check_random(device, format, input, rows, 17, 288)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +189,7 @@ def test_each_count_of_input_rows(format, input, device):
 )
 def test_rows_longer_than_a_sum(format, input, device):
     check_random(device, format, input, 2, 3, 32768 + 1043)
+    check_random(device, format, input, 1, 3, 32768 + 1056)
 
 
 @pytest.mark.parametrize("format", ["uint4_zeros", "int8_rows", "uint8_tensor_zero"])
@@ -191,7 +211,7 @@ def test_weights_of_several_tiles(format, device):
     + [(255, reach) for reach in (16, 17, 64, 65, 128)],
 )
 def test_extreme_codes_do_not_saturate(highest, reach, device):
-    length, one = 2100, torch.ones(())
+    length, one = 2112, torch.ones(())
     codes = torch.tensor([[255], [0]], dtype=torch.uint8).repeat(1, length)
     if highest == 255:
         signed = (codes ^ 128).view(torch.int8)
@@ -203,10 +223,10 @@ def test_extreme_codes_do_not_saturate(highest, reach, device):
         cases = [Weights(codes & 15, 4, one, codebook=levels - each) for each in (0, highest)]
     x = torch.tensor([[-999.0], [999.0]]).repeat(1, length)
     for weights, zero in itertools.product(cases, {-reach, 0, reach - 1}):
-        grid = {"input_scale": 1.0, "input_zero_point": zero}
-        check_linear(
-            device, x, weights, STATIC | grid | {"quant_min": -reach, "quant_max": reach - 1}
-        )
+        options = STATIC | {"input_scale": 1.0, "input_zero_point": zero}
+        options |= {"quant_min": -reach, "quant_max": reach - 1}
+        for rows in x, x[:1]:
+            check_linear(device, rows, weights, options)
 
 
 @pytest.mark.parametrize("length", [32768, 32769, 70001])
@@ -229,7 +249,8 @@ def test_sums_of_codes_are_exact(input_dtype, dtype):
     if not has_integer_kernels(torch.device("cpu")):
         pytest.skip("only the CPU kernels have integer sums")
     limits, weight_limits = torch.iinfo(input_dtype), torch.iinfo(dtype)
-    shapes = (1, 2, 1), (7, 33, 531), (67, 9, 17), (2, 2, 32768), (0, 3, 4), (2, 0, 4), (2, 3, 0)
+    shapes = [(1, 2, 1), (7, 33, 531), (65, 9, 48), (2, 2, 32768), (1, 2, 32768)]
+    shapes += [(0, 3, 4), (2, 0, 4), (2, 3, 0)]
     for (rows, outputs, length), zero in itertools.product(shapes, [limits.min, 0, limits.max]):
         x = torch.randint(256, (rows, length), dtype=torch.uint8).view(input_dtype)
         weights = random_weights(outputs, length, 8, "row", dtype.is_signed, zeros=zero != 0)
@@ -270,8 +291,8 @@ def test_input_codes_far_from_zero(lowest, device):
 
 @each_input
 def test_nan_stays_in_its_row(input, device):
-    for format, rows in itertools.product(["uint4_zeros", "int8_rows"], [7, 70]):
-        x, weights = torch.randn(rows, 1100), weights_of(format, 9, 1100)
+    for format, rows in itertools.product(["uint4_zeros", "int8_rows"], [7, 65]):
+        x, weights = torch.randn(rows, 1120), weights_of(format, 9, 1120)
         x[0, 0] = x[2, 600] = x[-1, -1] = NAN
         output = check_linear(device, x, weights, INPUTS[input])
         assert output.isnan().cpu().equal(x.isnan().any(1, keepdim=True).expand(-1, 9))
@@ -361,7 +382,7 @@ def test_forms_of_parameters(input, device):
 
 
 def test_bias_is_rounded_to_the_inputs_dtype_and_autocast_changes_nothing(device):
-    for rows in 3, 65:
+    for rows in 3, 257:
         x = torch.randn(rows, 40, device=device).half().requires_grad_()
         bias = torch.randn(5, device=device).requires_grad_()
         given = to_device(weights_of("int4", 5, 40).arguments(), device)
