@@ -129,9 +129,15 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
 
 
 # As `torch.compiler.disable`, which imports the compiler at once and not on the first call.
-outside_graphs: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] = _find(
+outside_graphs: Callable[[Callable[..., Any]], Callable[..., Any]] = _find(
     "torch:_disable_dynamo", torch.compiler.disable, "importing torch_qdq is slower"
 )
+
+def break_graphs_at(subclass: type[Tensor]) -> None:
+    """Dynamo then leaves each use of such a tensor to Python."""
+    config = pkgutil.resolve_name("torch._dynamo.config")
+    getattr(config, "nontraceable_tensor_subclasses", set()).add(subclass)
+
 
 # Earlier compilers do not show `.T` and `.mT` to a function mode.
 COMPILES_FUNCTION_MODES = torch.__version__ >= "2.14"  # Compared as versions.

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_qdq._compat import outside_graphs
+from torch_qdq._compat import break_graphs_at, outside_graphs
 from torch_qdq.nn.layer import QuantizedLayer
 from torch_qdq.nn.layer_types import LayerType
 from torch_qdq.nn.mixins import Mixin
 from torch_qdq.nn.place import Place
 from torch_qdq.nn.refinement import times
-from torch_qdq.packed.lazy import lazy_weight
+from torch_qdq.packed.lazy import LazyWeight, lazy_weight
 from torch_qdq.packed.matrix import FLOAT_INPUT, options_for
 from torch_qdq.packed.weight import PackedWeight
 
@@ -62,7 +62,13 @@ class PackedPlace(Place):
         may_break = len(self.packed_weight.layout.shape) == 3 and not torch.compiler.is_exporting()
         if torch.compiler.is_compiling() and not (acts or may_break):
             return self.packed_weight.dequantize()
-        return _lazy_weight_of(self.packed_weight, self if acts else None)
+        if torch.compiler.is_exporting():
+            raise NotImplementedError(
+                "torch.export cannot trace a packed weight that a module reads by itself, if its "
+                "input is quantized or scaled. Export the model from before convert"
+            )
+        make = _lazy_weight_after_break if torch.compiler.is_dynamo_compiling() else _lazy_weight_of
+        return make(self.packed_weight, self if acts else None)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         factors = {name: getattr(self, name) for name in FACTOR_BUFFERS}
@@ -85,9 +91,14 @@ class PackedPlace(Place):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-@outside_graphs
 def _lazy_weight_of(weight: PackedWeight, place: PackedPlace | None) -> Tensor:
     return lazy_weight(weight.matrix(), weight.layout, weight.anchor.dtype, place)
+
+
+@outside_graphs
+def _lazy_weight_after_break(weight: PackedWeight, place: PackedPlace | None) -> Tensor:
+    break_graphs_at(LazyWeight)
+    return _lazy_weight_of(weight, place)
 
 
 class PackedHolder(Mixin):

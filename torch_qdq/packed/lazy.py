@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_qdq._compat import attention_in_steps, tree_map_only
+from torch_qdq._compat import attention_in_steps, never_compile_alone, tree_map_only
 from torch_qdq.packed.matrix import FLOAT_INPUT, PackedMatrix, options_for
 from torch_qdq.packed.weight import RowLayout
 from torch_qdq.readers.mode import name_of, simulated_input, simulated_output
@@ -97,6 +97,9 @@ class LazyWeight(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self
+
+
+never_compile_alone(LazyWeight.__torch_function__)
 
 
 def lazy_weight(

@@ -54,7 +54,8 @@ def options_for(quantizer: Any) -> InputOptions | None:
     """With which the op does the work of an input's quantizer. None if it cannot."""
     if quantizer is None or not quantizer.enabled:
         return FLOAT_INPUT
-    if type(quantizer) is not FakeQuantize:
+    # Not by its type, as torch.export wraps modules in subclasses.
+    if type(quantizer).forward is not FakeQuantize.forward:
         return None
     has_blocks = quantizer.axis == -1 and quantizer.block_size is not None
     if not (quantizer.per_token or has_blocks or quantizer.axis is None):

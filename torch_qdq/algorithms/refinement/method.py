@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Protocol
 from torch import Tensor
 
 from torch_qdq.integrations import adapters, offloading
-from torch_qdq.nn import FakeQuantize, model_tree
+from torch_qdq.nn import FakeQuantize, QuantizedLayer, model_tree
+from torch_qdq.nn.host import PlacedWeight
 from torch_qdq.readers.parts import as_rows
 from torch_qdq.run.products import Geometry, Product
 from torch_qdq.run.runner import Batch, Runner
@@ -60,11 +61,32 @@ class Method:
         return geometry.as_matrices(place.refined(*self.floats(place, geometry))[0]).float()
 
 
+def _heads_to_keep_tied(runner: Runner) -> set[Any]:
+    """Refining would gain little for these, and make a second copy of an embedding's codes."""
+
+    def codes_of(placed: PlacedWeight) -> Any:
+        quantizer = placed.place.weight_quantizer
+        is_fine = isinstance(quantizer, FakeQuantize) and quantizer.num_bits >= 8
+        return is_fine and placed.sources and (id(placed.tensors[0]), repr(quantizer))
+
+    layers: Any = model_tree.modules_of(runner.model, QuantizedLayer).values()
+    codes = {layer: codes_of(layer.placed_weights()[0]) for layer in layers}
+    looked_up = [codes[layer] for layer in layers if layer.layer_type.is_embedding]
+    return {
+        layer
+        for layer in layers
+        if not layer.layer_type.is_embedding and codes[layer] and codes[layer] in looked_up
+        if layer.input_quantizer is None or layer.input_quantizer.block_size is not None
+    }
+
+
 def refinable_places(runner: Runner) -> list[Any]:
+    tied = _heads_to_keep_tied(runner)
     return [
         place
         for place in runner.places.values()
         if place.refinement is not None
+        and place not in tied
         and place.weight_quantizer in runner.as_given
         and all(isinstance(each, FakeQuantize) for each in place.quantizers().values())
     ]

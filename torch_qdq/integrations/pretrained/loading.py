@@ -40,7 +40,7 @@ def withhold_packed_weights(model: Any, description: Description) -> WithheldWei
     own_names = _OwnNames(model)
     layers = _layers_of(description, own_names)
     axes = {name: axes for name, (options, axes) in layers.items() if options["weights"]}
-    axes = {name: each for name, each in axes.items() if own_names.has_weight(name)}
+    axes = {k: axes[k] for k in own_names.known if k in axes and own_names.has_weight(k)}
     tied = {own_names.of(name): own_names.of(first) for name, first in description.tied.items()}
     kept = {name: first for name, first in tied.items() if name and first}
     if unknown := {*kept, *kept.values()} - axes.keys():

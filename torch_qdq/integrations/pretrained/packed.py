@@ -71,7 +71,7 @@ class WithheldWeights:
                 raise ValueError(
                     f"quantization_config needs, but the weights files lack, the tensor {key}"
                 ) from None
-            except (TypeError, ValueError) as error:
+            except (IndexError, TypeError, ValueError) as error:
                 raise ValueError(f"The weights files do not fit {name!r}: {error}") from None
             return weight, None
 
