@@ -11,7 +11,7 @@ BUILT := $(VENV)/built
 PYTEST_IN_TWO := OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest --numprocesses 2
 
 IN_VENV := build demo test test-quick test-oldest test-peers test-sanitized test-emulated \
-	test-exhaustive bench bench-models bench-vision lint format
+	test-exhaustive bench bench-models bench-packed bench-vision lint format
 
 .PHONY: $(IN_VENV) venv gpu-check clean
 
@@ -50,6 +50,10 @@ bench-models: build $(VENV)/peers
 	$(VENV)/bin/python bench/deployment.py
 	$(VENV)/bin/python bench/accuracy.py
 	$(VENV)/bin/python bench/formats.py
+
+bench-packed: build $(VENV)/peers
+	$(VENV)/bin/python bench/packed.py
+	$(VENV)/bin/python bench/generation.py
 
 bench-vision: build $(VENV)/peers
 	$(PIP_INSTALL) "torch==$(TORCH)" timm nncf openvino

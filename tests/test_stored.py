@@ -205,6 +205,31 @@ def test_folders_of_transformers(folder):
         torch.testing.assert_close(model(stored["input"]).logits, logits)
 
 
+@pytest.mark.parametrize(
+    "folder", sorted(ROOT.glob("tests/stored/*/packed")), ids=lambda path: path.parent.name
+)
+def test_converted_models(folder):
+    transformers = pytest.importorskip("transformers", reason="needs the examples extra")
+    stored = torch.load(folder / "expected.pt", weights_only=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "mixtral")
+    torch.testing.assert_close(model(stored["tokens"]).logits, stored["logits"])
+    fresh = packed_encoder(stored["input"])
+    fresh.load_state_dict(stored["state_dict"])
+    for model in stored["model"], fresh:
+        torch.testing.assert_close(model(stored["input"]), stored["output"])
+
+
+def packed_encoder(x):
+    encoder = nn.TransformerEncoderLayer(4, 2, 8).eval()
+    overrides = {
+        "linear1": {"weights": "mxfp4"},
+        "linear2": {"weights": qdq.WeightSpec(4, symmetric=False)},
+    }
+    return qdq.convert(
+        qdq.calibrate(qdq.prepare(encoder, all_weights=True, overrides=overrides), [x])
+    )
+
+
 @each_version
 def test_reports_and_specs(folder):
     stored = torch.load(folder / "results.pt", weights_only=True)
@@ -263,6 +288,27 @@ def store(folder):
     store_refined(folder)
     store_small_floats(folder)
     store_pretrained(folder / "pretrained")
+    store_packed(folder / "packed")
+
+
+@torch.no_grad()
+def store_packed(folder):
+    from held_models import language_model, tokens
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 4, "tie_word_embeddings": True}
+    options = {"activations": None, "all_weights": True, "embeddings": True}
+    mixtral = language_model("mixtral", num_local_experts=2, **sizes)
+    mixtral = qdq.prepare(mixtral, weights=qdq.WeightSpec(4, block_size=8), **options)
+    factors = torch.rand(16) + 0.5
+    refinement = mixtral.model.layers[0].self_attn.o_proj.refinement
+    refinement.scale(input_factors=factors, column_factors=1 / factors)
+    mixtral = qdq.convert(mixtral)
+    mixtral.save_pretrained(folder / "mixtral")
+    x, ids = torch.randn(6, 4), tokens(1, 4)
+    model = packed_encoder(x)
+    stored = {"input": x, "model": model, "state_dict": model.state_dict(), "output": model(x)}
+    torch.save(stored | {"tokens": ids, "logits": mixtral(ids).logits}, folder / "expected.pt")
 
 
 @torch.no_grad()

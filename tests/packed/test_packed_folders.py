@@ -85,6 +85,16 @@ def test_another_head_and_another_dtype(tmp_path):
     assert half.lm_head.packed_weight.scale.equal(converted.lm_head.packed_weight.scale)
 
 
+@pytest.mark.parametrize("options", [{}, {"embeddings": True}])
+def test_loading_as_a_float_model_fails(tmp_path, options):
+    """As in a process that has not imported the package."""
+    saved(tmp_path, "llama", TIED, **BLOCKS, **options)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    del config.quantization_config
+    with pytest.raises(RuntimeError, match="mismatch"):
+        load(tmp_path, config=config)
+
+
 KEY = "lm_head.packed_weight."
 
 

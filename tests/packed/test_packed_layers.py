@@ -119,7 +119,8 @@ def test_stored_layout(bits, size):
 def test_weights_that_modules_read_by_themselves(kind, activations):
     model, batch = held(kind)
     quantized = prepared(model, batch, weights=BLOCKS, activations=activations, all_weights=True)
-    quantized(*batch)
+    if activations != 8:  # Or calibrate has run it.
+        quantized(*batch)
     converted = qdq.convert(quantized)
     assert type(converted).__name__ == type(model).__name__
     assert_like_simulation(converted, quantized, *batch)

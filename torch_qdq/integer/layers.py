@@ -12,6 +12,7 @@ from torch_qdq.integrations.pretrained import ties
 from torch_qdq.integrations.transformers import dummy_inputs_of
 from torch_qdq.nn import model_tree
 from torch_qdq.nn.host import PlacedWeight
+from torch_qdq.nn.place import Place
 from torch_qdq.packed.layers import refuse_packed
 from torch_qdq.packed.packing import SummedAxes, pack_in_place
 from torch_qdq.readers.modules import WeightReader
@@ -19,6 +20,10 @@ from torch_qdq.run import models
 from torch_qdq.run.modes import plain_settings
 
 M = TypeVar("M", bound=nn.Module)
+_NO_RANGE = (
+    "has no range yet; call torch_qdq.calibrate(model, batches) with batches that reach it, or "
+    "leave it in float with overrides"
+)
 
 
 def convert_layers(model: M, inplace: bool) -> M:
@@ -46,6 +51,8 @@ def _see_own_weights(model: nn.Module) -> None:
     if not own or any(each.has_run for each in model_tree.modules_of(model, WeightReader).values()):
         return
     advice = f"model must be run once before convert, to show how it multiplies by {own[0]!r}"
+    if not all(map(_has_ranges, model_tree.places_of(model).values())):
+        advice += "; calibrate does that"
     if (inputs := dummy_inputs_of(model)) is None:
         raise ValueError(advice)
     modes = {module: module.training for module in model.modules()}
@@ -83,6 +90,10 @@ def _weights_to_pack(model: nn.Module) -> SummedAxes:
     return weights
 
 
+def _has_ranges(place: Place) -> bool:
+    return all(each.is_ready or not each.enabled for each in place.quantizers().values())
+
+
 def _problem(placed: PlacedWeight) -> str | None:
     place, quantizer = placed.place, placed.place.weight_quantizer
     if quantizer is None or not quantizer.enabled:
@@ -90,9 +101,8 @@ def _problem(placed: PlacedWeight) -> str | None:
         if place.read_along and is_on:
             return "has a quantized input but a float weight; leave both in float with overrides"
         return None
-    for each in place.quantizers().values():
-        if each.enabled and not each.is_ready:
-            return "has no range yet; call torch_qdq.calibrate(model, batches)"
+    if not _has_ranges(place):
+        return _NO_RANGE
     if place.alias and len(place.read_along) > 1:
         return "is multiplied along two different axes; leave it in float with overrides"
     if not place.alias and "weight" in vars(place):

@@ -20,6 +20,8 @@ from torch_qdq.nn.refinement import Refinement
 
 # Their objects are machinery, such as hooks, locks and loggers, and no state of the model's.
 _LIBRARIES = {"torch", "torch_qdq", "accelerate", *sys.stdlib_module_names} - {"__main__"}
+# The last two are what readers have learned of the model for `convert`.
+_NO_STATE = {*MODULE_INTERNALS, "has_run", "read_along"}
 _SEQUENCES = list, collections.deque
 
 
@@ -63,7 +65,7 @@ class Snapshot:
         for module in model.modules():
             is_wrapper = type(module).__module__.startswith("torch.distributed")
             if not (is_wrapper or isinstance(module, Quantizer | Refinement)):
-                self._take(vars(module), MODULE_INTERNALS)
+                self._take(vars(module), _NO_STATE)
 
     def has_changed(self) -> bool:
         """Not for a tensor that is computed anew, as pruning does with a weight."""

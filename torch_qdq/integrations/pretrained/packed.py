@@ -4,6 +4,7 @@ transformers is shown the model without them. It is then prepared with stand-ins
 memory, and the stored codes take the place of those.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -33,6 +34,10 @@ class WithheldWeights:
             remove_parameter(holder, attribute)
             setattr(holder, attribute, weight.detach())  # For the model's own initialisation.
         ties.keep_those_of_floats(stated)
+
+    def key_patterns(self) -> list[str]:
+        """Of the float weights. A file has one such key, to stop a loader that lacks us."""
+        return [rf"(^|\.){re.escape(name)}\.weight$" for name in self._axes]
 
     def put_stand_ins(self) -> None:
         stand_ins: dict[str, nn.Parameter] = {}

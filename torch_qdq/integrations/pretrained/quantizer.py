@@ -47,6 +47,7 @@ class QdqQuantizer(HfQuantizer):
         self.description, self.withheld = self.description or description_beside(self.files), None
         if self.description and self.description.is_packed:
             self.withheld = withhold_packed_weights(model, self.description)
+            model._keys_to_ignore_on_load_unexpected.update(self.withheld.key_patterns())
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         # With these, transformers would take the weights for packed ones: Trainer would refuse

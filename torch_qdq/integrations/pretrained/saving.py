@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torch_qdq.integrations.pretrained import description, keys
 from torch_qdq.nn import Quantizer, model_tree
 from torch_qdq.nn.layer_types import qualified_name
 from torch_qdq.nn.mixins import Mixin, mix_in
-from torch_qdq.packed.layers import PackedPlace
+from torch_qdq.packed.layers import PackedLayer, PackedPlace
 from torch_qdq.packed.weight import PackedWeight
 
 _NOT_DESCRIBED = "from_pretrained will not quantize the model that save_pretrained writes, as {}"
@@ -130,4 +131,12 @@ def _as_stored(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
     theirs = {key: each for key, each in state.items() if not (key in ours or key in aliases)}
     if ours and not keys.survive_saving(model, ours):
         ours = {keys.disguised(key): tensor for key, tensor in ours.items()}
-    return theirs | ours
+    return theirs | ours | _stumbling_block(model)
+
+
+def _stumbling_block(model: nn.Module) -> dict[str, Tensor]:
+    """A weight that fits no layer. Without it, a process that has not imported this package would
+    load a converted model with random weights, as transformers takes them for missing.
+    """
+    first = next(iter(model_tree.modules_of(model, PackedLayer)), None)
+    return {} if first is None else {f"{first}.weight": torch.zeros(1)}
