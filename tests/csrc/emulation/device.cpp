@@ -9,23 +9,32 @@
 namespace qdq {
 namespace {
 
-void run_in_worker(wire::Request request) {
+bool run_in_worker(wire::Request request) {
   static FILE* const requests = fopen(getenv("WORKER_REQUESTS"), "wb");
   static FILE* const results = fopen(getenv("WORKER_RESULTS"), "rb");
+  const auto receive = [](void* data, int64_t bytes) {
+    TORCH_CHECK(wire::receive(results, data, bytes), "The worker died");
+  };
   wire::send(requests, &request, sizeof request);
   wire::for_each_buffer(request, [&]<class T>(T*& pointer, int64_t bytes) {
     if constexpr (std::is_const_v<T>) {
       wire::send(requests, pointer, bytes);
-    } else {
-      TORCH_CHECK(wire::receive(results, pointer, bytes), "The worker died");
     }
   });
+  bool is_taken;
+  receive(&is_taken, sizeof is_taken);
+  wire::for_each_buffer(request, [&]<class T>(T*& pointer, int64_t bytes) {
+    if constexpr (!std::is_const_v<T>) {
+      receive(pointer, is_taken ? bytes : 0);
+    }
+  });
+  return is_taken;
 }
 
 } // namespace
 
 const cpu::Kernels& cpu::active_kernels() {
-  static const Kernels kernels{"emulated neon", nullptr, nullptr};
+  static const Kernels kernels{"emulated", nullptr, nullptr};
   return kernels;
 }
 
@@ -42,11 +51,19 @@ at::Tensor moved_to(c10::Device, const at::Tensor& tensor) {
 }
 
 void launch(c10::Device, const Op& op, const Operands& operands) {
-  run_in_worker({false, op, operands, {}});
+  run_in_worker(wire::OpLaunch{op, operands});
 }
 
 void launch(c10::Device, const TableOperands& operands) {
-  run_in_worker({true, {}, {}, operands});
+  run_in_worker(operands);
+}
+
+void launch(c10::Device, const PackedDequantization& job) {
+  run_in_worker(job);
+}
+
+bool try_launch(c10::Device, const PackedProduct& product) {
+  return run_in_worker(product);
 }
 
 } // namespace qdq

@@ -7,15 +7,18 @@
 
 #include "core/formulas/table.h"
 #include "core/ops.h"
+#include "core/packed.h"
 
 namespace qdq::wire {
 
-struct Request {
-  bool is_table;
+struct OpLaunch {
   Op op;
   Operands operands;
-  TableOperands table;
 };
+
+// The answer is whether the kernels took it, and if so the outputs.
+using Request =
+    std::variant<OpLaunch, TableOperands, PackedDequantization, PackedProduct>;
 
 inline void send(FILE* stream, const void* data, size_t bytes) {
   if (fwrite(data, 1, bytes, stream) != bytes || fflush(stream) != 0) {
@@ -33,25 +36,8 @@ inline int64_t size_of(DType dtype) {
   return bytes;
 }
 
-// Calls visit(pointer, bytes) for each buffer. Those of inputs are const.
-template <class Visitor>
-void for_each_buffer(Request& request, Visitor visit_present) {
-  const auto visit = [&](auto*& pointer, int64_t bytes) {
-    if (pointer) {
-      visit_present(pointer, bytes);
-    }
-  };
-  if (request.is_table) {
-    TableOperands& table = request.table;
-    const int64_t width = table.interpolates ? 2 : 1;
-    const bool widens = table.interpolates && table.layout == TableLayout::Tosa;
-    visit(table.input, table.count * width);
-    visit(
-        table.table, table.interpolates ? kInt16TableSize * 2 : kByteTableSize);
-    visit(table.output, table.count * (widens ? 4 : width));
-    return;
-  }
-  Operands& operands = request.operands;
+void list_buffers(OpLaunch& launch, auto visit) {
+  Operands& operands = launch.operands;
   const int64_t elements = operands.layout.elements();
   const int64_t groups = operands.layout.groups();
   visit(operands.input, elements * size_of(operands.dtypes.input));
@@ -67,6 +53,46 @@ void for_each_buffer(Request& request, Visitor visit_present) {
   visit(operands.highs, groups * sizeof(float));
   visit(operands.fitted_scales, groups * sizeof(float));
   visit(operands.fitted_zero_points, groups * sizeof(int32_t));
+}
+
+void list_buffers(TableOperands& table, auto visit) {
+  const int64_t width = table.interpolates ? 2 : 1;
+  const bool widens = table.interpolates && table.layout == TableLayout::Tosa;
+  visit(table.input, table.count * width);
+  visit(table.table, table.interpolates ? kInt16TableSize * 2 : kByteTableSize);
+  visit(table.output, table.count * (widens ? 4 : width));
+}
+
+void list_buffers(PackedWeights& weights, auto visit) {
+  visit(weights.codes, weights.rows * weights.row_bytes());
+  visit(weights.scales, weights.scale_count() * sizeof(float));
+  visit(weights.zero_points, weights.scale_count());
+  visit(weights.codebook, weights.entries() * sizeof(float));
+}
+
+void list_buffers(PackedDequantization& job, auto visit) {
+  list_buffers(job.weights, visit);
+  visit(job.output, job.weights.rows * job.weights.length * size_of(job.dtype));
+}
+
+void list_buffers(PackedProduct& product, auto visit) {
+  const int64_t width = size_of(product.dtype), outputs = product.weights.rows;
+  list_buffers(product.weights, visit);
+  visit(product.input, product.rows * product.weights.length * width);
+  visit(product.bias, outputs * width);
+  visit(
+      product.output,
+      product.rows * outputs * (product.takes_codes() ? 4 : width));
+}
+
+// Calls visit(pointer, bytes) for each buffer. Those of inputs are const.
+void for_each_buffer(Request& request, auto visit) {
+  const auto if_present = [&](auto*& pointer, int64_t bytes) {
+    if (pointer) {
+      visit(pointer, bytes);
+    }
+  };
+  std::visit([&](auto& job) { list_buffers(job, if_present); }, request);
 }
 
 } // namespace qdq::wire
