@@ -10,7 +10,7 @@ from torch_qdq.export.litert.writer import export_litert
 from torch_qdq.export.onnx.writer import export_onnx
 from torch_qdq.integer.convert import convert
 from torch_qdq.integer.model import IntegerModel
-from torch_qdq.integrations import pretrained
+from torch_qdq.integrations import adapters, pretrained
 from torch_qdq.nn import register_layer
 from torch_qdq.nn.settings import ActivationSpec, WeightSpec
 from torch_qdq.ops.affine import (
@@ -36,6 +36,7 @@ from torch_qdq.targets import register_pattern, register_target
 
 _stored.register_old_names()
 pretrained.register_with_transformers(prepare)
+adapters.let_peft_train_packed_modules()
 
 __version__ = "0.3.0.dev0"
 

@@ -133,10 +133,19 @@ outside_graphs: Callable[[Callable[..., Any]], Callable[..., Any]] = _find(
     "torch:_disable_dynamo", torch.compiler.disable, "importing torch_qdq is slower"
 )
 
+
+# (subclass, shape, dtype=, device=), for a tensor that has no memory of its own.
+new_wrapper_tensor: Callable[..., Any] = _find(
+    "torch:Tensor._make_wrapper_subclass",
+    lambda cls, shape, **options: torch.empty(shape, **options).as_subclass(cls),
+    "torch.export refuses some modules that read a packed weight",
+)
+
+
 def break_graphs_at(subclass: type[Tensor]) -> None:
     """Dynamo then leaves each use of such a tensor to Python."""
     config = pkgutil.resolve_name("torch._dynamo.config")
-    getattr(config, "nontraceable_tensor_subclasses", set()).add(subclass)
+    getattr(config, "nontraceable_tensor_subclasses", set[Any]()).add(subclass)
 
 
 # Earlier compilers do not show `.T` and `.mT` to a function mode.

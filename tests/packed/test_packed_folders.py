@@ -5,8 +5,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import torch_qdq as qdq
-from held_models import language_model, tokens, transformers
-from saved_models import BLOCKS, assert_same_model, description_in, edit_description, load, trained
+from held_models import SIZES, language_model, tokens, transformers
+from saved_models import (
+    BLOCKS,
+    assert_same_model,
+    assert_same_outputs,
+    description_in,
+    edit_description,
+    load,
+    trained,
+)
 from support import assert_same_bits
 
 
@@ -85,14 +93,47 @@ def test_another_head_and_another_dtype(tmp_path):
     assert half.lm_head.packed_weight.scale.equal(converted.lm_head.packed_weight.scale)
 
 
-@pytest.mark.parametrize("options", [{}, {"embeddings": True}])
+EXPERTS = {"weights": None, "all_weights": True, "overrides": {"*.experts": {"weights": 4}}}
+
+
+@pytest.mark.filterwarnings("ignore:.*stay in float")
+@pytest.mark.parametrize("options", [{}, {"embeddings": True}, EXPERTS])
 def test_loading_as_a_float_model_fails(tmp_path, options):
     """As in a process that has not imported the package."""
-    saved(tmp_path, "llama", TIED, **BLOCKS, **options)
+    saved(tmp_path, "mixtral", TIED, **BLOCKS | options)
     config = transformers.AutoConfig.from_pretrained(tmp_path)
     del config.quantization_config
     with pytest.raises(RuntimeError, match="mismatch"):
         load(tmp_path, config=config)
+
+
+def test_a_new_head_shares_the_embedding_that_it_is_tied_to(tmp_path):
+    model, options = language_model("llama", **TIED), BLOCKS | {"embeddings": True}
+    qdq.convert(qdq.prepare(model.model, **options)).save_pretrained(tmp_path)
+    loaded, info = load(tmp_path, output_loading_info=True)
+    assert not any(info.values())
+    assert_same_outputs(loaded, qdq.convert(qdq.prepare(model, **options)))
+
+
+def test_a_head_whose_body_lacks_a_layer(tmp_path):
+    config = transformers.BertConfig(**SIZES)
+    converted = qdq.convert(
+        qdq.prepare(transformers.BertForSequenceClassification(config), **BLOCKS)
+    )
+    converted.eval().save_pretrained(tmp_path)
+    assert_same_outputs(transformers.BertForMaskedLM.from_pretrained(tmp_path).bert, converted.bert)
+
+
+def test_loaded_in_inference_mode_and_trained_with_an_adapter(tmp_path):
+    peft = pytest.importorskip("peft", reason="needs the examples extra")
+    saved(tmp_path / "base", **BLOCKS)
+    with torch.inference_mode():
+        loaded = load(tmp_path / "base")
+    assert not any(each.is_inference() for k, each in loaded.named_buffers() if "packed" in k)
+    model = load(tmp_path / "base")
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    assert_same_outputs(load(tmp_path / "adapter"), model)
 
 
 KEY = "lm_head.packed_weight."

@@ -270,6 +270,7 @@ def test_autocast():
         lambda layer: layer.weight.mul_(2),
         lambda layer: layer.weight.data.copy_(torch.zeros(4, 4)),
         lambda layer: layer.weight[0].zero_(),
+        lambda layer: layer.weight.data.view(-1).zero_(),
         lambda layer: layer.weight.__setitem__(0, 1),
         lambda layer: setattr(layer.weight, "data", torch.zeros(4, 4)),
         lambda layer: setattr(layer, "weight", nn.Parameter(torch.zeros(4, 4))),
@@ -280,6 +281,36 @@ def test_autocast():
 def test_a_write_to_the_weight_is_refused_and_not_lost(write):
     with pytest.raises((RuntimeError, AttributeError), match="packed"):
         write(qdq.convert(qdq.prepare(nn.Linear(4, 4), activations=None)))
+
+
+def test_every_read_of_the_weight_gives_its_values():
+    layer = qdq.convert(qdq.prepare(nn.Linear(4, 4), activations=None))
+    weight, other = layer.weight, nn.Linear(4, 4)
+    weight.requires_grad = False
+    for each in torch.as_tensor(weight, dtype=torch.float64), torch.asarray(weight, copy=True):
+        assert each.float().equal(layer.packed_weight.dequantize())
+    other.weight.data = weight.data
+    assert other.weight.mul(1).equal(layer.packed_weight.dequantize())
+    other.weight.detach().zero_()
+
+
+def test_a_product_that_was_not_simulated_is_told_of(fresh_compiler):
+    converted = qdq.convert(qdq.prepare(language_model("mamba"), activations=None))
+    with pytest.warns(UserWarning, match="all_weights=True"):
+        expected = converted(batch := tokens(1, 3)).logits
+    compiled = torch.compile(converted, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(batch).logits, expected)
+
+
+def test_modules_to_save_become_float_and_train():
+    peft = pytest.importorskip("peft", reason="needs the examples extra")
+    quantized, factors, batch = tied_model(), torch.rand(32) + 0.5, tokens()
+    quantized.lm_head.refinement.scale(input_factors=factors, column_factors=1 / factors)
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    model = peft.get_peft_model(qdq.convert(quantized), config)
+    assert_like_simulation(model, quantized, batch)
+    model(batch, labels=batch).loss.backward()
+    assert model.lm_head.modules_to_save["default"].weight.grad.any()
 
 
 def test_adapters_train_on_a_packed_base():
@@ -317,13 +348,15 @@ def test_compiled_readers(fresh_compiler, kind, activations):
     )
 
 
-def test_exported_readers():
-    model, batch = held("transformer")
+@pytest.mark.parametrize("kind", ["mixtral", "transformer"])
+def test_exported_readers(kind):
+    model, batch = held(kind)
     plain, dynamic = (qdq.prepare(model, activations=a, all_weights=True) for a in (None, TOKENS))
     plain(*batch), dynamic(*batch)
     assert_like_simulation(torch.export.export(qdq.convert(plain), batch).module(), plain, *batch)
-    with pytest.raises(NotImplementedError, match="from before convert"):
-        torch.export.export(qdq.convert(dynamic), batch)
+    assert_like_simulation(
+        torch.export.export(qdq.convert(dynamic), batch).module(), dynamic, *batch
+    )
 
 
 def _both_ways(self, x):

@@ -62,7 +62,7 @@ def at_top(**fields):
 
 
 DAMAGE = {
-    "has version 3.*upgrade torch_qdq": at_top(version=3, groups="another layout"),
+    "has version 4.*upgrade torch_qdq": at_top(version=4, groups="another layout"),
     "is damaged: version must be an integer": at_top(version="1"),
     "is damaged: it lacks the field 'groups'": lambda stored: stored.pop("groups"),
     "is damaged: it has the unknown field 'bits'": at_top(bits=4),

@@ -177,3 +177,9 @@ def test_a_swapped_layer_is_named_with_the_true_reason(all_weights):
         "model.layers.0.mlp.up_proj": "left in float by request",
         "lm_head": "prepare has not seen it, as when it is added or swapped in later",
     }
+
+
+def test_calibrating_leaves_one_set_of_hooks_for_hidden_states():
+    batch = {"input_ids": tokens(), "output_hidden_states": True}
+    model = qdq.calibrate(qdq.prepare(language_model("llama")), [batch, batch])
+    assert len(model(**batch).hidden_states) == 3

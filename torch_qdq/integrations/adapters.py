@@ -6,11 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
+from torch_qdq._integration.deferred import when_imported
 from torch_qdq.integrations.lora import QuantizedLora, variant_of
 from torch_qdq.integrations.offloading import is_offloaded
 from torch_qdq.nn.layer_types import qualified_name
 from torch_qdq.nn.model_tree import modules_of
+from torch_qdq.packed.layers import PackedPlace
+from torch_qdq.packed.packing import unpack_in_place
 
 # By name, so that peft needs no import.
 _ADAPTER = "peft.tuners.tuners_utils.BaseTunerLayer"
@@ -94,6 +98,31 @@ def refuse_unmerged(model: nn.Module, caller: str) -> None:
     for name, module in model.named_modules():
         if isinstance(module, QuantizedLora):
             raise ValueError(f"model has an adapter on {name!r}; merge_and_unload before {caller}")
+
+
+def let_peft_train_packed_modules() -> None:
+    """peft trains a copy of each of its `modules_to_save`, which therefore need float weights."""
+
+    def unpack(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+        if (
+            module is None
+            or name != "original_module"
+            or qualified_name(type(parent)) != _TRAINED_COPY
+        ):
+            return
+        places = modules_of(module, PackedPlace).values()
+        if own := [place.alias for place in places if place.alias]:
+            raise ValueError(
+                f"modules_to_save has the packed weight {own[0]!r}, which cannot be trained; leave "
+                "it in float with the overrides of prepare"
+            )
+        for layer in places:
+            unpack_in_place(layer)
+
+    def register() -> None:
+        register_module_module_registration_hook(unpack)
+
+    when_imported("peft.utils.other", register)
 
 
 def _problem(adapter: Any, owners: collections.Counter[Any], layers: set[nn.Module]) -> str | None:

@@ -18,6 +18,9 @@ TABLE_ACTIVATIONS = {
     )
 }
 
+# Each says that hooks are installed, and has to stay for as long as they do.
+HOOK_FLAGS = {"_output_capturing_hooks_installed"}
+
 register_transposed_linear("transformers.pytorch_utils.Conv1D")
 PRODUCTS["grouped_mm_fallback"] = ("input", "weight", "offs"), PRODUCTS["_grouped_mm"][1]
 

@@ -1,6 +1,7 @@
 """Layers, and the places of modules' own weights, that compute with a `PackedWeight`."""
 
 import copy
+import warnings
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch_qdq.nn.layer import QuantizedLayer
 from torch_qdq.nn.layer_types import LayerType
 from torch_qdq.nn.mixins import Mixin
 from torch_qdq.nn.place import Place
+from torch_qdq.nn.quantizer import keeping_dtype
 from torch_qdq.nn.refinement import times
 from torch_qdq.packed.lazy import LazyWeight, lazy_weight
 from torch_qdq.packed.matrix import FLOAT_INPUT, options_for
@@ -58,23 +60,20 @@ class PackedPlace(Place):
         has_factors = self.input_factors is not None or self.output_factors is not None
         has_quantizers = self.input_quantizer is not None or self.output_quantizer is not None
         acts = has_factors or (self.has_reader and has_quantizers)
+        weight, place = self.packed_weight, self if acts else None
+        if not torch.compiler.is_compiling():
+            return _lazy_weight_of(weight, place, self.has_reader)
         # Dequantizing every expert on each step would cost more than a break in the graph.
-        may_break = len(self.packed_weight.layout.shape) == 3 and not torch.compiler.is_exporting()
-        if torch.compiler.is_compiling() and not (acts or may_break):
-            return self.packed_weight.dequantize()
-        if torch.compiler.is_exporting():
-            raise NotImplementedError(
-                "torch.export cannot trace a packed weight that a module reads by itself, if its "
-                "input is quantized or scaled. Export the model from before convert"
-            )
-        make = _lazy_weight_after_break if torch.compiler.is_dynamo_compiling() else _lazy_weight_of
-        return make(self.packed_weight, self if acts else None)
+        is_stack = self.alias is not None and len(weight.layout.shape) == 3
+        if not acts and (torch.compiler.is_exporting() or not is_stack):
+            return weight.dequantize()
+        return _lazy_weight_after_break(weight, place, self.has_reader)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         factors = {name: getattr(self, name) for name in FACTOR_BUFFERS}
         super()._apply(fn, recurse)
-        for name, each in factors.items():  # They stay in float32.
-            setattr(self, name, each if each is None else each.to(getattr(self, name).device))
+        for name, each in factors.items():
+            setattr(self, name, each if each is None else keeping_dtype(fn)(each))
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -91,14 +90,23 @@ class PackedPlace(Place):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def _lazy_weight_of(weight: PackedWeight, place: PackedPlace | None) -> Tensor:
-    return lazy_weight(weight.matrix(), weight.layout, weight.anchor.dtype, place)
+def _lazy_weight_of(weight: PackedWeight, place: PackedPlace | None, was_simulated: bool) -> Tensor:
+    on_product = None if was_simulated else _warn_of_unsimulated_product
+    return lazy_weight(weight.matrix(), weight.layout, weight.anchor.dtype, place, on_product)
 
 
 @outside_graphs
-def _lazy_weight_after_break(weight: PackedWeight, place: PackedPlace | None) -> Tensor:
+def _lazy_weight_after_break(*arguments: Any) -> Tensor:
     break_graphs_at(LazyWeight)
-    return _lazy_weight_of(weight, place)
+    return _lazy_weight_of(*arguments)
+
+
+def _warn_of_unsimulated_product() -> None:
+    warnings.warn(
+        "A module multiplies by the packed weight of a layer without calling it. The simulation "
+        "gave it the float weight there; to simulate this too, prepare with all_weights=True",
+        stacklevel=4,
+    )
 
 
 class PackedHolder(Mixin):

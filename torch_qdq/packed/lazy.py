@@ -1,6 +1,7 @@
 """What code gets that reads a packed weight by itself, as experts and attention layers do."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,22 +9,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_qdq._compat import attention_in_steps, never_compile_alone, tree_map_only
+from torch_qdq._compat import (
+    attention_in_steps,
+    never_compile_alone,
+    new_wrapper_tensor,
+    tree_map_only,
+)
 from torch_qdq.packed.matrix import FLOAT_INPUT, PackedMatrix, options_for
 from torch_qdq.packed.weight import RowLayout
 from torch_qdq.readers.mode import name_of, simulated_input, simulated_output
-from torch_qdq.readers.parts import CASTS, MOVES, VIEWS, Move, moved_like
+from torch_qdq.readers.parts import CASTS, MOVES, RESHAPES, VIEWS, Move, moved_like
 from torch_qdq.readers.products import PRODUCTS, Role, operands_of
 
 # Questions that need no values.
 _FACTS = {
     *("shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "__hash__", "dtype"),
     *("device", "get_device", "layout", "element_size", "itemsize", "stride", "storage_offset"),
-    *("requires_grad", "grad", "grad_fn"),
+    *("requires_grad", "grad", "grad_fn", "is_leaf", "is_floating_point", "is_complex"),
+    *("is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_quantized", "is_contiguous"),
 }
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_OTHER = {-1: -2, -2: -1}  # Of a matrix's two dimensions.
 _MATMULS = {"matmul", "__matmul__", "__rmatmul__", "mm", "bmm"}
-_READ_ONLY = "A packed weight cannot be changed. Change the model before convert"
+_READ_ONLY = (
+    "A packed weight cannot be changed. Change the model before convert, and keep adapters beside "
+    "a converted one. For floats of your own, call the layer's packed_weight.dequantize()"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +43,7 @@ class PackedPart:
 
     Attributes:
         place: Has what the simulation does to the input and the output of a product, if anything.
+        on_product: Is called when it enters one.
         like: A meta tensor of its shape.
         is_view: Whether the strides of that tell where its elements are in the matrix.
         chosen: The indices that its last move has gathered along the first axis of a view.
@@ -43,8 +55,13 @@ class PackedPart:
     place: Any
     like: Tensor
     is_view: bool
+    on_product: Callable[[], None] | None
     moves: tuple[Move, ...] = ()
     chosen: list[int] | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.like.shape if self.chosen is None else (len(self.chosen), *self.like.shape[1:])
 
     def floats(self) -> Tensor:
         return moved_like(self.layout.from_rows(self.matrix.dequantize(self.dtype)), self.moves)
@@ -52,14 +69,14 @@ class PackedPart:
     def first_rows(self, summed: int) -> list[int] | None:
         """Where each of its matrices starts, if they are whole rows that run along that axis."""
         like, length = self.like, self.matrix.length
-        if not (self.is_view and like.dim() in (2, 3) and summed in (-1, -2) and like.numel()):
+        if not (self.is_view and like.dim() in (2, 3) and summed in _OTHER and like.numel()):
             return None
         starts = [int(like.storage_offset())]
         if like.dim() == 3:
             indices = range(len(like)) if self.chosen is None else self.chosen
             starts = [starts[0] + index * like.stride(0) for index in indices]
         has_rows = (like.size(summed), like.stride(summed)) == (length, 1)
-        has_rows &= like.stride(-3 - summed) == length or like.size(-3 - summed) == 1
+        has_rows &= like.stride(_OTHER[summed]) == length or like.size(_OTHER[summed]) == 1
         is_aligned = all(start % length == 0 for start in starts)
         return [start // length for start in starts] if has_rows and is_aligned else None
 
@@ -72,7 +89,7 @@ class LazyWeight(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
-        if name in _FACTS or name.startswith("is_"):
+        if name in _FACTS:
             return super().__torch_function__(func, types, args, kwargs)
         if name == "data_ptr":  # Callers check its alignment, or whether two weights overlap.
             return 0
@@ -84,7 +101,10 @@ class LazyWeight(Tensor):
         if isinstance(kwargs.get("out"), LazyWeight):
             raise RuntimeError(_READ_ONLY)
         if isinstance(first, LazyWeight):
-            if name in ("data", "detach") or (name == "requires_grad_" and args[1:] == (False,)):
+            freezes = name in ("requires_grad_", "__set__") and args[-1] is False
+            if name == "data":  # With its values, as it is often assigned to another's data.
+                return _standing_for(first.part, first.part.floats())
+            if name == "detach" or freezes:
                 return first
             if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
                 raise RuntimeError(_READ_ONLY)
@@ -92,8 +112,15 @@ class LazyWeight(Tensor):
                 return _moved(first, Move(name, func, args[1:], kwargs, None))
         return func(*_in_float(args), **_in_float(kwargs))
 
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """For what reads a tensor from C++, as `torch.tensor` does."""
+        return func(*_in_float(args), **_in_float(kwargs or {}))
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _standing_for, (self.part, self.dtype)
+        return _standing_for, (self.part,)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self
@@ -103,18 +130,28 @@ never_compile_alone(LazyWeight.__torch_function__)
 
 
 def lazy_weight(
-    matrix: PackedMatrix, layout: RowLayout, dtype: torch.dtype, place: Any = None
+    matrix: PackedMatrix,
+    layout: RowLayout,
+    dtype: torch.dtype,
+    place: Any = None,
+    on_product: Callable[[], None] | None = None,
 ) -> Tensor:
-    like = layout.from_rows(torch.empty(len(matrix.codes), matrix.length, device="meta"))
-    is_view = layout.groups == 1 and layout.num_bits <= 8
-    return _standing_for(PackedPart(matrix, layout, dtype, place, like, is_view), dtype)
+    rows = torch.empty(len(matrix.codes), matrix.length, dtype=dtype, device="meta")
+    # An exported graph cannot depend on which experts have tokens.
+    is_view = layout.groups == 1 and layout.num_bits <= 8 and not torch.compiler.is_exporting()
+    return _standing_for(
+        PackedPart(matrix, layout, dtype, place, layout.from_rows(rows), is_view, on_product)
+    )
 
 
-def _standing_for(part: PackedPart, dtype: torch.dtype) -> Tensor:
-    shape = part.like.shape if part.chosen is None else (len(part.chosen), *part.like.shape[1:])
-    # NaN, in case code outside Python should ever read it.
-    lazy = part.matrix.codes.new_full((), torch.nan, dtype=dtype).expand(shape)
-    lazy = lazy.as_subclass(LazyWeight)
+def _standing_for(part: PackedPart, values: Tensor | None = None) -> Tensor:
+    codes, dtype = part.matrix.codes, part.like.dtype
+    if torch.compiler.is_exporting():  # A fake tensor can be given no other class.
+        lazy = new_wrapper_tensor(LazyWeight, part.shape, dtype=dtype, device=codes.device)
+    else:
+        # `other.data = lazy` takes its memory without asking, and would crash on having none.
+        nothing = codes.new_full((), torch.nan, dtype=dtype).expand(part.shape)
+        lazy = (nothing if values is None else values).as_subclass(LazyWeight)
     lazy.part = part
     return lazy
 
@@ -124,41 +161,39 @@ def _in_float(tree: Any) -> Any:
 
 
 def _moved(lazy: LazyWeight, move: Move) -> Any:
-    part, dtype = lazy.part, lazy.dtype
+    part = lazy.part
     is_view = part.is_view and part.chosen is None
-    like = part.like if part.chosen is None else part.like.new_empty(lazy.shape)
     index: Any = move.args[0] if move.name == "__getitem__" else None
-
-    def result(like: Tensor, move: Move = move, **changes: Any) -> Tensor:
-        changes = {"is_view": is_view, "chosen": None} | changes
-        return _standing_for(replace(part, like=like, moves=(*part.moves, move), **changes), dtype)
-
-    if isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64) and is_view:
+    if is_view and isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64):
         if index.dim() == 0:
             return _moved(lazy, replace(move, args=(int(index),)))
-        if index.dim() == 1 and like.dim() == 3:
-            return result(like, chosen=[range(len(like))[each] for each in index.tolist()])
+        if index.dim() == 1 and lazy.dim() == 3:
+            chosen = [range(len(lazy))[each] for each in index.tolist()]
+            return _standing_for(replace(part, moves=(*part.moves, move), chosen=chosen))
+    if move.name in CASTS and move.name != "clone":
+        probe = move.applied_to(part.matrix.codes.new_empty([0] * lazy.dim(), dtype=lazy.dtype))
+        if (probe.dtype, probe.device) == (lazy.dtype, lazy.device):
+            return lazy
+
     pieces = index if isinstance(index, tuple) else [index]
     is_basic = all(each is ... or isinstance(each, int | slice | None) for each in pieces)
-    if move.name in CASTS:
-        probe = move.applied_to(lazy.part.matrix.codes.new_empty([0] * lazy.dim(), dtype=dtype))
-        if probe.device != lazy.device:
-            return move.applied_to(part.floats())
-        if move.name != "clone" and probe.dtype == dtype:
-            return lazy
-        dtype, is_view = probe.dtype, False
-    elif not (move.name in VIEWS or (move.name == "__getitem__" and is_basic)):
-        is_view = False
-    if not is_view:
-        # It stays lazy only so that a product finds the quantizer of its input.
-        floats = move.applied_to(part.floats().contiguous())
-        if part.place is None:
+    if move.name in VIEWS or (move.name == "__getitem__" and is_basic):
+        moved = move.applied_to(part.like if is_view else part.like.new_empty(part.shape))
+    elif move.name in RESHAPES:
+        moved, is_view = move.applied_to(part.like.new_empty(part.shape)), False
+    else:
+        # A copy stays lazy only so that a product finds the quantizer of its input.
+        floats = move.applied_to(part.floats())
+        if part.place is None or floats.device != lazy.device:
             return floats
-        if isinstance(floats, Tensor):
-            return result(floats.to("meta"))
-    moved = move.applied_to(like)
+        moved, is_view = floats.to("meta"), False
+
+    def result(like: Tensor, move: Move) -> Tensor:
+        moves = *part.moves, move
+        return _standing_for(replace(part, like=like, is_view=is_view, moves=moves, chosen=None))
+
     if isinstance(moved, Tensor):
-        return result(moved)
+        return result(moved, move)
     return tuple(result(each, replace(move, index=at)) for at, each in enumerate(moved))
 
 
@@ -167,6 +202,8 @@ def _multiply(name: str, func: Any, given: list[Any], options: dict[str, Any]) -
         lazy, at = given[role.place], role.input_place
         if not isinstance(lazy, LazyWeight) or at is None or isinstance(given[at], LazyWeight):
             continue
+        if lazy.part.on_product is not None:
+            lazy.part.on_product()
         place, output = lazy.part.place, _packed_product(name, role, given, options)
         if output is None:
             if place is not None:
@@ -196,7 +233,7 @@ def _packed_product(
     ):
         return None
     bias = given[role.bias_place] if role.bias_place is not None and len(given) > 2 else None
-    count = part.like.size(-3 - role.summed[0])
+    count = part.like.size(_OTHER[role.summed[0]])
     if bias is not None and bias.shape != (count,):
         return None
 
@@ -204,7 +241,7 @@ def _packed_product(
     if place is not None:
         offered = options_for(place.input_quantizer)
         # A range for the whole tensor must see all of it.
-        if offered is None or (is_stack and offered[0] == "per_tensor"):
+        if offered is None or (is_stack and offered.input_range == "per_tensor"):
             input = place.simulated_input(input)
         else:
             input, fused = place.scaled_input(input), offered

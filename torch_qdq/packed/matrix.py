@@ -8,8 +8,22 @@ from torch_qdq.nn.fake_quantize import FakeQuantize
 from torch_qdq.ops.affine import dequantize_affine
 from torch_qdq.ops.packed import call_dequantize, call_linear
 
-InputOptions = tuple[Any, ...]  # Those of `packed_linear`, from `input_range` on.
-FLOAT_INPUT: InputOptions = None, None, None, None, -128, 127, "HALF_TO_EVEN", False, False
+
+class InputOptions(NamedTuple):
+    """Those of `packed_linear`, in its order."""
+
+    input_range: str | None = None
+    input_scale: Tensor | None = None
+    input_zero_point: Tensor | None = None
+    input_block_size: int | None = None
+    quant_min: int = -128
+    quant_max: int = 127
+    round_mode: str = "HALF_TO_EVEN"
+    reciprocal: bool = False
+    symmetric: bool = False
+
+
+FLOAT_INPUT = InputOptions()
 
 
 class PackedMatrix(NamedTuple):
@@ -63,8 +77,8 @@ def options_for(quantizer: Any) -> InputOptions | None:
     codes = quantizer.quant_min, quantizer.quant_max, quantizer.round_mode, quantizer.reciprocal
     if not quantizer.per_call:
         scale, zero_point = quantizer.grid()
-        return "static", scale.detach(), zero_point, None, *codes, quantizer.symmetric
+        return InputOptions("static", scale.detach(), zero_point, None, *codes)
     if quantizer.log_gain is not None or not quantizer.is_fused:
         return None
     input_range = "per_tensor" if quantizer.axis is None else "per_token"
-    return input_range, None, None, quantizer.block_size, *codes, quantizer.symmetric
+    return InputOptions(input_range, None, None, quantizer.block_size, *codes, quantizer.symmetric)

@@ -11,6 +11,7 @@ from torch_qdq.nn import QuantizedLayer, model_tree
 from torch_qdq.nn.host import PlacedWeight, unfollow_ties
 from torch_qdq.nn.mixins import mix_in, mix_out
 from torch_qdq.nn.place import Place
+from torch_qdq.nn.refinement import times, weight_factors
 from torch_qdq.packed.layers import FACTOR_BUFFERS, PackedHolder, PackedLayer, PackedPlace
 from torch_qdq.packed.weight import PackedWeight, RowLayout, layout_of, pack
 from torch_qdq.readers.modules import WeightReader
@@ -41,9 +42,10 @@ def pack_in_place(model: nn.Module, weights: SummedAxes, source: Source = _as_si
             weight, bias = source(placed, layout)
             earlier = by_parameter.setdefault(origins.get(place, id(place)), [])
             state = weight.state_dict()
-            tied = [each for each in earlier if each.layout == layout and each.has_state(state)]
-            earlier += [] if tied else [weight]
-            _replace(placed, (tied or [weight])[0], bias).is_tied = bool(tied)
+            same = (each for each in earlier if each.layout == layout and each.has_state(state))
+            if (first := next(same, None)) is None:
+                earlier.append(weight)
+            _replace(placed, first or weight, bias).is_tied = first is not None
         elif place.alias:  # It enters no product, and so the simulation leaves it in float.
             delattr(placed.host, next(k for k, v in placed.host.named_children() if v is place))
     for reader in model_tree.modules_of(model, WeightReader).values():
@@ -85,6 +87,23 @@ def _replace(placed: PlacedWeight, weight: PackedWeight, bias: Tensor | None) ->
     if recorded := vars(place).get("prepared_quantizers"):
         recorded.pop("weight", None)
     return place
+
+
+@torch.no_grad()
+def unpack_in_place(layer: Any) -> None:
+    """Makes a packed layer a float one of its own class, with the factors in its weight."""
+    weight, bias = layer.packed_weight.dequantize(), getattr(layer, "bias", None)
+    columns, rows = (
+        f if f is None else f.flatten() for f in (layer.input_factors, layer.output_factors)
+    )
+    if rows is not None or columns is not None:
+        factors = weight_factors(rows, columns, (weight.T if layer.is_transposed else weight).shape)
+        weight = times(weight, factors.T if layer.is_transposed else factors)
+    if rows is not None and bias is not None:
+        bias.mul_(rows)
+    for name in ("packed_weight", "input_quantizer", "output_quantizer", *FACTOR_BUFFERS):
+        delattr(layer, name)
+    mix_out(layer, PackedLayer).weight = nn.Parameter(weight.contiguous(), requires_grad=False)
 
 
 def remove_parameter(module: Any, name: str) -> None:

@@ -12,12 +12,12 @@ Span = tuple[int, int]  # The least and the greatest distance between a dimensio
 # These keep the order of the last dimensions, but may change their strides.
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"}
 _GATHERS = {"__getitem__", "index_select"}
-_RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
+RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 VIEWS = {
     *("T", "numpy_T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", "movedim"),
     *("select", "narrow", "split", "split_with_sizes", "chunk", "tensor_split", "unbind", "expand"),
 }
-MOVES = CASTS | _GATHERS | _RESHAPES | VIEWS
+MOVES = CASTS | _GATHERS | RESHAPES | VIEWS
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +55,7 @@ class Part:
         if move.name in CASTS or move.name == "index_select" or is_gather:
             axes = [()] * (result.dim() - shared) + self.axes[source.dim() - shared :]
         else:
-            is_reshape = move.name in _RESHAPES  # It may copy, but keeps the elements' order.
+            is_reshape = move.name in RESHAPES  # It may copy, but keeps the elements' order.
             old, new = _spans(source, is_reshape), _spans(result, is_reshape)
             axes = [self._axes_within(old, *each) for each in new]
         return Part(self.layer, self.weight, result, axes, [*self.moves, move])

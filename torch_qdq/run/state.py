@@ -15,13 +15,14 @@ from torch.overrides import TorchFunctionMode
 
 from torch_qdq._compat import MODULE_INTERNALS, tree_map_only
 from torch_qdq.graph.structure import CONSTANTS
+from torch_qdq.integrations.transformers import HOOK_FLAGS
 from torch_qdq.nn import Quantizer
 from torch_qdq.nn.refinement import Refinement
 
 # Their objects are machinery, such as hooks, locks and loggers, and no state of the model's.
 _LIBRARIES = {"torch", "torch_qdq", "accelerate", *sys.stdlib_module_names} - {"__main__"}
 # The last two are what readers have learned of the model for `convert`.
-_NO_STATE = {*MODULE_INTERNALS, "has_run", "read_along"}
+_NO_STATE = {*MODULE_INTERNALS, *HOOK_FLAGS, "has_run", "read_along"}
 _SEQUENCES = list, collections.deque
 
 

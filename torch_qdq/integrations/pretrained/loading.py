@@ -4,9 +4,11 @@ import glob
 import json
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
@@ -35,12 +37,27 @@ def description_beside(files: list[str]) -> Description | None:
     return None
 
 
+def with_tied_heads(model: Any, description: Description, files: Iterable[str]) -> Description:
+    """A head that the folder lacks shares the codes of the embedding that it is tied to."""
+    layers = _layers_of(description, _OwnNames(model))
+    stored, groups, tied = _keys_in(files), [*description.groups], dict(description.tied)
+    for keys_of_tie in getattr(model, "all_tied_weights_keys", {}).items():
+        head, embedding = (each.removesuffix(".weight") for each in keys_of_tie)
+        if embedding in layers and head not in layers and keys_of_tie[0] not in stored:
+            groups.append(([head], layers[embedding][0] | {"activations": None}, None))
+            tied[head] = embedding
+    return replace(description, groups=groups, tied=tied)
+
+
 def withhold_packed_weights(model: Any, description: Description) -> WithheldWeights:
     """Before transformers loads the model's other weights."""
     own_names = _OwnNames(model)
     layers = _layers_of(description, own_names)
-    axes = {name: axes for name, (options, axes) in layers.items() if options["weights"]}
-    axes = {k: axes[k] for k in own_names.known if k in axes and own_names.has_weight(k)}
+    axes = {
+        name: layers[name][1]
+        for name in own_names.known
+        if name in layers and layers[name][0]["weights"] and own_names.has_weight(name)
+    }
     tied = {own_names.of(name): own_names.of(first) for name, first in description.tied.items()}
     kept = {name: first for name, first in tied.items() if name and first}
     if unknown := {*kept, *kept.values()} - axes.keys():
@@ -118,7 +135,7 @@ class _OwnNames:
         if name in self.seen:
             raise ValueError(f"quantization_config is damaged: it has the layer {name!r} twice")
         own = self.of(name)
-        if own is None and (name.startswith(self.prefix) or not self.has_other_head):
+        if own is None and not self.has_other_head:
             raise ValueError(f"quantization_config has the layer {name!r}, but the model does not")
         self.seen.add(name)
         if len(self.seen) > len(self.known) + _MOST_OF_ANOTHER_HEAD:
@@ -146,15 +163,20 @@ def _holder_of(key: str) -> str:
     return re.sub(rf"(\.\w+_quantizers)?\.({keys.OWN_PART})", "", key)
 
 
+def _keys_in(files: Iterable[str]) -> dict[str, Any]:
+    """With the open file that has each."""
+    opened = [
+        safe_open(each, framework="pt") for each in files if str(each).endswith(".safetensors")
+    ]
+    return {key: file for file in opened for key in file.keys()}  # noqa: SIM118
+
+
+@torch.inference_mode(False)
 def _read_tensors(files: Iterable[str]) -> dict[str, Tensor]:
     """Not through transformers, whose conversions and offloading are meant for weights."""
-    tensors = {}
-    for path in files:
-        if str(path).endswith(".safetensors"):
-            with safe_open(path, framework="pt") as file:
-                for key in filter(re.compile(keys.PATTERN).search, file.keys()):
-                    tensors[keys.revealed(key) or key] = file.get_tensor(key)
-    return tensors
+    is_ours = re.compile(keys.PATTERN).search
+    found = _keys_in(files).items()
+    return {keys.revealed(key) or key: file.get_tensor(key) for key, file in found if is_ours(key)}
 
 
 def _load(model: Any, tensors: dict[str, Tensor], version: int) -> None:

@@ -5,14 +5,14 @@ memory, and the stored codes take the place of those.
 """
 
 import re
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from torch_qdq.integrations import offloading
 from torch_qdq.integrations.pretrained import ties
-from torch_qdq.nn import model_tree
+from torch_qdq.nn import Quantizer, model_tree
 from torch_qdq.nn.host import PlacedWeight
 from torch_qdq.nn.small_floats import SmallFloatQuantizer
 from torch_qdq.packed.packing import pack_in_place, remove_parameter
@@ -36,8 +36,10 @@ class WithheldWeights:
         ties.keep_those_of_floats(stated)
 
     def key_patterns(self) -> list[str]:
-        """Of the float weights. A file has one such key, to stop a loader that lacks us."""
-        return [rf"(^|\.){re.escape(name)}\.weight$" for name in self._axes]
+        """Of the float weights, for which the files have only stumbling blocks."""
+        prefix = f"{self._model.base_model_prefix}."
+        names = (re.escape(name.removeprefix(prefix)) for name in self._axes)
+        return [rf"(^|\.){name}(\.weight)?$" for name in names]
 
     def put_stand_ins(self) -> None:
         stand_ins: dict[str, nn.Parameter] = {}
@@ -58,14 +60,13 @@ class WithheldWeights:
         used = set[str]()
 
         def stored(placed: PlacedWeight, layout: RowLayout) -> tuple[PackedWeight, None]:
-            name, quantizer = names[placed.place], placed.place.weight_quantizer
+            name, quantizer = names[placed.place], cast(Quantizer, placed.place.weight_quantizer)
             prefix = f"{paths[places[self._tied.get(name, name)]][0]}.packed_weight."
-            wanted = [
-                "codes",
-                "scale",
-                *["zero_point"] * (quantizer is not None and not quantizer.symmetric),
-            ]
-            wanted += ["codebook"] * isinstance(quantizer, SmallFloatQuantizer)
+            wanted = ["codes", "scale"]
+            if isinstance(quantizer, SmallFloatQuantizer):
+                wanted.append("codebook")
+            elif not quantizer.symmetric:
+                wanted.append("zero_point")
             used.update(prefix + each for each in wanted)
             like = placed.tensors[0]
             try:

@@ -11,6 +11,7 @@ from torch_qdq.integrations.pretrained.description import METHOD, POINTER
 from torch_qdq.integrations.pretrained.loading import (
     description_beside,
     quantize_as_described,
+    with_tied_heads,
     withhold_packed_weights,
 )
 from torch_qdq.integrations.pretrained.parsing import parse
@@ -46,6 +47,7 @@ class QdqQuantizer(HfQuantizer):
         model._keys_to_ignore_on_load_unexpected = {*(self.ignored_keys or ()), keys.PATTERN}
         self.description, self.withheld = self.description or description_beside(self.files), None
         if self.description and self.description.is_packed:
+            self.description = with_tied_heads(model, self.description, self.files)
             self.withheld = withhold_packed_weights(model, self.description)
             model._keys_to_ignore_on_load_unexpected.update(self.withheld.key_patterns())
 

@@ -13,7 +13,7 @@ from torch_qdq.integrations.pretrained import description, keys
 from torch_qdq.nn import Quantizer, model_tree
 from torch_qdq.nn.layer_types import qualified_name
 from torch_qdq.nn.mixins import Mixin, mix_in
-from torch_qdq.packed.layers import PackedLayer, PackedPlace
+from torch_qdq.packed.layers import PackedPlace
 from torch_qdq.packed.weight import PackedWeight
 
 _NOT_DESCRIBED = "from_pretrained will not quantize the model that save_pretrained writes, as {}"
@@ -31,6 +31,14 @@ class SavingModel(Mixin):
         **kwargs: Any,
     ) -> Any:
         """As in transformers. The config also says how the model is quantized."""
+        packed = model_tree.modules_of(self, PackedPlace).values()
+        if packed and getattr(self, "_hf_peft_config_loaded", False):  # It writes only the adapter.
+            save = super().save_pretrained  # type: ignore[misc]
+            return save(save_directory, is_main_process, state_dict, *args, **kwargs)
+        if any(
+            each.alias for each in packed
+        ):  # It would try to split the experts' stumbling blocks.
+            kwargs["save_original_format"] = False
         state = _as_stored(self, self.state_dict() if state_dict is None else state_dict)
         with _configured(self.config, _quantization_config(self)):
             return super().save_pretrained(  # type: ignore[misc]
@@ -131,12 +139,17 @@ def _as_stored(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
     theirs = {key: each for key, each in state.items() if not (key in ours or key in aliases)}
     if ours and not keys.survive_saving(model, ours):
         ours = {keys.disguised(key): tensor for key, tensor in ours.items()}
-    return theirs | ours | _stumbling_block(model)
+    return theirs | ours | _stumbling_blocks(model)
 
 
-def _stumbling_block(model: nn.Module) -> dict[str, Tensor]:
-    """A weight that fits no layer. Without it, a process that has not imported this package would
-    load a converted model with random weights, as transformers takes them for missing.
+def _stumbling_blocks(model: nn.Module) -> dict[str, Tensor]:
+    """For each packed weight, a float one that does not fit.
+
+    Without them, a loader that does not unpack the weights would take them for missing, and make
+    them up at random.
     """
-    first = next(iter(model_tree.modules_of(model, PackedLayer)), None)
-    return {} if first is None else {f"{first}.weight": torch.zeros(1)}
+    return {
+        name if place.alias else f"{name}.weight": torch.zeros(1)
+        for name, place in model_tree.places_of(model).items()
+        if isinstance(place, PackedPlace) and not place.is_tied
+    }
