@@ -14,7 +14,7 @@ namespace qdq::cpu {
 namespace {
 
 // Fewer weights or inputs than this do not pay for a thread.
-constexpr int64_t kGrain = 32768;
+constexpr int64_t kPackedGrain = 32768;
 
 int64_t round_up(int64_t count, int64_t multiple) {
   return ceil_div(count, multiple) * multiple;
@@ -191,10 +191,11 @@ bool try_launch(const PackedProduct& product) {
   };
   for (; plan.first_row < product.rows; plan.first_row += most_rows) {
     plan.rows = std::min(most_rows, product.rows - plan.first_row);
-    parallel_for(plan.rows, ceil_div(kGrain / 2, plan.length), arrange);
+    parallel_for(plan.rows, ceil_div(kPackedGrain / 2, plan.length), arrange);
     parallel_for(
         ceil_div(weights.rows, loops.panel_rows),
-        ceil_div(kGrain, plan.length * loops.panel_rows * plan.rows), multiply);
+        ceil_div(kPackedGrain, plan.length * loops.panel_rows * plan.rows),
+        multiply);
   }
   return true;
 }
@@ -205,7 +206,8 @@ void launch(const PackedDequantization& job) {
       active_kernels().packed.dequantize(job, begin, end);
     };
     parallel_for(
-        job.weights.rows, ceil_div(kGrain, job.weights.length), dequantize);
+        job.weights.rows, ceil_div(kPackedGrain, job.weights.length),
+        dequantize);
   }
 }
 
