@@ -67,10 +67,10 @@ def test_table_entries_reach_their_lanes(tmp_path):
 def test_cpu_kernels_give_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "g++-11")
     loops = [([path], ["-O3", "-Wno-psabi"]) for path in sorted(CSRC.glob("cpu/simd/*.cpp"))]
-    rest = (sorted(CSRC.glob("cpu/*.cpp")), TORCH_INCLUDES)
+    rest = (sorted([*CSRC.glob("cpu/*.cpp"), *CSRC.glob("cpu/packed/*.cpp")]), TORCH_INCLUDES)
     build_package(tmp_path, CSRC / "device.cpp", [rest, *loops])
 
-    files = files_named("golden", "edge_values", "requantize", "small_floats", "kernels")
+    files = files_named("golden", "edge_values", "requantize", "small_floats", "kernels", "packed")
     command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
     best = torch.backends.cpu.get_cpu_capability()
     for capability in ["default", "", *["avx2"] * (best == "AVX512")]:
@@ -105,6 +105,7 @@ def nvcc(source, folder, *options):
 EVERY_KERNEL = """
 #include "cuda/kernels.cuh"
 #include "cuda/merge.cu"
+#include "cuda/packed.cu"
 #include "cuda/table.cu"
 #include "cuda/upload.cu"
 using namespace qdq;
@@ -118,6 +119,7 @@ FORMULAS = re.search(r"std::variant<(.*?)>;", (CSRC / "core/ops.h").read_text(),
 ARGUMENT_TYPES = [
     *(name.strip() for name in FORMULAS.split(",")),
     *("Operands", "RunPlan", "ColumnPlan", "Merge", "TableOperands", "Parcel"),
+    "PackedDequantization",
 ]
 
 

@@ -54,3 +54,8 @@ def test_widest_operand_moves_in_128_bits():
         reads, writes = element_bytes(name)
         assert "LDG.E.128" in text or reads < writes, name
         assert "STG.E.128" in text or writes < reads, name
+
+
+def test_unpacked_weights_are_written_in_128_bits():
+    kernels = [text for name, text in dump("--dump-sass").items() if "unpack_kernel" in name]
+    assert ["STG.E.128" in text for text in kernels] == [True] * 4

@@ -30,11 +30,11 @@ def run_in_shim(tmp_path_factory):
 
 
 def test_with_parameters_on_the_host(run_in_shim):
-    run_in_shim(*files_named("golden", "published", "edge_values", "errors", "dynamic"))
+    run_in_shim(*files_named("golden", "published", "edge_values", "errors", "dynamic", "packed"))
 
 
 def test_with_parameters_on_the_device(run_in_shim):
-    files = files_named("golden", "autograd", "requantize", "small_floats")
+    files = files_named("golden", "autograd", "requantize", "small_floats", "packed")
     run_in_shim(*files, SHIM_DEVICE_PARAMETERS="1")
 
 

@@ -221,7 +221,9 @@ def test_extreme_codes_do_not_saturate(highest, reach, device):
     else:
         levels = torch.arange(16.0).div(15).mul(highest).round()
         cases = [Weights(codes & 15, 4, one, codebook=levels - each) for each in (0, highest)]
-    x = torch.tensor([[-999.0], [999.0]]).repeat(1, length)
+    # Without integer kernels, only float64 holds these sums.
+    dtype = torch.float32 if has_integer_kernels(device) else torch.float64
+    x = torch.tensor([[-999.0], [999.0]], dtype=dtype).repeat(1, length)
     for weights, zero in itertools.product(cases, {-reach, 0, reach - 1}):
         options = STATIC | {"input_scale": 1.0, "input_zero_point": zero}
         options |= {"quant_min": -reach, "quant_max": reach - 1}

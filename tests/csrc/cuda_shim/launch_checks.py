@@ -8,6 +8,7 @@ import torch
 import torch_qdq as qdq
 from device_checks import BAD_DEVICE_PARAMETERS
 from op_table import each_op
+from packed_cases import FORMATS, INPUTS, random_weights
 from torch_qdq._extension import native
 
 
@@ -47,6 +48,13 @@ def test_launches_for_a_range(shape, grouping, observed_launches):
     x, op = torch.randn(shape), qdq.quantize_and_dequantize
     assert launches(op, x, -1, 1, **grouping) == 1
     assert launches(op, x, **grouping) == observed_launches
+
+
+@pytest.mark.parametrize(("input", "count"), [("float", 1), ("per_token", 2), ("blocks", 2)])
+def test_launches_of_a_packed_product(input, count):
+    """One unpacks the weights and one rounds the input. The product is torch's."""
+    weights = random_weights(9, 70, **FORMATS["uint4_zeros"]).arguments()
+    assert launches(qdq.packed_linear, torch.randn(3, 70), **weights, **INPUTS[input]) == count
 
 
 @pytest.mark.parametrize(("words", "call"), BAD_DEVICE_PARAMETERS.items())

@@ -57,6 +57,32 @@ void look_up(TableLayout layout, int64_t count, int misalignment) {
       stream);
 }
 
+// A block of 0 stands for one scale.
+template <class Output>
+void unpack(DType dtype, int64_t length, int64_t block, int misalignment) {
+  for (const bool has_nibbles : {false, true}) {
+    PackedWeights weights{
+        .rows = 7,
+        .length = length,
+        .block = block ? block : length,
+        .scales_per_row = block ? ceil_div(length, block) : 0,
+        .has_nibbles = has_nibbles};
+    const std::vector<uint8_t> codes(weights.rows * weights.row_bytes(), 255);
+    const std::vector<uint8_t> zero_points(weights.scale_count());
+    const std::vector<float> scales(weights.scale_count());
+    const std::vector<float> codebook(weights.entries());
+    std::vector<Output> output(weights.rows * length + misalignment);
+    weights.codes = codes.data();
+    weights.scales = scales.data();
+    weights.zero_points = zero_points.data();
+    weights.codebook = codebook.data();
+    shim::HostStream stream;
+    cuda::launch(
+        PackedDequantization{weights, output.data() + misalignment, dtype},
+        stream);
+  }
+}
+
 } // namespace
 
 cuda::Kernels cuda::select_kernels(const Op& op, DTypes) {
@@ -95,6 +121,12 @@ int main() {
       run<double, int8_t>(
           Quantize{{}, {codes, Mode::Scaled, Span::Full}, even, 0}, layout,
           misalignment);
+    }
+    for (const int64_t length : {1, 64, 301}) {
+      for (const int64_t block : {0, 1, 5, 32}) {
+        unpack<Float16>(DType::Float16, length, block, misalignment);
+        unpack<double>(DType::Float64, length, block, misalignment);
+      }
     }
     for (const int64_t count : {1, 20001}) {
       look_up<int8_t, int8_t>(TableLayout::Tosa, count, misalignment);
