@@ -30,7 +30,8 @@ def run_in_shim(tmp_path_factory):
 
 
 def test_with_parameters_on_the_host(run_in_shim):
-    run_in_shim(*files_named("golden", "published", "edge_values", "errors", "dynamic", "packed"))
+    names = "golden", "published", "edge_values", "errors", "dynamic", "packed", "refined"
+    run_in_shim(*files_named(*names))
 
 
 def test_with_parameters_on_the_device(run_in_shim):

@@ -156,6 +156,7 @@ def valid_arguments():
     wide_codes = {"input": x.short(), "scale": one, "zero_point": torch.tensor(1000)}
     yield ops.dequantize_affine.default, wide_codes
     yield ops.numeric_verify.default, wide_codes | {"reference": x, "tolerance": 1e10}
+    fit = -8, 7, 1, None, "HALF_UP", False, True
     for op, args in {
         ops._quantize_and_dequantize_backward: (x, x, -four, four, 1, None),
         ops._dequantize_affine_backward: (x, x.char(), four, None, 1, None),
@@ -173,6 +174,7 @@ def valid_arguments():
             True,
         ),
         ops._fake_quantize_float_backward: (x, x, four, "e4m3", 1, None),
+        ops._fake_quantize_refined: (x, x.char(), torch.ones(len(x)), four, None, None, *fit),
         ops._range_grid: (-one, four, 4, True, 8, False),
         ops._affine_grid: (four, None, 4, -8, 7),
     }.items():

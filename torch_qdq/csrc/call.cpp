@@ -196,6 +196,37 @@ void Call::set_other(NamedTensor other, DTypeList allowed) {
   operands_.dtypes.other = kernel_dtype(tensor.scalar_type());
 }
 
+void Call::set_factors(
+    const OptionalTensor& rows, const OptionalTensor& columns) {
+  if (!is_given(rows) && !is_given(columns)) {
+    return;
+  }
+  const at::Tensor& input = grouping_.input();
+  TORCH_CHECK_VALUE(
+      input.dim() > 0 && input.numel() > 0 && input.is_contiguous(),
+      "input must be contiguous and have rows, if it is to take factors");
+  const auto values = [&](NamedTensor given, int64_t count) {
+    const auto& [name, tensor] = given;
+    check_tensor(name, tensor);
+    check_parameter_device(given, input);
+    check_dtype(name, tensor.scalar_type(), {c10::kFloat});
+    TORCH_CHECK_VALUE(
+        tensor.sizes() == at::IntArrayRef(count), name, " must have shape [",
+        count, "] for an input of shape ", input.sizes(), ", but got ",
+        tensor.sizes());
+    kept_alive_.push_back(moved_to(input.device(), tensor.contiguous()));
+    return kept_alive_.back().const_data_ptr<float>();
+  };
+  const int64_t width = input.numel() / input.size(0);
+  operands_.factors = {
+      is_given(rows) ? values({"row_factors", *rows}, input.size(0)) : nullptr,
+      values(
+          {"column_factors",
+           is_given(columns) ? *columns : input.new_ones({width}, c10::kFloat)},
+          width),
+      width};
+}
+
 at::Tensor Call::new_output(c10::ScalarType dtype, bool may_fail_later) {
   at::Tensor output =
       (may_fail_later ? empty_as : output_for)(grouping_.input(), dtype);

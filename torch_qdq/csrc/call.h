@@ -71,6 +71,10 @@ class Call {
   // A second operand with the input's shape.
   void set_other(NamedTensor other, DTypeList allowed);
 
+  // For a contiguous input, with a value for each index of its first axis, and
+  // for each element at one such index. Either may be absent.
+  void set_factors(const OptionalTensor& rows, const OptionalTensor& columns);
+
   // May be the caller's `out`, unless the op can still fail after it has run.
   at::Tensor new_output(c10::ScalarType dtype, bool may_fail_later = false);
   std::pair<at::Tensor, at::Tensor> new_ranges();

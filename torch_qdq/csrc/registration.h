@@ -16,7 +16,7 @@ bool needs_gradient(const c10::IValue& argument);
 // call goes straight to the kernel.
 torch::CppFunction with_gradient();
 
-// For ops whose outputs are all integers, or that only compiled code calls.
+// For ops whose outputs are all integers, or whose callers need no gradient.
 torch::CppFunction without_gradient();
 
 // Registers an op for every device, as its kernel checks the device itself.

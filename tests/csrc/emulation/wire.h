@@ -47,6 +47,10 @@ void list_buffers(OpLaunch& launch, auto visit) {
         &operands.min_scale}) {
     visit(parameter->data, groups * size_of(parameter->dtype));
   }
+  if (Factors& factors = operands.factors; factors.columns) {
+    visit(factors.rows, elements / factors.width * sizeof(float));
+    visit(factors.columns, factors.width * sizeof(float));
+  }
   visit(operands.output, elements * size_of(operands.dtypes.output));
   visit(operands.sums, groups * sizeof(double));
   visit(operands.lows, groups * sizeof(float));

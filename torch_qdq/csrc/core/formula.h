@@ -29,6 +29,9 @@ struct Formula {
   // fit(lo, hi, gain, min_scale) turns those extremes into the two parameters,
   // which a call may take as outputs too.
   static constexpr bool kFitsGrid = false;
+  // The operands may have Factors, which apply before the range is observed.
+  // The output has the input's type.
+  static constexpr bool kTakesFactors = false;
   // To the user, and so in an error, that gain is the tensor scale.
   static constexpr bool kGainIsTensorScale = false;
   // apply returns a Summed, and the terms are added up per group.

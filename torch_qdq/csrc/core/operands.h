@@ -15,6 +15,24 @@ struct Parameter {
   double constant = 0;
 };
 
+// They multiply the input, seen as rows of `width` elements whatever its groups
+// are. The products are rounded to the input's type.
+struct Factors {
+  const float* rows = nullptr; // If null, they are all 1.
+  const float* columns = nullptr; // If null, there are no factors.
+  int64_t width = 0;
+
+  QDQ_INLINE float of_row(int64_t row) const {
+    return rows ? rows[row] : 1;
+  }
+
+  // The factors meet first, and in float32.
+  template <class V>
+  static QDQ_INLINE V times(V x, float of_row, V of_column) {
+    return x * cast<Scalar<V>>(of_row * cast<float>(of_column));
+  }
+};
+
 struct DTypes {
   DType input = DType::Float32;
   DType other = DType::Float32;
@@ -28,7 +46,7 @@ struct Operands {
   Layout layout;
   DTypes dtypes;
   const void* input = nullptr;
-  const void* other = nullptr; // A gradient or a reference, laid out as input.
+  const void* other = nullptr; // Such as a gradient, laid out as input.
   void* output = nullptr;
   Parameter first;
   Parameter second;
@@ -44,6 +62,7 @@ struct Operands {
   Parameter min_scale;
   float* fitted_scales = nullptr;
   int32_t* fitted_zero_points = nullptr;
+  Factors factors; // For Formula::kTakesFactors.
 };
 
 } // namespace qdq

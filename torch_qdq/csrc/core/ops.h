@@ -26,6 +26,7 @@ using Op = std::variant<
     FakeQuantizeAffineBackward<Gradients::Input>,
     FakeQuantizeAffineBackward<Gradients::InputAndScale>,
     FakeQuantizeDynamic,
+    FakeQuantizeRefined,
     FakeQuantizeFloat<Range::Given>,
     FakeQuantizeFloat<Range::Observed>,
     FakeQuantizeFloatBackward,

@@ -91,8 +91,14 @@ class Launch {
   void run_observing() const {
     if (schedule_.slices() == 1) {
       for_each_task([&](const Task& task, Slots<Carrier>& slots) {
-        observe(task, slots);
-        apply(task, slots);
+        // An output in which the products had waited could not be streamed.
+        alignas(64) Carrier room[kBatchElements];
+        void* const products =
+            operands_.factors.columns && schedule_.is_one_small_tile(task)
+            ? room
+            : nullptr;
+        observe(task, slots, products);
+        apply(task, slots, products);
       });
       return;
     }
@@ -146,12 +152,15 @@ class Launch {
     read_parameter(operands_.second, begin, end - begin, slots.second);
   }
 
-  void observe(const Task& task, Slots<Carrier>& slots) const {
+  void observe(
+      const Task& task, Slots<Carrier>& slots, void* products = nullptr) const {
     const auto observe_with = [&](auto loop) {
       std::fill_n(slots.first, task.slot_count + kMostLanes, 0);
       std::fill_n(slots.second, task.slot_count + kMostLanes, 0);
-      schedule_.for_each_tile(
-          task, [&](const Tile& tile) { loop(operands_, tile, slots); });
+      schedule_.for_each_tile(task, [&](Tile tile) {
+        tile.products = products;
+        loop(operands_, tile, slots);
+      });
     };
     observe_with(loops_.observe_all);
     int any_infinite = 0;
@@ -166,14 +175,16 @@ class Launch {
     schedule_.contract(task, slots.second, Higher{});
   }
 
-  void apply(const Task& task, Slots<Carrier>& slots) const {
+  void apply(
+      const Task& task, Slots<Carrier>& slots, void* products = nullptr) const {
     if (loops_.fit) {
       fit_grids(op_, operands_, loops_, task.groups, task.slice == 0, slots);
     }
     schedule_.expand(task, slots.first);
     schedule_.expand(task, slots.second);
     loops_.derive(op_, task.slot_count, slots);
-    schedule_.for_each_tile(task, [&](const Tile& tile) {
+    schedule_.for_each_tile(task, [&](Tile tile) {
+      tile.products = products;
       loops_.apply(op_, operands_, tile, slots);
     });
   }

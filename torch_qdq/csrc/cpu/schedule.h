@@ -51,6 +51,13 @@ class Schedule {
 
   Task task(int64_t index) const;
 
+  // Whether it has a single tile, which spans at most kBatchElements.
+  bool is_one_small_tile(const Task& task) const {
+    const auto [body, rest] = first_repeat_tiles(task);
+    return layout_.repeats == 1 && rest.start == rest.end &&
+        body.end - body.start <= kBatchElements;
+  }
+
   template <class Visitor>
   void for_each_tile(const Task& task, Visitor visit) const {
     const Interval repeats =

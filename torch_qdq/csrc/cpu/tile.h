@@ -30,6 +30,9 @@ struct Tile {
   int64_t first_row; // Within its slab.
   int64_t columns;
   int64_t stride; // From row to row; 1 for runs.
+  // Where its input times the Factors waits between observing and applying. If
+  // null, that is in the output.
+  void* products = nullptr;
 };
 
 } // namespace qdq::cpu

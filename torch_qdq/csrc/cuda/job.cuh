@@ -146,6 +146,11 @@ class Job {
       loaded.other = read_pack<kPackSize>(
           static_cast<const Other*>(operands_.other), place);
     }
+    if constexpr (F::kTakesFactors) {
+      if (operands_.factors.columns && !place.is_empty()) {
+        loaded.input = multiplied(loaded, place);
+      }
+    }
     return loaded;
   }
 
@@ -176,6 +181,27 @@ class Job {
   }
 
  private:
+  QDQ_DEVICE Pack<Input, kPackSize> multiplied(
+      const Loaded& loaded, Place place) const {
+    const Factors& factors = operands_.factors;
+    int64_t row = (place.element + place.first) / factors.width;
+    int64_t column = place.element + place.first - row * factors.width;
+    Pack<Input, kPackSize> products{};
+#pragma unroll
+    for (int lane = 0; lane < kPackSize; ++lane) {
+      if (place.has(lane)) {
+        const V of_column = factors.columns[column];
+        put(products, lane,
+            Factors::times(loaded.x(lane), factors.of_row(row), of_column));
+        if (++column == factors.width) {
+          column = 0;
+          ++row;
+        }
+      }
+    }
+    return products;
+  }
+
   QDQ_DEVICE Group derive(Given first, Given second) const {
     return formula_.template derive<T>(first, second);
   }

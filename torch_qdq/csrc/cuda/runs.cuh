@@ -92,9 +92,12 @@ constexpr int kMostRunThreads =
 
 // Blocks that must fit on a multiprocessor together, which limits registers. An
 // observing block reads and writes by turns, so it needs another to overlap it.
+// Factors would spill under that limit.
 template <class F, class S>
 constexpr int kResidentBlocks =
-    F::kObservesRange && kIsSingle<typename S::Carrier> ? 2 : 1;
+    F::kObservesRange && !F::kTakesFactors && kIsSingle<typename S::Carrier>
+    ? 2
+    : 1;
 
 template <class F, class S>
 __global__ void __launch_bounds__(kMostRunThreads<F>, (kResidentBlocks<F, S>))

@@ -172,6 +172,37 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> fake_quantize_dynamic(
   return {output, scale, zero_point};
 }
 
+// fake_quantize_dynamic of a weight times its factors, with each code moved by
+// its offset. Returns the output and the scale.
+std::tuple<at::Tensor, at::Tensor> fake_quantize_refined(
+    const at::Tensor& input,
+    const OptionalTensor& offsets,
+    const OptionalTensor& row_factors,
+    const OptionalTensor& column_factors,
+    const OptionalTensor& gain,
+    const OptionalTensor& min_scale,
+    int64_t quant_min,
+    int64_t quant_max,
+    std::optional<int64_t> axis,
+    std::optional<int64_t> block_size,
+    std::string_view round_mode,
+    bool reciprocal,
+    bool symmetric) {
+  check_input(input, kFloats);
+  const AffineGrid grid =
+      affine_grid(c10::kInt, quant_min, quant_max, round_mode, reciprocal);
+  const FakeQuantizeRefined formula{fitted_to(grid, symmetric)};
+
+  Call call(input, axis, block_size);
+  if (is_given(offsets)) {
+    call.set_other({"offsets", *offsets}, {c10::kChar});
+  }
+  call.set_factors(row_factors, column_factors);
+  call.set_fit(gain, min_scale);
+  at::Tensor output = call.new_output(input.scalar_type());
+  return {output, call.run_and_fit(formula).first};
+}
+
 // Checks parameters and derives their grid, for a kernel that Inductor writes.
 std::vector<at::Tensor> derive_affine_grid(
     const at::Tensor& scale,
@@ -237,6 +268,14 @@ TORCH_LIBRARY_FRAGMENT(torch_qdq, library) {
       "bool reciprocal=False, bool symmetric=False) "
       "-> (Tensor output, Tensor scale, Tensor zero_point)",
       TORCH_FN(fake_quantize_dynamic), with_gradient());
+  define_op(
+      library,
+      "_fake_quantize_refined(Tensor input, Tensor? offsets, "
+      "Tensor? row_factors, Tensor? column_factors, Tensor? gain, "
+      "Tensor? min_scale, int quant_min, int quant_max, int? axis, "
+      "int? block_size, str round_mode, bool reciprocal, bool symmetric) "
+      "-> (Tensor output, Tensor scale)",
+      TORCH_FN(fake_quantize_refined), without_gradient());
   define_op(
       library,
       "_affine_grid(Tensor scale, Tensor? zero_point, SymInt groups, "

@@ -21,6 +21,9 @@ from torch_qdq.ops.onnx_steps import clamp, observed_range, working_type
 # For a group of zeros. The product of two of these, a bias's scale, is still a normal float32.
 LEAST_SCALE = 2.0**-60
 
+# For each index of a contiguous tensor's first axis, and for each element at one such index.
+KernelFactors = tuple[Tensor | None, Tensor | None]
+
 
 def fake_quantize_dynamic(
     input: Tensor,
@@ -65,6 +68,22 @@ def fake_quantize_dynamic(
         symmetric,
         out=out,
     )
+
+
+def fake_quantize_refined(
+    input: Tensor,
+    offsets: Tensor | None,
+    factors: KernelFactors,
+    gain: Tensor | None,
+    min_scale: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """The output and scale of `fake_quantize_dynamic` for `input * factors`, with moved codes.
+
+    It is a shortcut for eager calls, so it has no record, and neither gradients nor a traced form.
+    """
+    op = torch.ops.torch_qdq._fake_quantize_refined.default
+    return op(input, offsets, *factors, gain, min_scale, **options)
 
 
 def _fake(

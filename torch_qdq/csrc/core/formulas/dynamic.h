@@ -67,4 +67,29 @@ struct FakeQuantizeDynamic : Formula {
   }
 };
 
+// The same for a weight that has been refined. Its offsets say how many codes
+// to go from the nearest one, and play no part in the range.
+struct FakeQuantizeRefined : FakeQuantizeDynamic {
+  static constexpr bool kTakesFactors = true;
+
+  using FakeQuantizeDynamic::apply;
+
+  template <class T, class V>
+  QDQ_INLINE V apply(const Group<V>& group, V x, V offset) const {
+    // A pruned weight stays 0.
+    const V shift = real_value<T>(x == V{} ? V{} : offset, group.scale);
+    return apply<T>(group, shift + x);
+  }
+
+  template <class Visitor>
+  void select(DTypes dtypes, Visitor visit) const {
+    if (dtypes.other != DType::Int8) {
+      return FakeQuantizeDynamic::select(dtypes, visit);
+    }
+    visit_float(dtypes.input, [&]<class Float>() {
+      visit(Signature<WorkingType<Float>, Float, Float, int8_t>{});
+    });
+  }
+};
+
 } // namespace qdq

@@ -156,6 +156,49 @@ void observe_tile(
   walk_runs<V, !kSkipsInfinity, !kSkipsInfinity>(tile, observe_run);
 }
 
+// Indexed as the input is.
+template <class Input>
+QDQ_INLINE Input* products_of(const Operands& operands, const Tile& tile) {
+  return tile.products ? static_cast<Input*>(tile.products) - tile.start
+                       : static_cast<Input*>(operands.output);
+}
+
+template <class V, class Input>
+void multiply(
+    const Operands& operands, int64_t begin, int64_t end, Input* products) {
+  const Factors factors = operands.factors;
+  const auto* input = static_cast<const Input*>(operands.input);
+  for (int64_t row = begin / factors.width; begin < end; ++row) {
+    const int64_t column = begin - row * factors.width;
+    const int64_t count = at_most(end - begin, factors.width - column);
+    const float of_row = factors.of_row(row);
+    walk_vectors<V>(0, count, count, [&](auto step) QDQ_INLINE_LAMBDA {
+      const V x = step.read(input + begin);
+      const V of_column = step.read(factors.columns + column);
+      step.write(products + begin, Factors::times(x, of_row, of_column));
+    });
+    begin += count;
+  }
+}
+
+template <class V, class Input, bool kSkipsInfinity>
+void multiply_and_observe(
+    const Operands& operands, const Tile& tile, Slots<Scalar<V>>& slots) {
+  Operands observed = operands;
+  if (operands.factors.columns) {
+    Input* const products = products_of<Input>(operands, tile);
+    if (tile.columns == tile.stride) {
+      multiply<V>(operands, tile.start, tile.end, products);
+    } else {
+      for (int64_t row = tile.start; row < tile.end; row += tile.stride) {
+        multiply<V>(operands, row, row + tile.columns, products);
+      }
+    }
+    observed.input = products;
+  }
+  observe_tile<V, Input, kSkipsInfinity>(observed, tile, slots);
+}
+
 // A formula with its operands, copied so that no store can alias them.
 template <class Isa, class V, class F, class S>
 struct Elementwise {
@@ -165,6 +208,7 @@ struct Elementwise {
   using Output = typename S::Output;
 
   F formula;
+  const Input* source; // Before any factors.
   const Input* input;
   const Other* other;
   Output* output;
@@ -175,11 +219,15 @@ struct Elementwise {
   QDQ_INLINE Elementwise(
       const Op& op, const Operands& operands, const Tile& tile)
       : formula(*std::get_if<F>(&op)),
-        input(static_cast<const Input*>(operands.input)),
+        source(static_cast<const Input*>(operands.input)),
+        input(
+            F::kTakesFactors && operands.factors.columns
+                ? products_of<Input>(operands, tile)
+                : source),
         other(static_cast<const Other*>(operands.other)),
         output(static_cast<Output*>(operands.output)),
         ahead(kPrefetchBytes / sizeof(Input)),
-        is_in_place(operands.output == operands.input) {
+        is_in_place(operands.output == input) {
     const int64_t bytes =
         operands.layout.elements() * (sizeof(Input) + sizeof(Output));
     if constexpr (Isa::kCanStream) {
@@ -205,9 +253,15 @@ struct Elementwise {
 
   template <class Step>
   QDQ_INLINE void write(Step step, V v) const {
+    if constexpr (F::kTakesFactors) {
+      // The next tile arrives while the longer arithmetic leaves memory idle.
+      step.prefetch(source, ahead);
+    }
     if constexpr (Isa::kCanStream && Step::kIsWhole) {
       if (streams) {
-        step.prefetch(input, ahead);
+        if constexpr (!F::kTakesFactors) {
+          step.prefetch(input, ahead);
+        }
         if constexpr (kIsPresent<Other>) {
           step.prefetch(other, ahead);
         }
@@ -327,7 +381,10 @@ AnyLoops loops_of() {
   Loops<Carrier> loops{
       nullptr, nullptr, nullptr, derive<V, F, typename S::Working>,
       apply_tile<Isa, V, F, S>};
-  if constexpr (F::kObservesRange) {
+  if constexpr (F::kTakesFactors) {
+    loops.observe = multiply_and_observe<V, typename S::Input, true>;
+    loops.observe_all = multiply_and_observe<V, typename S::Input, false>;
+  } else if constexpr (F::kObservesRange) {
     loops.observe = observe_tile<V, typename S::Input, true>;
     loops.observe_all =
         observe_tile<V, typename S::Input, false, F::kNeedsOnlyReach>;
