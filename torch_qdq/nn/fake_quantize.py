@@ -14,6 +14,7 @@ from torch_qdq.ops.affine import (
     fake_quantize_dynamic,
     quantize_affine,
 )
+from torch_qdq.ops.affine.dynamic import KernelFactors, fake_quantize_refined
 from torch_qdq.ops.arguments import Integers, Reals, as_integers, check_tensor
 
 ScaleAndZero = tuple[Tensor, Tensor | None]  # The zero point is None on a symmetric grid.
@@ -114,10 +115,7 @@ class FakeQuantize(Quantizer):
         """For a per-call range, `fake_quantize_dynamic` with this module's options and gain."""
         if not self.per_call:
             raise ValueError(f"{self.label} has per_call=False, so it fits no grid to its input")
-        gain = None if self.log_gain is None else self._gain()
-        if gain is not None and self.range_shape == (1,):
-            gain = gain[0]  # Only a 0-d one serves every group.
-        return self._fit(input, gain, min_scale)
+        return self._fit(input, self._gain_of_fit(), min_scale)
 
     def quantize(self, input: Tensor, grid: ScaleAndZero | None = None) -> Tensor:
         """The codes behind the result of `forward`.
@@ -165,6 +163,27 @@ class FakeQuantize(Quantizer):
 
     def step_sizes(self, input: Tensor, grid: ScaleAndZero | None = None) -> Tensor:
         return spread((grid or self.grid(input))[0], input, **self.grouping(input))
+
+    def _gain_of_fit(self) -> Tensor | None:
+        if self.log_gain is None:
+            return None
+        # Only a 0-d one serves every group.
+        return self._gain()[0] if self.range_shape == (1,) else self._gain()
+
+    def _fit_refined(
+        self,
+        weight: Tensor,
+        offsets: Tensor | None,
+        factors: KernelFactors,
+        min_scale: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        gain, options = self._gain_of_fit(), self._options(weight)
+        try:
+            return fake_quantize_refined(
+                weight, offsets, factors, gain, min_scale, symmetric=self.symmetric, **options
+            )
+        except ValueError as error:
+            raise self.located(error) from None
 
     def _has_our_fit(self) -> bool:
         return type(self).fit_grid is Quantizer.fit_grid and "fit_grid" not in self.__dict__

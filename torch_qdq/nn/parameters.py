@@ -11,9 +11,11 @@ from torch_qdq.nn.fake_quantize import FakeQuantize, ScaleAndZero
 from torch_qdq.nn.parameters_node import quantize_parameters
 from torch_qdq.nn.plain_export import refuse_plain_onnx_export
 from torch_qdq.nn.quantized_tensor import QuantizedTensor
+from torch_qdq.nn.refinement import has_values
 from torch_qdq.nn.small_floats import AnyFakeQuantize, SmallFloatQuantizer
 from torch_qdq.nn.transposed import TransposedWeightQuantizer
 from torch_qdq.ops.affine import dequantize_affine, fake_quantize_affine, quantize_affine
+from torch_qdq.ops.affine.dynamic import KernelFactors
 
 IntegerParameters = tuple[QuantizedTensor | None, QuantizedTensor | None]
 
@@ -31,6 +33,9 @@ def simulated(
     refuse_plain_onnx_export()
     if isinstance(weights, SmallFloatQuantizer):
         return weights(weight), bias
+    if offsets is not None and fits_one_pass(weight, weights):
+        # The result is laid out as the offsets are, here as in the steps below.
+        return in_one_pass(weight.contiguous(), bias, weights, inputs, offsets, (None, None))
     # A hook on the quantizer is shown the grid, which the fused kernel finds only as it runs.
     if offsets is None and _can_be_bypassed(weights):
         input_scale = _input_scale(bias, weights, inputs)
@@ -41,10 +46,36 @@ def simulated(
     else:
         grid, bias_scale = grids(weight, bias, weights, inputs)
         weight = weights(shifted(weight, offsets, weights, grid), grid).to(weight.dtype)
-    if bias is not None and bias_scale is not None:
-        options = {"axis": 0, "round_mode": weights.round_mode, **BIAS_CODES}
-        bias = fake_quantize_affine(bias, bias_scale, **options)
-    return weight, bias
+    return weight, _simulated_bias(bias, bias_scale, weights)
+
+
+def fits_one_pass(weight: Tensor, weights: AnyFakeQuantize | None) -> bool:
+    """Whether `in_one_pass` may stand in for `simulated`: it records nothing, and calls no hook."""
+    if is_traced() or may_record_tangents() or not isinstance(weights, FakeQuantize):
+        return False
+    learned = (each for each in (weight, weights.log_gain) if each is not None)
+    return (
+        not (torch.is_grad_enabled() and any(each.requires_grad for each in learned))
+        and has_values(weight)
+        and weights.enabled
+        and weights.groups == 1
+        and _can_be_bypassed(weights)
+    )
+
+
+def in_one_pass(
+    weight: Tensor,
+    bias: Tensor | None,
+    weights: Any,
+    inputs: AnyFakeQuantize | None,
+    offsets: Tensor | None,
+    factors: KernelFactors,
+) -> tuple[Tensor, Tensor | None]:
+    """`simulated` for the weight times its factors, with no other tensor of its size."""
+    input_scale = _input_scale(bias, weights, inputs)
+    least_scale = _least_scale(weight, bias, weights, input_scale)
+    weight, scale = weights._fit_refined(weight, offsets, factors, least_scale)
+    return weight, _simulated_bias(bias, bias_scale_of(bias, scale, input_scale), weights)
 
 
 def integers(
@@ -102,6 +133,14 @@ def shifted(
     dtype, grouping = torch.promote_types(weight.dtype, torch.float32), weights.grouping(weight)
     offsets = offsets * weight.detach().bool()
     return dequantize_affine(offsets, grid[0].detach(), dtype=dtype, **grouping).add_(weight)
+
+
+def _simulated_bias(
+    bias: Tensor | None, scale: Tensor | None, weights: FakeQuantize
+) -> Tensor | None:
+    if bias is None or scale is None:
+        return bias
+    return fake_quantize_affine(bias, scale, axis=0, round_mode=weights.round_mode, **BIAS_CODES)
 
 
 def _input_scale(

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_qdq._compat import is_traced
 from torch_qdq.nn import migration, parameters
 from torch_qdq.nn.parameters import IntegerParameters
 from torch_qdq.nn.quantizer import Quantizer
 from torch_qdq.nn.refinement import Refinement, times
 from torch_qdq.nn.settings import Settings
 from torch_qdq.nn.small_floats import AnyFakeQuantize
-from torch_qdq.nn.uses import announce
+from torch_qdq.nn.uses import announce, has_listeners
 
 Parameters = tuple[Tensor, Tensor | None]  # A weight and its bias.
 
@@ -94,10 +95,19 @@ class Place(nn.Module):
 
     def simulated(self, weight: Tensor, bias: Tensor | None) -> Parameters:
         """The weight and the bias, on their grids."""
+        refinement, quantizers = self.refinement, (self.weight_quantizer, self.input_quantizer)
+        # A listener is shown the weight times its factors, which the kernel never holds whole.
+        if (
+            refinement is not None
+            and not (is_traced() or has_listeners())
+            and (factors := refinement.kernel_factors(weight, self.is_transposed))
+            and parameters.fits_one_pass(weight, quantizers[0])
+        ):
+            bias = refinement.shifted_bias(refinement.scaled_bias(bias))
+            return parameters.in_one_pass(weight, bias, *quantizers, refinement.offsets, factors)
         weight, bias, offsets = self.refined(weight, bias)
-        if self.refinement is not None:
-            self.refinement.check_in_graph()
-        quantizers = self.weight_quantizer, self.input_quantizer
+        if refinement is not None:
+            refinement.check_in_graph()
         result = parameters.simulated(weight, bias, *quantizers, offsets)
         announce(self, weight, bias, result[0])
         return result
@@ -114,14 +124,12 @@ class Place(nn.Module):
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The floats that are quantized, and the offsets of the weight's codes."""
         refinement, quantizer = self.refinement, self.weight_quantizer
-        if refinement is None or not (parts := refinement.parts()):
+        if refinement is None or not refinement.parts():
             return weight, bias, None
         weight, bias = refinement.applied_to(weight, bias, self.is_transposed)
         if quantizer is None or not quantizer.enabled:
             return weight, bias, None
-        if bias is not None and "bias_shift" in parts:
-            bias = (bias + refinement.bias_shift).to(bias.dtype)
-        return weight, bias, refinement.offsets
+        return weight, refinement.shifted_bias(bias), refinement.offsets
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if problem := migration.load_old_refinement(self, state_dict, prefix):

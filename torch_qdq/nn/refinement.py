@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torch_qdq._compat import assert_on_device, is_traced, version_of
 from torch_qdq.nn.fake_quantize import FakeQuantize
+from torch_qdq.ops.affine.dynamic import KernelFactors
 
 FACTORS = "input_factors", "column_factors", "row_factors", "output_factors"
 ROUNDING = "bias_shift", "offsets"  # These hold for one weight on one grid.
@@ -90,14 +91,42 @@ class Refinement(nn.Module):
 
     def applied_to(self, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Any:
         """With the factors. `is_transposed` is for a matrix that has its outputs last."""
-        parts = self.parts()
-        rows = self.row_factors if "row_factors" in parts else None
-        columns = self.column_factors if "column_factors" in parts else None
+        rows, columns = self._rows_and_columns()
         if rows is None and columns is None:
             return weight, bias
         matrix = weight_factors(rows, columns, weight.T.shape if is_transposed else weight.shape)
         weight = times(weight, matrix.T if is_transposed else matrix)
-        return weight, bias if bias is None or rows is None else times(bias, rows)
+        return weight, self.scaled_bias(bias)
+
+    def kernel_factors(self, weight: Tensor, is_transposed: bool) -> KernelFactors | None:
+        """Those that `applied_to` gives the weight. None if it has none that the kernel takes."""
+        rows, columns = self._rows_and_columns()
+        if (rows is None and columns is None) or not weight.is_contiguous():
+            return None
+        factors = (columns, rows) if is_transposed else (rows, columns)
+        # A grouped convolution has other column factors in each group, and FSDP may cast buffers.
+        fits = all(
+            each is None or (each.shape == (size,) and each.dtype == torch.float32)
+            for each, size in zip(factors, weight.shape, strict=False)
+        )
+        if fits and columns is not None and weight.dim() > 2:
+            return rows, columns.repeat_interleave(math.prod(weight.shape[2:]))
+        return factors if fits else None
+
+    def scaled_bias(self, bias: Tensor | None) -> Tensor | None:
+        if bias is None or "row_factors" not in self.parts():
+            return bias
+        return times(bias, self.row_factors)
+
+    def shifted_bias(self, bias: Tensor | None) -> Tensor | None:
+        if bias is None or "bias_shift" not in self.parts():
+            return bias
+        return (bias + self.bias_shift).to(bias.dtype)
+
+    def _rows_and_columns(self) -> tuple[Tensor | None, Tensor | None]:
+        parts = self.parts()
+        rows = self.row_factors if "row_factors" in parts else None
+        return rows, self.column_factors if "column_factors" in parts else None
 
     def change(self, **parts: Tensor | None) -> None:
         """None resets a part. No tensor is written to, so `buffers()` serve as a snapshot."""
@@ -127,7 +156,7 @@ class Refinement(nn.Module):
         self.meets_weight = incoming is not None
         if incoming is None or self.awaits_weight or incoming.shape != present.shape:
             return
-        if _has_values(incoming) and not self.mark.is_meta:
+        if has_values(incoming) and not self.mark.is_meta:
             has_rounding = not set(ROUNDING).isdisjoint(self._parts)
             if has_rounding and (self.has_moved(incoming) or differs(present, incoming)):
                 self.change(**dict.fromkeys(ROUNDING))
@@ -257,13 +286,13 @@ def _described(grid: list[int]) -> str:
     return f"codes {grid[0]}..{grid[1]} in {groups}"
 
 
-def _has_values(tensor: Tensor) -> bool:
+def has_values(tensor: Tensor) -> bool:
     """Not if it is offloaded, fake or sharded."""
     return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta and tensor.numel() > 0
 
 
 def differs(present: Tensor, incoming: Tensor) -> bool:
-    return _has_values(present) and not present.equal(incoming.to(present))
+    return has_values(present) and not present.equal(incoming.to(present))
 
 
 def _spaced(tensor: Tensor, count: int) -> Tensor:
@@ -273,6 +302,6 @@ def _spaced(tensor: Tensor, count: int) -> Tensor:
 
 
 def _sample_of(weight: Tensor) -> Tensor:
-    if not _has_values(weight):
+    if not has_values(weight):
         return torch.zeros(_SAMPLED, dtype=torch.float32, device="cpu")
     return _spaced(weight.detach(), _SAMPLED).float().nan_to_num(0, 0, 0)

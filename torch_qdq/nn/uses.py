@@ -39,6 +39,10 @@ def listening(listener: Callable[[Use], Any]) -> Iterator[None]:
         _LISTENERS.reset(token)
 
 
+def has_listeners() -> bool:
+    return bool(_LISTENERS.get())
+
+
 def announce(*fields: Any) -> None:
     if not torch.compiler.is_dynamo_compiling():
         for listener in _LISTENERS.get():
