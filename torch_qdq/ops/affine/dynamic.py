@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_qdq import _groups
 from torch_qdq._compat import is_exporting
 from torch_qdq._integration import Derivative, OnnxForm, OpDefinition, Per, register
+from torch_qdq._integration.dispatch import caller_of
 from torch_qdq._integration.onnx.values import Operand, Value
 from torch_qdq.ops.affine.fake_quantize import (
     call_backward,
@@ -78,12 +79,9 @@ def fake_quantize_refined(
     min_scale: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """The output and scale of `fake_quantize_dynamic` for `input * factors`, with moved codes.
-
-    It is a shortcut for eager calls, so it has no record, and neither gradients nor a traced form.
-    """
-    op = torch.ops.torch_qdq._fake_quantize_refined.default
-    return op(input, offsets, *factors, gain, min_scale, **options)
+    """The output and scale of `fake_quantize_dynamic` for `input * factors`, with moved codes."""
+    in_order = map(options.__getitem__, _DYNAMIC.option_defaults)
+    return _call_refined(input, offsets, *factors, gain, min_scale, *in_order)
 
 
 def _fake(
@@ -203,19 +201,20 @@ def dynamic_in_onnx(
     return output, scale, zero_point
 
 
-call_dynamic = register(
-    OpDefinition(
-        torch.ops.torch_qdq.fake_quantize_dynamic.default,
-        converters={
-            "input": check_tensor,
-            "gain": as_optional_reals,
-            "min_scale": as_optional_reals,
-        },
-        parameters=("gain", "min_scale"),
-        outputs=(Per.ELEMENT, Per.GROUP, Per.GROUP),
-        observes_range=lambda arguments: True,
-        fake=_fake,
-        derivative=Derivative(_backward, _tangent, _save),
-        onnx=OnnxForm(dynamic_in_onnx),
-    )
+_DYNAMIC = OpDefinition(
+    torch.ops.torch_qdq.fake_quantize_dynamic.default,
+    converters={
+        "input": check_tensor,
+        "gain": as_optional_reals,
+        "min_scale": as_optional_reals,
+    },
+    parameters=("gain", "min_scale"),
+    outputs=(Per.ELEMENT, Per.GROUP, Per.GROUP),
+    observes_range=lambda arguments: True,
+    fake=_fake,
+    derivative=Derivative(_backward, _tangent, _save),
+    onnx=OnnxForm(dynamic_in_onnx),
 )
+call_dynamic = register(_DYNAMIC)
+# Not registered: it is a shortcut for eager calls, with neither gradients nor a traced form.
+_call_refined = caller_of(OpDefinition(torch.ops.torch_qdq._fake_quantize_refined.default), None)
