@@ -49,6 +49,7 @@ bench-models: build $(VENV)/peers
 	$(VENV)/bin/python bench/training.py
 	$(VENV)/bin/python bench/deployment.py
 	$(VENV)/bin/python bench/accuracy.py
+	$(VENV)/bin/python bench/refined.py
 	$(VENV)/bin/python bench/formats.py
 
 bench-packed: build $(VENV)/peers
