@@ -1,8 +1,8 @@
 """Every private torch API that the package uses, each with what happens without it.
 
 A torch that lacks one loses only the feature that needs it, with one warning. There are two
-exceptions, without which no custom op or module can be written: an op's `_schema`, and the
-`nn.Module` methods `_apply` and `_load_from_state_dict`, which `Quantizer` extends.
+exceptions, without which no custom op or module can be written: an op's `_schema`, and
+`nn.Module`'s `_buffers`, `_apply` and `_load_from_state_dict`.
 """
 
 import contextlib
@@ -339,6 +339,11 @@ attention_in_steps = _without_overrides(nn.functional.multi_head_attention_forwa
 def has_hooks(module: nn.Module, *kinds: str) -> bool:
     """Of any kind such as "forward_pre". True if torch does not tell, which is the safe answer."""
     return any(getattr(module, f"_{kind}_hooks", True) for kind in kinds)
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """For code in a hurry: to read one as an attribute takes a microsecond."""
+    return module._buffers
 
 
 def remove_load_hooks(module: nn.Module, is_meant: Callable[[Any], bool]) -> None:

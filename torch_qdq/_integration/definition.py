@@ -111,7 +111,7 @@ class OpDefinition:
         inductor: Takes a `Fusion` and all the op's arguments. Returns the result as an
             elementwise expression, or None to keep the kernel.
         onnx: None if the op has no ONNX form. An export of it then says so.
-        is_elementwise: If not, vmap calls it for each sample, and it takes no DTensor.
+        is_elementwise: If not, it brings its own rule for vmap, and takes no DTensor.
         has_side_effect: Keeps a call in a compiled graph even if its result is unused.
     """
 

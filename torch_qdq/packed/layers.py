@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_qdq._compat import break_graphs_at, outside_graphs
+from torch_qdq._compat import break_graphs_at, buffers_of, outside_graphs
 from torch_qdq.nn.layer import QuantizedLayer
 from torch_qdq.nn.layer_types import LayerType
 from torch_qdq.nn.mixins import Mixin
@@ -44,14 +44,14 @@ class PackedPlace(Place):
         return self.packed_output_factors
 
     def scaled_input(self, input: Tensor) -> Tensor:
-        factors = self.packed_input_factors
+        factors = buffers_of(self)["packed_input_factors"]
         return input if factors is None else times(input, factors)
 
     def simulated_input(self, input: Tensor) -> Tensor:
         return super().simulated_input(self.scaled_input(input))
 
     def simulated_output(self, output: Tensor) -> Tensor:
-        quantizer, factors = self.output_quantizer, self.packed_output_factors
+        quantizer, factors = self.output_quantizer, buffers_of(self)["packed_output_factors"]
         output = output if quantizer is None else quantizer(output)
         return output if factors is None else times(output, factors)
 
@@ -155,7 +155,7 @@ class PackedLayer(Mixin, PackedPlace):
         input, args = (args[0], args[1:]) if args else (kwargs.pop(self.input_name), ())
         weight: PackedWeight = self.packed_weight
         if self.is_linear:
-            output = self._linear(input, *args, **kwargs)
+            output = self._linear(weight, input, *args, **kwargs)
         elif self.is_lookup:
             rows = weight.matrix().rows(input.flatten()).dequantize(weight.anchor.dtype)
             output = rows.view(*input.shape, weight.length)
@@ -164,7 +164,7 @@ class PackedLayer(Mixin, PackedPlace):
             output = self.layer_type.compute(self, *floats, *args, **kwargs)
         return self.simulated_output(output)
 
-    def _linear(self, input: Tensor) -> Tensor:
+    def _linear(self, weight: PackedWeight, input: Tensor) -> Tensor:
         if (options := options_for(self.input_quantizer)) is None:
             input, options = self.simulated_input(input), FLOAT_INPUT
         else:
@@ -172,7 +172,7 @@ class PackedLayer(Mixin, PackedPlace):
         device = "cpu" if input.is_cpu else "cuda"
         if torch.is_autocast_enabled(device) and input.dtype != torch.float64:
             input = input.to(torch.get_autocast_dtype(device))
-        return self.packed_weight.matrix().linear(input, self.bias, options)  # type: ignore[arg-type]
+        return weight.matrix().linear(input, self.bias, options)  # type: ignore[arg-type]
 
 
 def refuse_packed(model: nn.Module) -> None:

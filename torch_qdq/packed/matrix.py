@@ -78,7 +78,7 @@ def options_for(quantizer: Any) -> InputOptions | None:
     if not quantizer.per_call:
         scale, zero_point = quantizer.grid()
         return InputOptions("static", scale.detach(), zero_point, None, *codes)
-    if quantizer.log_gain is not None or not quantizer.is_fused:
+    if not quantizer.is_fused or quantizer.log_gain is not None:
         return None
     input_range = "per_tensor" if quantizer.axis is None else "per_token"
     return InputOptions(input_range, None, None, quantizer.block_size, *codes, quantizer.symmetric)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_qdq._compat import buffers_of
 from torch_qdq.nn.place import Place
 from torch_qdq.nn.quantizer import keeping_dtype
 from torch_qdq.nn.small_floats import SmallFloatQuantizer, elements_of
@@ -91,7 +92,8 @@ class PackedWeight(nn.Module):
         self.register_buffer("anchor", self.codes.new_empty(0, dtype=dtype), persistent=False)
 
     def matrix(self) -> PackedMatrix:
-        layout, tensors = self.layout, (self.codes, self.scale, self.zero_point, self.codebook)
+        own, layout = buffers_of(self), self.layout
+        tensors = own["codes"], own["scale"], own["zero_point"], own["codebook"]
         return PackedMatrix(*tensors, self.length, layout.num_bits, layout.block_size)
 
     def dequantize(self) -> Tensor:

@@ -63,8 +63,14 @@ struct RoundedWeight {
   }
 };
 
-// Floats are rounded as for `Stored`. Other Dots get the bytes.
-template <class Isa, class Dot, bool kHasNibbles, class Stored>
+// Floats are rounded as for `Stored`. Other Dots get the bytes. Plain weights
+// are integers with no zero points, which take fewer instructions.
+template <
+    class Isa,
+    class Dot,
+    bool kHasNibbles,
+    class Stored,
+    bool kIsPlain = false>
 class Decoder {
   using S = Shape<Isa, Dot>;
   using W = Words<Isa>;
@@ -76,12 +82,17 @@ class Decoder {
   static constexpr int kColumns = kLoadBytes * kPerByte;
   static constexpr int kWords = kColumns / S::kPerWord;
 
+  static constexpr bool kLooksUp =
+      kHasNibbles && !(kIsPlain && Dot::kWeightShift == 0);
+
   QDQ_INLINE explicit Decoder(const PackedPlan& plan)
       : stride_(plan.codes.stride),
         table_(
-            (kHasNibbles
-                 ? Isa::template load_pieces<W>(plan.coding.of_nibbles, 0)
-                 : splat<W>(kEachByte * plan.coding.flip)) ^
+            (kLooksUp ? Isa::template load_pieces<W>(plan.coding.of_nibbles, 0)
+                      : splat<W>(
+                            kEachByte *
+                            (kHasNibbles ? plan.coding.offset * 17
+                                         : plan.coding.flip))) ^
             splat<W>(kEachByte * Dot::kWeightShift)) {}
 
   // Calls visit(index, word) for each of kWords. For floats, grid(unit) gives
@@ -100,29 +111,31 @@ class Decoder {
         visit(2 * index + 1, W(Vec<uint16_t, 2 * S::kWidth>(bytes) >> 8));
       } else {
         grid = column % kUnit == 0 ? grid_of(column / kUnit) : grid;
+        // The offset is a power of two, so this is exact.
+        const F of_zero = -cast<float>(grid.zero) * grid.scale;
         unrolled<4>([&](int byte) QDQ_INLINE_LAMBDA {
-          const F steps = cast<float>(byte_of<Isa>(bytes, byte) - grid.zero);
+          const W code = byte_of<Isa>(bytes, byte);
+          const F weights = kIsPlain && Isa::kFusesMultiplyAdd
+              ? Isa::multiply_add(cast<float>(code), grid.scale, of_zero)
+              : real_value<float>(cast<float>(code - grid.zero), grid.scale);
           visit(
-              column + byte * kPerByte,
-              W(RoundedWeight<Stored>::of(
-                  real_value<float>(steps, grid.scale))));
+              column + byte * kPerByte, W(RoundedWeight<Stored>::of(weights)));
         });
       }
     };
     load_columns<Isa>(from, stride_, [&](int index, W word) QDQ_INLINE_LAMBDA {
-      if constexpr (kHasNibbles) {
-        put(8 * index, Isa::shuffle_bytes(table_, word & 15 * kEachByte));
-        put(8 * index + 1,
-            Isa::shuffle_bytes(table_, word >> 4 & 15 * kEachByte));
-      } else {
-        put(4 * index, word ^ table_);
-      }
+      word = kLooksUp ? word : word ^ table_;
+      unrolled<kPerByte>([&](int half) QDQ_INLINE_LAMBDA {
+        const W codes = kHasNibbles ? word >> 4 * half & 15 * kEachByte : word;
+        put(4 * kPerByte * index + half,
+            kLooksUp ? Isa::shuffle_bytes(table_, codes) : codes);
+      });
     });
   }
 
  private:
   int64_t stride_;
-  W table_; // Or for bytes, the bits to flip.
+  W table_; // Or the bits to flip.
 };
 
 // The scales and zero points of a panel's blocks, with rows as lanes.
@@ -141,6 +154,12 @@ class PanelGrids {
                 : nullptr),
         offset_(plan.coding.offset - Dot::kWeightShift) {}
 
+  QDQ_INLINE PanelGrids without_zero_points() const {
+    PanelGrids grids = *this;
+    grids.zeros_ = nullptr;
+    return grids;
+  }
+
   QDQ_INLINE bool has_zero_points() const {
     return zeros_;
   }
@@ -158,7 +177,9 @@ class PanelGrids {
         scale(block, vector), zeros_ ? zero(block, vector) : splat<W>(offset_)};
   }
 
-  QDQ_INLINE void read(const PackedPlan& plan, int64_t first_row) const {
+  // Returns whether any byte times any of the scales is finite.
+  QDQ_INLINE bool read(const PackedPlan& plan, int64_t first_row) const {
+    F largest_scale{};
     const int64_t blocks =
         at_least<int64_t>(plan.product.weights.scales_per_row, 1);
     const F factor = splat<F>(plan.coding.factor);
@@ -177,6 +198,9 @@ class PanelGrids {
       };
       each_word(plan.scales, 1, [&](int64_t first, W word) QDQ_INLINE_LAMBDA {
         store(scales_ + first, F(word) * factor);
+        if constexpr (S::kIsFloat) {
+          largest_scale = at_least(largest_scale, magnitude(F(word)));
+        }
       });
       if (zeros_) {
         each_word(
@@ -189,6 +213,7 @@ class PanelGrids {
             });
       }
     }
+    return merge_lanes(largest_scale, Higher{}) < 0x1p120f;
   }
 
  private:

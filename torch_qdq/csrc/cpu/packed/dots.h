@@ -46,6 +46,12 @@ struct ExactDot {
   }
 };
 
+// The Dot with which to add up a few bytes, by multiplying them with ones.
+template <class Dot>
+struct AdderOf {
+  using type = Dot;
+};
+
 template <class Isa>
 struct FloatDot : ExactDot<float> {
   using W = Words<Isa>;

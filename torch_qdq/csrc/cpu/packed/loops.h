@@ -4,7 +4,7 @@
 //   load_pieces<W>(first, stride)  16 bytes from each of several rows
 //   shuffle_bytes(table, indices)  within each 16 bytes
 //   multiply_pairs(a, b)           the sums of two products of int16
-//   multiply_add(a, b, c)
+//   multiply_add(a, b, c)          with one rounding if kFusesMultiplyAdd
 //   keep_in_register(sums)         or the compiler reorders sums, and spills
 #pragma once
 

@@ -25,11 +25,19 @@ struct Prefetch {
   }
 };
 
+// What the loop for one row may be told at compile time.
+enum class Case {
+  Any,
+  InputZero, // The plan has one.
+  SumPerLoad, // Each load is a whole sum, and there are no zero points.
+};
+
 template <class Isa, class Dot>
 class Multiplier {
   using S = Shape<Isa, Dot>;
   using W = Words<Isa>;
   using F = Floats<Isa>;
+  using Adder = typename AdderOf<Dot>::type;
   using Sums = W[kPanelVectors];
   static constexpr int kUnitWords = kUnit / S::kPerWord;
   // Floats need no register for their products.
@@ -43,7 +51,7 @@ class Multiplier {
   QDQ_INLINE void run(int64_t first_output) {
     using D = Decoder<Isa, Dot, kHasNibbles, Stored>;
     first_output_ = first_output;
-    grids_.read(plan_, first_output);
+    const bool has_room = grids_.read(plan_, first_output);
     memset(totals_, 0, plan_.rows * sizeof totals_[0]);
     codes_ahead_ = {
         plan_.codes.at(first_output) + S::kPanelRows * plan_.codes.stride};
@@ -51,7 +59,7 @@ class Multiplier {
         plan_.scales.at(first_output) + S::kPanelRows * plan_.scales.stride};
     const int64_t length = plan_.product.weights.length;
     if (plan_.rows == 1 && (plan_.run | length) % D::kColumns == 0) {
-      multiply_directly<D>();
+      multiply_one_row<kHasNibbles, Stored>(has_room);
     } else {
       tile_pace_ = tile_pace<D>();
       for (begin_ = 0; begin_ < plan_.length; begin_ = end_) {
@@ -77,7 +85,7 @@ class Multiplier {
   }
 
   static QDQ_INLINE W with_ones(W sums, W weights) {
-    return Dot::add(sums, weights, splat<W>(0x01010101));
+    return Adder::add(sums, weights, splat<W>(0x01010101));
   }
 
   // How far a whole tile prefetches for each unit. Memory can keep up only if
@@ -90,22 +98,37 @@ class Multiplier {
   }
 
   // One row uses each word once, so storing it would only cost time.
-  template <class D>
-  __attribute__((noinline)) void multiply_directly() {
+  template <bool kHasNibbles, class Stored>
+  QDQ_INLINE void multiply_one_row(bool scales_have_room) {
+    using Any = Decoder<Isa, Dot, kHasNibbles, Stored>;
+    using Plain = Decoder<Isa, Dot, kHasNibbles, Stored, true>;
+    const PackedWeights& weights = plan_.product.weights;
     if constexpr (S::kPerWord == 4) {
       if (plan_.has_input_zero) {
-        return multiply_directly<D, true>();
+        return multiply_directly<Any, Case::InputZero>();
       }
     }
-    multiply_directly<D, false>();
+    if (weights.zero_points || weights.codebook || !scales_have_room) {
+      return multiply_directly<Any, Case::Any>();
+    }
+    if constexpr (kHasNibbles && S::kPerWord == 4) {
+      if (at_most(weights.block, plan_.product.input_block) ==
+          Plain::kColumns) {
+        return multiply_directly<Plain, Case::SumPerLoad>();
+      }
+    }
+    multiply_directly<Plain, Case::Any>();
   }
 
-  template <class D, bool kSumsWeights>
-  QDQ_INLINE void multiply_directly() {
+  template <class D, Case kCase>
+  __attribute__((noinline)) void multiply_directly() {
+    constexpr bool kSumsWeights = kCase == Case::InputZero;
+    constexpr bool kIsShort = kCase == Case::SumPerLoad;
     // A float's addition takes several cycles, which other sums fill.
     constexpr int kChains = S::kIsFloat ? 4 : 1;
     const PackedPlan plan = plan_;
-    const PanelGrids grids = grids_;
+    const PanelGrids grids = kIsShort ? grids_.without_zero_points() : grids_;
+    const int64_t run = kIsShort ? D::kColumns : plan.run;
     const D decoder(plan);
     Prefetch codes_ahead = codes_ahead_, scales_ahead = scales_ahead_;
     const int64_t scale_bytes =
@@ -116,8 +139,9 @@ class Multiplier {
     W unfinished[1][kPanelVectors] = {};
 
     int64_t index = 0;
-    for (int64_t left = plan.length; left > 0; left -= plan.run, ++index) {
-      const int64_t loads = uint64_t(at_most(left, plan.run)) / D::kColumns;
+    for (int64_t left = plan.length; left > 0; left -= run, ++index) {
+      const int64_t loads =
+          kIsShort ? 1 : uint64_t(at_most(left, run)) / D::kColumns;
       Sums sums[1], weight_sums = {};
       unrolled<kPanelVectors>([&](int vector) QDQ_INLINE_LAMBDA {
         const uint8_t* from = codes + vector * S::kWidth * plan.codes.stride;
@@ -126,6 +150,7 @@ class Multiplier {
         W chains[kChains] = {};
         int64_t load = 0;
         do {
+          W of_load{};
           decoder.decode(
               from + load * kLoadBytes,
               [&](int) QDQ_INLINE_LAMBDA { return grid; },
@@ -133,9 +158,10 @@ class Multiplier {
                 add(chains[word / D::kPerByte % kChains], weights,
                     inputs + (load * D::kWords + word) * 4);
                 if constexpr (kSumsWeights) {
-                  weight_sums[vector] = with_ones(weight_sums[vector], weights);
+                  of_load = with_ones(of_load, weights);
                 }
               });
+          weight_sums[vector] += Adder::total(of_load);
           codes_ahead.advance(S::kWidth * kLoadBytes);
         } while (++load < loads);
         if constexpr (S::kIsFloat) {
@@ -143,16 +169,17 @@ class Multiplier {
               (F(chains[0]) + F(chains[1])) + (F(chains[2]) + F(chains[3]));
         }
         sums[0][vector] = chains[0];
-        weight_sums[vector] = Dot::total(weight_sums[vector]);
       });
       if constexpr (!S::kIsFloat) {
         finish_run<1>(
-            plan.runs[index], grids, plan.input_runs + index,
+            kIsShort ? WeightRun{plan.runs[index].block, true, true}
+                     : plan.runs[index],
+            grids, plan.input_runs + index,
             kSumsWeights ? weight_sums : nullptr, sums, unfinished, totals);
       }
       codes += loads * kLoadBytes;
       inputs += loads * D::kWords * 4;
-      scales_ahead.advance(scale_bytes);
+      scales_ahead.advance(kIsShort ? 4 * S::kPanelRows : scale_bytes);
     }
     each_sum<1>([&](int, int vector) QDQ_INLINE_LAMBDA {
       totals_[0][vector] = totals[0][vector];
@@ -175,16 +202,15 @@ class Multiplier {
     for (int vector = 0; vector < kPanelVectors; ++vector) {
       const uint8_t* from = plan_.codes.at(first_output_ + vector * S::kWidth) +
           begin_ / D::kColumns * kLoadBytes;
-      Sums* to = words_;
+      W* to = words_[vector];
       for (int64_t column = 0; column < count; column += D::kColumns) {
         const auto grid_of = [&](int unit) QDQ_INLINE_LAMBDA {
           const int64_t first = at_most(column + unit * kUnit, count - 1);
           return grids.at(runs[first >> run_bits].block, vector);
         };
         decoder.decode(
-            from, grid_of, [&](int word, W weights) QDQ_INLINE_LAMBDA {
-              to[word][vector] = weights;
-            });
+            from, grid_of,
+            [&](int word, W weights) QDQ_INLINE_LAMBDA { to[word] = weights; });
         from += kLoadBytes;
         to += D::kWords;
         ahead.advance(at_least<int64_t>(pace, 0));
@@ -194,7 +220,9 @@ class Multiplier {
     // What follows a row may overflow at its scale, and 0 * inf is NaN.
     const int64_t length = plan_.product.weights.length;
     if (S::kIsFloat && length < end_) {
-      memset(words_ + (length - begin_), 0, (end_ - length) * sizeof(Sums));
+      for (W* words : words_) {
+        memset(words + (length - begin_), 0, (end_ - length) * sizeof(W));
+      }
     }
     if (runs[0].ends && end_ - begin_ > run) {
       scales_ahead_.advance(4 * S::kPanelRows * (count >> run_bits));
@@ -210,13 +238,17 @@ class Multiplier {
     for (int64_t word = 0, run = 0; word < count; ++run) {
       Sums running = {};
       for (const int64_t end = at_most(word + per_run, count); word < end;
-           ++word) {
+           word += kUnitWords) {
         each_sum<1>([&](int, int vector) QDQ_INLINE_LAMBDA {
-          running[vector] = with_ones(running[vector], words_[word][vector]);
+          W of_unit{};
+          unrolled<kUnitWords>([&](int at) QDQ_INLINE_LAMBDA {
+            of_unit = with_ones(of_unit, words_[vector][word + at]);
+          });
+          running[vector] += Adder::total(of_unit);
         });
       }
       each_sum<1>([&](int, int vector) QDQ_INLINE_LAMBDA {
-        weight_sums_[run][vector] = Dot::total(running[vector]);
+        weight_sums_[run][vector] = running[vector];
       });
     }
   }
@@ -239,7 +271,7 @@ class Multiplier {
     const int64_t first_run = begin_ >> __builtin_ctzll(run);
     const uint8_t* inputs = plan_.arranged +
         (begin_ / S::kSpan * rows + first_row) * S::kSpanWords * 4;
-    const Sums* words = words_;
+    const W* words = words_[0];
     const WeightRun* runs = plan_.runs + first_run;
     const InputRun* input_runs =
         plan_.input_runs + first_run * rows + first_row;
@@ -253,7 +285,7 @@ class Multiplier {
       do {
         unrolled<kUnitWords>([&](int word) QDQ_INLINE_LAMBDA {
           each_sum<kRows>([&](int row, int vector) QDQ_INLINE_LAMBDA {
-            add(sums[row][vector], words[word][vector],
+            add(sums[row][vector], words[vector * S::kSpanWords + word],
                 inputs + (row * S::kSpanWords + word) * 4);
           });
         });
@@ -353,7 +385,7 @@ class Multiplier {
     });
   }
 
-  Sums words_[S::kSpanWords];
+  W words_[kPanelVectors][S::kSpanWords];
   Sums weight_sums_[S::kSpan / kUnit]; // Of each run, if the input has a zero.
   F totals_[kMostInputRows][kPanelVectors];
   Sums unfinished_[kMostInputRows];

@@ -9,6 +9,8 @@ namespace qdq::cpu {
 namespace {
 
 struct PackedX86 {
+  static constexpr bool kFusesMultiplyAdd = true;
+
   template <class W>
   static QDQ_INLINE void keep_in_register(W& sums) {
     asm("" : "+v"(sums));
@@ -93,6 +95,11 @@ struct PairDot : ExactDot<int8_t> {
   static QDQ_INLINE W add(W sums, W weights, W inputs) {
     return sums + ShortDot::total(ShortDot::add(W{}, weights, inputs));
   }
+};
+
+template <>
+struct AdderOf<PairDot> {
+  using type = ShortDot;
 };
 
 // In assembly, so that the rest of the file is not compiled for VNNI.

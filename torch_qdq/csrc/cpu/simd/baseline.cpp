@@ -10,6 +10,7 @@ struct Baseline {
   static constexpr int kBytes = 16;
   static constexpr bool kCanStream = false;
   static constexpr int kTileRows = 4;
+  static constexpr bool kFusesMultiplyAdd = false;
 
   template <class W>
   static QDQ_INLINE void keep_in_register(W&) {}

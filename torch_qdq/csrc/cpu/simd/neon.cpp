@@ -94,6 +94,7 @@ struct Neon {
   static constexpr int kBytes = 16;
   static constexpr bool kCanStream = false;
   static constexpr int kTileRows = 8;
+  static constexpr bool kFusesMultiplyAdd = true;
   using W = Vec<int32_t, 4>;
 
   static QDQ_INLINE void keep_in_register(W& sums) {
