@@ -18,7 +18,7 @@ from timing import time_in_turns
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = [{"role": "user", "content": "Explain what quantization of a neural network is."}]
 NEW_TOKENS = 64
-ENDS = dict.fromkeys(["model.embed_tokens", "lm_head"], {"weights": 8})
+ENDS = {name: {"weights": 8} for name in ("model.embed_tokens", "lm_head")}
 
 # Prints by how many kB loading and one token raise the peak of a new process's resident memory.
 LOAD = """
