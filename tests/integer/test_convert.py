@@ -16,7 +16,6 @@ from models import (
     Output,
     Residual,
     assert_state_is,
-    calibrate,
     perceptron,
     quantized_graph,
     state_of,
@@ -178,7 +177,7 @@ def test_bad_models(monkeypatch):
     monkeypatch.setitem(TARGETS, "npu", replace(TARGETS["litert"], arithmetic=None))
     for error, message, model in [
         (TypeError, "model must be an nn.Module", "model"),
-        (TypeError, "result of prepare_graph", calibrate(qdq.prepare(perceptron()), x)),
+        (TypeError, "holds a result of prepare_graph", nn.Sequential(dynamic)),
         (ValueError, "layer '0' has no range yet", qdq.prepare_graph(perceptron(), x)),
         (ValueError, "layer '0' is switched off", switched_off),
         (ValueError, "layer '0' is dynamic", dynamic),
