@@ -33,8 +33,7 @@ def convert_layers(model: M, inplace: bool) -> M:
         raise TypeError(f"model holds a result of prepare_graph, {name!r}; convert that by itself")
     adapters.refuse_unmerged(model, "convert")
     for name, parameter in model.named_parameters():
-        if parameter.is_meta:
-            raise ValueError(f"model must be in memory, but {name!r} is offloaded or has no data")
+        models.check_in_memory(name, parameter)
 
     with plain_settings(), torch.inference_mode(False):
         result = model if inplace else models.copy_of(model, shares_parameters=True)

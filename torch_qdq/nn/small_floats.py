@@ -29,9 +29,13 @@ from torch_qdq.ops.small_floats.scales import SCALE_ROUNDINGS
 _NVFP4_TOP = 6 * 448  # The largest element times the largest scale of a block.
 
 
-def elements_of(format: str) -> FloatFormat:
+def _element_format(format: str) -> str:
     blocks = MICROSCALED_FORMATS.get(format)
-    return FLOAT_FORMATS[format if blocks is None else blocks.elements]
+    return format if blocks is None else blocks.elements
+
+
+def elements_of(format: str) -> FloatFormat:
+    return FLOAT_FORMATS[_element_format(format)]
 
 
 class SmallFloatQuantizer(Quantizer):
@@ -65,8 +69,7 @@ class SmallFloatQuantizer(Quantizer):
 
     @property
     def element_format(self) -> str:
-        blocks = MICROSCALED_FORMATS.get(self.format)
-        return self.format if blocks is None else blocks.elements
+        return _element_format(self.format)
 
     def _store_range(self, low: Tensor, high: Tensor) -> None:
         self.scale.copy_(self.fit_grid(low.clamp(max=0), high.clamp(min=0))[0])

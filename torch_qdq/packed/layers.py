@@ -15,7 +15,7 @@ from torch_qdq.nn.place import Place
 from torch_qdq.nn.quantizer import keeping_dtype
 from torch_qdq.nn.refinement import times
 from torch_qdq.packed.lazy import LazyWeight, lazy_weight
-from torch_qdq.packed.matrix import FLOAT_INPUT, options_for
+from torch_qdq.packed.matrix import FLOAT_INPUT, InputOptions, options_for
 from torch_qdq.packed.weight import PackedWeight
 
 FACTOR_BUFFERS = "packed_input_factors", "packed_output_factors"
@@ -49,6 +49,14 @@ class PackedPlace(Place):
 
     def simulated_input(self, input: Tensor) -> Tensor:
         return super().simulated_input(self.scaled_input(input))
+
+    def for_the_op(self, input: Tensor, *, is_split: bool = False) -> tuple[Tensor, InputOptions]:
+        """The input, and the options that leave its quantizing to the op where that can do it."""
+        options = options_for(self.input_quantizer)
+        # A range for the whole tensor must see all of it.
+        if options is None or (is_split and options.input_range == "per_tensor"):
+            return self.simulated_input(input), FLOAT_INPUT
+        return self.scaled_input(input), options
 
     def simulated_output(self, output: Tensor) -> Tensor:
         quantizer, factors = self.output_quantizer, buffers_of(self)["packed_output_factors"]
@@ -165,10 +173,7 @@ class PackedLayer(Mixin, PackedPlace):
         return self.simulated_output(output)
 
     def _linear(self, weight: PackedWeight, input: Tensor) -> Tensor:
-        if (options := options_for(self.input_quantizer)) is None:
-            input, options = self.simulated_input(input), FLOAT_INPUT
-        else:
-            input = self.scaled_input(input)
+        input, options = self.for_the_op(input)
         device = "cpu" if input.is_cpu else "cuda"
         if torch.is_autocast_enabled(device) and input.dtype != torch.float64:
             input = input.to(torch.get_autocast_dtype(device))

@@ -15,7 +15,7 @@ from torch_qdq._compat import (
     new_wrapper_tensor,
     tree_map_only,
 )
-from torch_qdq.packed.matrix import FLOAT_INPUT, PackedMatrix, options_for
+from torch_qdq.packed.matrix import FLOAT_INPUT, PackedMatrix
 from torch_qdq.packed.weight import RowLayout
 from torch_qdq.readers.mode import name_of, simulated_input, simulated_output
 from torch_qdq.readers.parts import CASTS, MOVES, RESHAPES, VIEWS, Move, moved_like
@@ -239,12 +239,7 @@ def _packed_product(
 
     place, input, fused = part.place, input.movedim(role.input_dim, -1), FLOAT_INPUT
     if place is not None:
-        offered = options_for(place.input_quantizer)
-        # A range for the whole tensor must see all of it.
-        if offered is None or (is_stack and offered.input_range == "per_tensor"):
-            input = place.simulated_input(input)
-        else:
-            input, fused = place.scaled_input(input), offered
+        input, fused = place.for_the_op(input, is_split=is_stack)
 
     def product(first: int, rows: Tensor) -> Tensor:
         return part.matrix.rows(slice(first, first + count)).linear(rows, bias, fused)

@@ -64,11 +64,15 @@ def copy_of(model: M, *, shares_parameters: bool = False, on_cpu: bool = False) 
     return copy.deepcopy(model, memo)
 
 
+def check_in_memory(name: str, parameter: Tensor) -> None:
+    if parameter.is_meta:
+        raise ValueError(f"model must be in memory, but {name!r} is offloaded or has no data")
+
+
 def float32_copy_on_cpu(model: M) -> M:
     """In eval mode, and only to be read."""
     for name, parameter in model.named_parameters():
-        if parameter.is_meta:
-            raise ValueError(f"model must be in memory, but {name!r} is offloaded or has no data")
+        check_in_memory(name, parameter)
         if parameter.is_floating_point() and parameter.dtype != torch.float32:
             raise TypeError(
                 f"model must be float32, but {name!r} is {parameter.dtype}; call float()"
