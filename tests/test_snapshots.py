@@ -49,6 +49,7 @@ torch_qdq.dequantize_affine(input, scale, zero_point=None, *, axis=None, block_s
 torch_qdq.export_litert(model, example_args, path, *, verify=True, integer_io=False)
 torch_qdq.export_onnx(model, example_args, path, *, verify=True, integer_io=False, portable=False, dynamic_shapes=None, cpu='any', weight_dtype=None, tolerance=0.001)
 torch_qdq.fake_quantize_affine(input, scale, zero_point=None, *, quant_min=-128, quant_max=127, axis=None, block_size=None, round_mode='HALF_TO_EVEN', reciprocal=False, out=None)
+torch_qdq.fake_quantize_codebook(input, codebook, scale, *, axis=None, block_size=None, out=None)
 torch_qdq.fake_quantize_dynamic(input, gain=None, min_scale=None, *, quant_min=-128, quant_max=127, axis=None, block_size=None, round_mode='HALF_TO_EVEN', reciprocal=False, symmetric=False, out=None)
 torch_qdq.fake_quantize_float(input, scale=None, *, format='e4m3', axis=None, block_size=None, out=None)
 torch_qdq.fake_quantize_microscaled(input, tensor_scale=None, *, format='mxfp4', axis=-1, scale_rounding='FLOOR', out=None)
@@ -149,6 +150,8 @@ torch_qdq::dequantize_affine(Tensor input, Tensor scale, Tensor? zero_point=None
 torch_qdq::dequantize_affine.out(Tensor input, Tensor scale, Tensor? zero_point=None, *, int? axis=None, int? block_size=None, ScalarType dtype=6, Tensor(a!) out) -> Tensor(a!)
 torch_qdq::fake_quantize_affine(Tensor input, Tensor scale, Tensor? zero_point=None, *, int quant_min=-128, int quant_max=127, int? axis=None, int? block_size=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False) -> Tensor
 torch_qdq::fake_quantize_affine.out(Tensor input, Tensor scale, Tensor? zero_point=None, *, int quant_min=-128, int quant_max=127, int? axis=None, int? block_size=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False, Tensor(a!) out) -> Tensor(a!)
+torch_qdq::fake_quantize_codebook(Tensor input, Tensor codebook, Tensor scale, *, int? axis=None, int? block_size=None) -> Tensor
+torch_qdq::fake_quantize_codebook.out(Tensor input, Tensor codebook, Tensor scale, *, int? axis=None, int? block_size=None, Tensor(a!) out) -> Tensor(a!)
 torch_qdq::fake_quantize_dynamic(Tensor input, Tensor? gain=None, Tensor? min_scale=None, *, int quant_min=-128, int quant_max=127, int? axis=None, int? block_size=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False, bool symmetric=False) -> (Tensor output, Tensor scale, Tensor zero_point)
 torch_qdq::fake_quantize_dynamic.out(Tensor input, Tensor? gain=None, Tensor? min_scale=None, *, int quant_min=-128, int quant_max=127, int? axis=None, int? block_size=None, str round_mode="HALF_TO_EVEN", bool reciprocal=False, bool symmetric=False, Tensor(a!) output, Tensor(b!) scale, Tensor(c!) zero_point) -> (Tensor(a!), Tensor(b!), Tensor(c!))
 torch_qdq::fake_quantize_float(Tensor input, Tensor? scale=None, *, str format="e4m3", int? axis=None, int? block_size=None) -> Tensor
@@ -226,6 +229,17 @@ ValueError: zero_point must fit in int64, but got 18446744073709551615
 ValueError: quant_min must be within 0..255, the range of dtype uint8, but got -1
 ValueError: quant_max must be within -2147483648..2147483647, the range of dtype int32, but got 2147483648
 ValueError: quant_min must not exceed quant_max, but got 5 > 4
+ValueError: codebook must be 1-d with 1 to 256 entries, but got shape [0]
+ValueError: codebook must be 1-d with 1 to 256 entries, but got shape [257]
+ValueError: codebook must be 1-d with 1 to 256 entries, but got shape []
+ValueError: codebook must be 1-d with 1 to 256 entries, but got shape [1, 2]
+ValueError: codebook must be finite in float32, but got nan
+ValueError: codebook must be finite in float32, but got -inf
+ValueError: codebook must be finite in float32, but got inf
+ValueError: scale must be finite in float32, but got nan
+ValueError: scale must be finite in float32, but got -inf
+ValueError: scale must be 0-d or have shape [3], a value per index along axis 1 of an input of shape [2, 3], but got shape [2]
+ValueError: block_size needs an axis to cut into blocks, but axis is None
 ValueError: format must be 'e4m3', 'e5m2', 'e2m3', 'e3m2' or 'e2m1', but got 'mxfp4'
 ValueError: format must be 'mxfp8_e4m3', 'mxfp8_e5m2', 'mxfp6_e2m3', 'mxfp6_e3m2', 'mxfp4' or 'nvfp4', but got 'e4m3'
 ValueError: scale must be positive and finite in float32, but got 0
@@ -286,6 +300,11 @@ TypeError: scale must be float16, bfloat16, float32, float64, uint8, int8, uint1
 TypeError: zero_point must be a tensor, a number, or a list or array of integers, but got 0.5
 TypeError: zero_point must be uint8, int8, uint16, int16, int32 or int64, but got float32
 TypeError: input must be float16, bfloat16, float32 or float64, but got float8_e4m3fn
+TypeError: input must be float16, bfloat16, float32 or float64, but got int8
+TypeError: codebook must be a tensor, a number, or a list or array of real numbers, but got 'nf4'
+TypeError: codebook must be a tensor, a number, or a list or array of real numbers, but got None
+TypeError: codebook must be float16, bfloat16, float32, float64, uint8, int8, uint16, int16, int32 or int64, but got bool
+TypeError: scale must be a tensor, a number, or a list or array of real numbers, but got None
 TypeError: input must be float16, bfloat16, float32 or float64, but got int8
 TypeError: tensor_scale must be a tensor, a number, or a list or array of real numbers, but got '1'
 TypeError: input must be int32 or int64, but got int8

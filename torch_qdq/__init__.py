@@ -19,6 +19,7 @@ from torch_qdq.ops.affine import (
     fake_quantize_dynamic,
     quantize_affine,
 )
+from torch_qdq.ops.codebook import fake_quantize_codebook
 from torch_qdq.ops.min_max import dequantize, quantize
 from torch_qdq.ops.numeric_verify import numeric_verify
 from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan
@@ -53,6 +54,7 @@ __all__ = [
     "export_litert",
     "export_onnx",
     "fake_quantize_affine",
+    "fake_quantize_codebook",
     "fake_quantize_dynamic",
     "fake_quantize_float",
     "fake_quantize_microscaled",

@@ -64,3 +64,10 @@ def spread(parameter: Tensor, input: Tensor, axis: int | None, block_size: int |
         return parameter.reshape(-1, *[1] * (input.dim() - 1 - axis % input.dim()))
     blocks = torch.arange(input.size(axis), device=parameter.device) // block_size
     return parameter.index_select(axis, blocks)
+
+
+def per_element(
+    parameter: Tensor, input: Tensor, axis: int | None, block_size: int | None
+) -> Tensor:
+    """A value for each element of the flattened `input`, on its device."""
+    return spread(parameter.to(input.device), input, axis, block_size).expand_as(input).flatten()

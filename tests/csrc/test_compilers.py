@@ -119,7 +119,7 @@ FORMULAS = re.search(r"std::variant<(.*?)>;", (CSRC / "core/ops.h").read_text(),
 ARGUMENT_TYPES = [
     *(name.strip() for name in FORMULAS.split(",")),
     *("Operands", "RunPlan", "ColumnPlan", "Merge", "TableOperands", "Parcel"),
-    "PackedDequantization",
+    *("PackedDequantization", "CodebookSort"),
 ]
 
 

@@ -31,11 +31,11 @@ def run_in_shim(tmp_path_factory):
 
 def test_with_parameters_on_the_host(run_in_shim):
     names = "golden", "published", "edge_values", "errors", "dynamic", "packed", "refined"
-    run_in_shim(*files_named(*names))
+    run_in_shim(*files_named(*names, "codebook"))
 
 
 def test_with_parameters_on_the_device(run_in_shim):
-    files = files_named("golden", "autograd", "requantize", "small_floats", "packed")
+    files = files_named("golden", "autograd", "requantize", "small_floats", "packed", "codebook")
     run_in_shim(*files, SHIM_DEVICE_PARAMETERS="1")
 
 

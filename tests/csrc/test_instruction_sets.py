@@ -9,7 +9,7 @@ from support import files_named, run_python
 from torch_qdq._extension import native
 
 VALUE_TESTS = ["golden", "published", "edge_values", "requantize", "small_floats"]
-VALUE_TESTS += ["kernels", "streaming", "out", "packed", "refined"]
+VALUE_TESTS += ["kernels", "streaming", "out", "packed", "refined", "codebook"]
 
 
 def test_default_instruction_set():

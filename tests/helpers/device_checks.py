@@ -19,6 +19,8 @@ BAD_DEVICE_PARAMETERS = {
     "num_bits": _call(qdq.quantize_and_dequantize, num_bits=torch.tensor(62)),
     "scale must be positive": _call(qdq.fake_quantize_affine, [1.0, 1.0, 0.0], axis=0),
     "finite and not negative": _call(qdq.requantize, [0.0, -1.0], axis=1, input_dtype=torch.int32),
+    "codebook must be finite": _call(qdq.fake_quantize_codebook, [0.0, torch.nan, 1.0], 1.0),
+    "of either sign": _call(qdq.fake_quantize_codebook, [0.0], [-1.0, torch.inf], axis=1),
     "gain must be positive": _call(qdq.fake_quantize_dynamic, [1.0, 0.0], axis=1),
     "tensor_scale must be": _call(qdq.fake_quantize_microscaled, 0.0, format="nvfp4"),
     "zero_point must be within": _call(qdq.quantize_affine, 1.0, 128),

@@ -14,6 +14,7 @@ sums = x.int()
 entries = torch.zeros(256, dtype=torch.int8)
 round_trip, fake, verify = qdq.quantize_and_dequantize, qdq.fake_quantize_affine, qdq.numeric_verify
 to_float, microscaled = qdq.fake_quantize_float, qdq.fake_quantize_microscaled
+to_entries = qdq.fake_quantize_codebook
 ops = torch.ops.torch_qdq
 one = torch.tensor(1.0)
 
@@ -86,6 +87,17 @@ BAD_VALUES = [
     ("quant_min", lambda: qdq.quantize_affine(x, 1, dtype=torch.uint8, quant_min=-1)),
     ("quant_max", lambda: fake(x, 1, quant_max=2**31)),
     ("quant_min", lambda: fake(x, 1, quant_min=5, quant_max=4)),
+    ("codebook must be 1-d with 1 to 256 entries", lambda: to_entries(x, [], 1)),
+    ("codebook must be 1-d with 1 to 256 entries", lambda: to_entries(x, np.arange(257), 1)),
+    ("codebook must be 1-d", lambda: to_entries(x, 1.0, 1)),
+    ("codebook must be 1-d", lambda: to_entries(x, [[0, 1]], 1)),
+    ("codebook must be finite", lambda: to_entries(x, [0, NAN, 1], 1)),
+    ("codebook must be finite", lambda: to_entries(x[:0], [-INF], 1)),
+    ("codebook must be finite in float32", lambda: to_entries(x, [0, 1e39], 1)),
+    ("scale must be finite", lambda: to_entries(x, [0, 1], [-1, NAN], axis=0)),
+    ("scale must be finite in float32", lambda: to_entries(x, [0, 1], -1e39)),
+    ("scale", lambda: to_entries(x, [0, 1], [1, 1], axis=1)),
+    ("block_size", lambda: to_entries(x, [0, 1], 1, block_size=2)),
     ("format must be 'e4m3', 'e5m2'", lambda: to_float(x, format="mxfp4")),
     ("format must be 'mxfp8_e4m3'", lambda: microscaled(x, format="e4m3")),
     ("scale must be positive", lambda: to_float(x, [1, 0], axis=0)),
@@ -149,6 +161,11 @@ BAD_TYPES = [
     ("zero_point", lambda: fake(x, 1, 0.5)),
     ("zero_point", lambda: fake(x, 1, one)),
     ("input", lambda: to_float(x.to(torch.float8_e4m3fn))),
+    ("input", lambda: to_entries(codes, [0, 1], 1)),
+    ("codebook", lambda: to_entries(x, "nf4", 1)),
+    ("codebook", lambda: to_entries(x, None, 1)),
+    ("codebook", lambda: to_entries(x, torch.tensor([True]), 1)),
+    ("scale", lambda: to_entries(x, [0, 1], None)),
     ("input", lambda: microscaled(codes)),
     ("tensor_scale", lambda: microscaled(x, "1", format="nvfp4")),
     ("input must be int32 or int64", lambda: qdq.requantize(codes, 1)),

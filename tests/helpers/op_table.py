@@ -180,6 +180,22 @@ def _fake_quantize_affine(input, shape):
     yield Sample((input, torch.tensor(1e-9), _zero_points(shape, torch.int64) + 2**30), wide)
 
 
+IQ4_NL = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
+
+
+def _fake_quantize_codebook(input, shape):
+    def signed(scales):
+        return scales * torch.tensor([1, 1, 1, -1, -1, -1, 0])[torch.randint(7, shape)]
+
+    yield Sample((input, torch.tensor(IQ4_NL).float(), signed(_scales(shape) / 2)))
+    yield Sample((input, torch.arange(7.0, -9, -1), signed(_scales(shape).double() * 8)))
+    yield Sample((input, torch.tensor([2], dtype=torch.int8), torch.tensor(-0.75)))
+    # In no order and with duplicates, on either side of the size that stays in registers.
+    for count, dtype in (37, torch.float64), (6, torch.float32):
+        entries = (torch.randn(count) * 8).round().to(dtype) * 4
+        yield Sample((input, entries, signed(_scales(shape))))
+
+
 def _fake_quantize_dynamic(input, shape):
     yield Sample((input,))
     yield Sample(
@@ -241,6 +257,7 @@ OPS = [
     Op("quantize_affine", FLOATS, _quantize_affine),
     Op("dequantize_affine", (*CODES, torch.float16), _dequantize_affine, differentiable=(0, 1)),
     Op("fake_quantize_affine", FLOATS, _fake_quantize_affine, differentiable=(0, 1)),
+    Op("fake_quantize_codebook", FLOATS, _fake_quantize_codebook, differentiable=(0, 1, 2)),
     Op("fake_quantize_dynamic", FLOATS, _fake_quantize_dynamic),
     Op("fake_quantize_float", FLOATS, _fake_quantize_float, differentiable=(0, 1)),
     Op("fake_quantize_microscaled", FLOATS, _fake_quantize_microscaled, ("axis",), (0, 1)),

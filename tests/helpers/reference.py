@@ -376,6 +376,39 @@ def numeric_verify_gradients(grad, input, reference, *parameters, **options):
     return grad_input, (-grad).to(reference.dtype), grad_scale
 
 
+def _nearest_entries(input, codebook, scale, groups):
+    """The sorted entries, and for each element its scale, ratio and place in the codebook."""
+    T = working_type(input.dtype)
+    c, order = codebook.detach().to(T).sort(stable=True)
+    s = groups.spread(scale, T)
+    ratio = input.detach().to(T) / s
+    index = torch.zeros(input.shape, dtype=torch.int64)
+    for midpoint in c[:-1] / 2 + c[1:] / 2:
+        index += midpoint <= ratio
+    return c, s, ratio, order[index]
+
+
+def fake_quantize_codebook(input, codebook, scale, **grouping):
+    _, s, _, place = _nearest_entries(input, codebook, scale, Groups(input, **grouping))
+    return where(input.isnan(), input, (codebook.to(s.dtype)[place] * s).to(input.dtype))
+
+
+def fake_quantize_codebook_gradients(grad, input, codebook, scale, **grouping):
+    groups = Groups(input, **grouping)
+    c, s, ratio, place = _nearest_entries(input, codebook, scale, groups)
+    c = c.unique()
+    inner = c[[1, -2]] if len(c) > 1 else c
+    lowest, highest = c[[0, -1]] + (c[[0, -1]] / 2 - inner / 2)
+    inside = (lowest <= ratio) & (ratio <= highest) & ratio.isfinite()
+    slope = codebook.detach().to(s.dtype)[place] - where(inside, ratio, 0)
+    terms = where(input.isnan(), 0, grad * s).double()
+    return (
+        grad * inside,
+        terms.new_zeros(len(codebook)).index_add(0, place.flatten(), terms.flatten()),
+        _sum_per_group(groups, where(ratio.isnan(), 0, grad * slope), scale),
+    )
+
+
 # Mantissa bits, the exponent of the smallest normal value, and the largest value.
 SMALL_FLOATS = {
     "e4m3": (3, -6, 448.0),

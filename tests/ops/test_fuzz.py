@@ -173,6 +173,8 @@ def valid_arguments():
             False,
             True,
         ),
+        ops._fake_quantize_codebook_backward: (x, x, x[0], four, 1, None, True),
+        ops._codebook_gradient: (x, x, x[0], four, 1, None),
         ops._fake_quantize_float_backward: (x, x, four, "e4m3", 1, None),
         ops._fake_quantize_refined: (x, x.char(), torch.ones(len(x)), four, None, None, *fit),
         ops._range_grid: (-one, four, 4, True, 8, False),

@@ -44,7 +44,9 @@ def _run_batched(sample: OpCall, batched: dict[str, Tensor], size: int) -> list[
         and sample.outputs == (Per.ELEMENT,)
     )
     has_no_rows = sample.is_lone_block or (not shares_groups and "axis" not in definition.defaults)
-    if has_no_rows or batched.keys() - {*definition.data, *definition.parameters}:
+    # A tensor that is needed whole cannot differ between samples, and nor can its gradient.
+    per_sample = {*batched, *(kind for kind in sample.outputs if isinstance(kind, str))}
+    if has_no_rows or per_sample - {*definition.data, *definition.parameters}:
         calls = (sample.changed(**{n: t[i] for n, t in batched.items()}) for i in range(size))
         return [torch.stack(each) for each in zip(*(call.run() for call in calls), strict=True)]
 

@@ -120,6 +120,14 @@ void Call::set_scale(const OptionalTensor& scale, c10::ScalarType floats) {
   operands_.first = for_kernel(scales, Rule::Affine);
 }
 
+void Call::set_signed_scale(const at::Tensor& scale, c10::ScalarType floats) {
+  const Given scales = parameter({"scale", scale}, kFloats, kIntegers);
+  if (!scales.is_checked_by_kernel()) {
+    check_finite(scales, kernel_dtype(floats));
+  }
+  operands_.first = for_kernel(scales, Rule::Affine);
+}
+
 bool Call::set_ratio(NamedTensor ratio, c10::ScalarType floats, double bound) {
   const Given ratios = parameter(ratio, kFloats, kIntegers);
   if (!ratios.is_checked_by_kernel()) {

@@ -56,6 +56,7 @@ class Call {
       c10::ScalarType floats,
       const char* hint = "");
   void set_scale(const OptionalTensor& scale, c10::ScalarType floats);
+  void set_signed_scale(const at::Tensor& scale, c10::ScalarType floats);
   // Returns whether every ratio is known to be below `bound`.
   bool set_ratio(NamedTensor ratio, c10::ScalarType floats, double bound);
   // `set_by` names the arguments that the codes come from.

@@ -65,6 +65,10 @@ void launch(c10::Device device, const TableOperands& operands) {
   launch_on(device, operands);
 }
 
+void launch(c10::Device device, const CodebookSort& sort) {
+  launch_on(device, sort);
+}
+
 void launch(c10::Device device, const PackedDequantization& job) {
   launch_on(device, job);
 }

@@ -22,6 +22,8 @@ void launch(c10::Device device, const Op& op, const Operands& operands);
 
 void launch(c10::Device device, const TableOperands& operands);
 
+void launch(c10::Device device, const CodebookSort& sort);
+
 void launch(c10::Device device, const PackedDequantization& job);
 
 // False, with nothing written, if the device has no kernel for this product.

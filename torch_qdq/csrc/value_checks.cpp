@@ -80,6 +80,15 @@ void check_ratio_as(const NamedParameter& ratio) {
       " and not negative, but got ", to_text(invalid->front()));
 }
 
+template <class T>
+void check_finite_as(const NamedParameter& parameter) {
+  const auto invalid = first_invalid<T>(
+      parameter, {}, [](T value, T) { return is_finite(value); });
+  TORCH_CHECK_VALUE(
+      !invalid, parameter.name, " must be finite in ", type_name<T>(),
+      ", but got ", to_text(invalid->front()));
+}
+
 } // namespace
 
 void check_range(
@@ -99,6 +108,11 @@ void check_scale(const NamedParameter& scale, DType working) {
 void check_ratio(const NamedParameter& ratio, DType working) {
   working == DType::Float64 ? check_ratio_as<double>(ratio)
                             : check_ratio_as<float>(ratio);
+}
+
+void check_finite(const NamedParameter& parameter, DType working) {
+  working == DType::Float64 ? check_finite_as<double>(parameter)
+                            : check_finite_as<float>(parameter);
 }
 
 bool are_all_below(const NamedParameter& parameter, double bound) {

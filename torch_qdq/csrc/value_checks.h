@@ -25,6 +25,8 @@ void check_scale(const NamedParameter& scale, DType working);
 
 void check_ratio(const NamedParameter& ratio, DType working);
 
+void check_finite(const NamedParameter& parameter, DType working);
+
 bool are_all_below(const NamedParameter& parameter, double bound);
 
 // `set_by` names the arguments that the codes come from.

@@ -46,6 +46,11 @@ void launch(c10::Device, const TableOperands& operands) {
   cuda::launch(operands, stream);
 }
 
+void launch(c10::Device, const CodebookSort& sort) {
+  shim::HostStream stream;
+  cuda::launch(sort, stream);
+}
+
 void launch(c10::Device, const PackedDequantization& job) {
   shim::HostStream stream;
   cuda::launch(job, stream);

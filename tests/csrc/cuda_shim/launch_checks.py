@@ -26,8 +26,9 @@ def launches(function, *args, **kwargs):
 
 @each_op()
 def test_each_op_is_one_launch_on_a_small_input(op, dtype):
+    sorts = op.name == "fake_quantize_codebook"  # Its table, in a launch before that.
     for sample in op.typical_samples(dtype):
-        assert launches(sample, op.function) == 1, sample
+        assert launches(sample, op.function) == 1 + sorts, sample
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 #include "device.h"
 
 #include "cpu/kernels.h"
+#include "cpu/launch.h"
 #include "cpu/runtime.h"
 #include "wire.h"
 
@@ -56,6 +57,10 @@ void launch(c10::Device, const Op& op, const Operands& operands) {
 
 void launch(c10::Device, const TableOperands& operands) {
   run_in_worker(operands);
+}
+
+void launch(c10::Device, const CodebookSort& sort) {
+  cpu::launch(sort); // No instruction set has a loop for it.
 }
 
 void launch(c10::Device, const PackedDequantization& job) {

@@ -51,6 +51,14 @@ void list_buffers(OpLaunch& launch, auto visit) {
     visit(factors.rows, elements / factors.width * sizeof(float));
     visit(factors.columns, factors.width * sizeof(float));
   }
+  std::visit(
+      [&](auto& formula) {
+        if constexpr (requires { formula.tree; }) {
+          const bool is_double = operands.dtypes.input == DType::Float64;
+          visit(formula.tree.data, formula.tree.length() * (is_double ? 8 : 4));
+        }
+      },
+      launch.op);
   visit(operands.output, elements * size_of(operands.dtypes.output));
   visit(operands.sums, groups * sizeof(double));
   visit(operands.lows, groups * sizeof(float));

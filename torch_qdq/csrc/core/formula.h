@@ -20,6 +20,8 @@ namespace qdq {
 
 enum class Range { Given, Observed };
 
+enum class Gradients { Input, InputAndScale };
+
 struct Formula {
   // The two parameters are not given: they are the group's finite extremes.
   static constexpr bool kObservesRange = false;
@@ -42,6 +44,8 @@ struct Formula {
   static constexpr bool kHasBitWidth = false;
   // The first parameter is a ratio, which unlike a scale may be 0.
   static constexpr bool kTakesRatio = false;
+  // The first parameter is a scale that may be any finite number.
+  static constexpr bool kTakesSignedScale = false;
 
   // Where this holds, a loop may run a copy of itself in which the compiler
   // knows the options, and so does not test them for each vector.

@@ -102,6 +102,23 @@ QDQ_INLINE Like<T, V> cast(V v) {
   return Conversion<Like<T, V>, V>::convert(v);
 }
 
+// Each lane's entry of a table of kSize. Specialised where an instruction set
+// can hold such a table in registers, and then it reads all of it.
+template <class V, int kSize>
+struct Gather {
+  static QDQ_INLINE V from(const Scalar<V>* table, BitsOf<V> index) {
+    if constexpr (Vector<V>) {
+      V found{};
+      for (int lane = 0; lane < kLanes<V>; ++lane) {
+        found[lane] = table[index[lane]];
+      }
+      return found;
+    } else {
+      return table[index];
+    }
+  }
+};
+
 template <class V>
 QDQ_INLINE V largest() {
   return splat<V>(kIsSingle<V> ? FLT_MAX : DBL_MAX);

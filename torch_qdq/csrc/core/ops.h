@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "core/formulas/affine.h"
+#include "core/formulas/codebook.h"
 #include "core/formulas/dynamic.h"
 #include "core/formulas/min_max.h"
 #include "core/formulas/numeric_verify.h"
@@ -25,6 +26,9 @@ using Op = std::variant<
     FakeQuantizeAffine,
     FakeQuantizeAffineBackward<Gradients::Input>,
     FakeQuantizeAffineBackward<Gradients::InputAndScale>,
+    FakeQuantizeCodebook,
+    FakeQuantizeCodebookBackward<Gradients::Input>,
+    FakeQuantizeCodebookBackward<Gradients::InputAndScale>,
     FakeQuantizeDynamic,
     FakeQuantizeRefined,
     FakeQuantizeFloat<Range::Given>,

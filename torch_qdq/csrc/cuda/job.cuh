@@ -65,6 +65,11 @@ QDQ_OUTLINED void refuse_ratio() {
   QDQ_ASSERT(false && "scale must be finite and not negative");
 }
 
+template <int = 0>
+QDQ_OUTLINED void refuse_signed_scale() {
+  QDQ_ASSERT(false && "scale must be finite, of either sign");
+}
+
 template <class F, class S>
 class Job {
   using T = typename S::Working;
@@ -216,7 +221,12 @@ class Job {
         !is_valid_ratio(Real(first))) {
       refuse_ratio();
     }
-    const bool first_is_valid = F::kTakesRatio || is_valid_scale(Real(first));
+    if (F::kTakesSignedScale && rule == Rule::Affine &&
+        !is_finite(Real(first))) {
+      refuse_signed_scale();
+    }
+    const bool first_is_valid =
+        F::kTakesRatio || F::kTakesSignedScale || is_valid_scale(Real(first));
     if (rule == Rule::Affine &&
         !(first_is_valid &&
           is_valid_zero_point(second, operands_.zero_points))) {

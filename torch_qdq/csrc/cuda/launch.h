@@ -36,6 +36,8 @@ void launch(const Op& op, const Operands& operands, Stream& stream);
 
 void launch(const TableOperands& operands, Stream& stream);
 
+void launch(const CodebookSort& sort, Stream& stream);
+
 void launch(const PackedDequantization& job, Stream& stream);
 
 // Copies host memory, which may change or go as soon as this returns.

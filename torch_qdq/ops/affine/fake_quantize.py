@@ -94,10 +94,7 @@ def fake_quantized_tangent(
         return tangent
 
     def for_each_element(parameter: Tensor) -> Tensor:
-        values = _groups.spread(
-            parameter.to(input.device), input, options["axis"], options["block_size"]
-        )
-        return values.expand_as(input).flatten()
+        return _groups.per_element(parameter, input, options["axis"], options["block_size"])
 
     # With a group for each element, the scale's gradient is the slope.
     _, slopes = _BACKWARD(

@@ -106,8 +106,6 @@ struct FakeQuantizeAffine : AffineGrid {
   }
 };
 
-enum class Gradients { Input, InputAndScale };
-
 template <Gradients kGradients>
 struct FakeQuantizeAffineBackward : AffineGrid {
   static constexpr bool kSums = kGradients == Gradients::InputAndScale;

@@ -36,6 +36,16 @@ struct Float16Codec<Vec<float, 16>> {
   }
 };
 
+template <int kSize>
+  requires(kSize <= 16)
+struct Gather<Vec<float, 16>, kSize> {
+  static QDQ_INLINE Vec<float, 16> from(
+      const float* table, Vec<int32_t, 16> index) {
+    const __m512 entries = _mm512_maskz_loadu_ps((1 << kSize) - 1, table);
+    return _mm512_maskz_permutexvar_ps(0xffff, __m512i(index), entries);
+  }
+};
+
 template <Vector To, Vector From>
   requires(SmallIntegers<From> && kLanes<From> == 16)
 struct Conversion<To, From> {

@@ -51,6 +51,21 @@ struct Float16Codec<Float4> {
   }
 };
 
+template <int kSize>
+  requires(kSize == 4 || kSize == 8)
+struct Gather<Float4, kSize> {
+  static QDQ_INLINE Float4 from(const float* table, Vec<int32_t, 4> index) {
+    const auto* entries = reinterpret_cast<const uint8_t*>(table);
+    // The places of each entry's four bytes.
+    const auto bytes = uint8x16_t(index * 0x04040404 + 0x03020100);
+    if constexpr (kSize == 4) {
+      return Float4(vqtbl1q_u8(vld1q_u8(entries), bytes));
+    } else {
+      return Float4(vqtbl2q_u8(vld1q_u8_x2(entries), bytes));
+    }
+  }
+};
+
 template <class V>
 concept FourSmallIntegers =
     Vector<V> && sizeof(Scalar<V>) < 4 && kLanes<V> == 4;

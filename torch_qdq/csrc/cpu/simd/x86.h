@@ -1,5 +1,5 @@
 // What the AVX2 and AVX-512 loops share: rounding, high products, streaming,
-// byte lookup, and conversions of up to 8 lanes. Include this after raising the
+// lookups, and conversions of up to 8 lanes. Include this after raising the
 // target.
 #pragma once
 
@@ -80,6 +80,22 @@ struct Float16Codec<Float8> {
   static QDQ_INLINE Vec<uint16_t, 8> narrow(Float8 v) {
     return reinterpret<Vec<uint16_t, 8>>(
         _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+
+// Quicker than with 8 entries, as no lane leaves its half of the register.
+template <>
+struct Gather<Float8, 4> {
+  static QDQ_INLINE Float8 from(const float* table, Vec<int32_t, 8> index) {
+    const auto* entries = reinterpret_cast<const __m128*>(table);
+    return _mm256_permutevar_ps(_mm256_broadcast_ps(entries), __m256i(index));
+  }
+};
+
+template <>
+struct Gather<Float8, 8> {
+  static QDQ_INLINE Float8 from(const float* table, Vec<int32_t, 8> index) {
+    return _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), __m256i(index));
   }
 };
 
