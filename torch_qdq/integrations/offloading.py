@@ -4,10 +4,11 @@ It keeps a module's `forward` as `_old_forward`, and wraps that to load and move
 """
 
 import contextlib
+import tempfile
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def has_replaced_forward(module: nn.Module) -> bool:
@@ -44,6 +45,13 @@ def loaded(module: nn.Module) -> contextlib.AbstractContextManager[Any]:
     from accelerate.utils import align_module_device
 
     return align_module_device(module)
+
+
+def on_disk(tensor: Tensor) -> Tensor:
+    """A copy in a file without a name, whose pages the system may drop from memory."""
+    with tempfile.NamedTemporaryFile() as file:
+        mapped = torch.from_file(file.name, shared=True, size=tensor.numel(), dtype=tensor.dtype)
+    return mapped.view(tensor.shape).copy_(tensor)
 
 
 def _hooks(module: nn.Module) -> list[Any]:

@@ -45,6 +45,14 @@ def routers(model: nn.Module) -> set[str]:
     return found - {""}
 
 
+def embedding_and_head(model: Any) -> set[nn.Module]:
+    """The layers that take tokens and that give their logits, without any adapter around them."""
+    if not hasattr(model, "get_input_embeddings"):
+        return set()
+    ends = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
+    return {layer for each in ends for layer in each.modules()}
+
+
 def dummy_inputs_of(model: Any) -> dict[str, Any] | None:
     """The keyword arguments that a model offers for a trial run."""
     inputs = getattr(model, "dummy_inputs", None)

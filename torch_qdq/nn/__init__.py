@@ -1,5 +1,6 @@
 """Modules that simulate quantization. A forward pass changes the state of none of them."""
 
+from torch_qdq.nn.codebook import FakeQuantizeCodebook
 from torch_qdq.nn.fake_quantize import FakeQuantize
 from torch_qdq.nn.layer import QuantizedLayer
 from torch_qdq.nn.layer_types import register_layer
@@ -12,6 +13,7 @@ from torch_qdq.nn.table import Table
 
 __all__ = [
     "FakeQuantize",
+    "FakeQuantizeCodebook",
     "FakeQuantizeFloat",
     "FakeQuantizeMicroscaled",
     "NumericVerify",

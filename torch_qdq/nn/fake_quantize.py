@@ -37,6 +37,7 @@ class FakeQuantize(Quantizer):
         learn_range: Lets the optimizer widen or narrow the range.
         round_mode: As for `quantize_affine`.
         reciprocal: As for `quantize_affine`.
+        scale_dtype: Rounds each scale to this float type, for a format that stores it so.
     """
 
     scale: Tensor
@@ -60,6 +61,7 @@ class FakeQuantize(Quantizer):
         learn_range: bool = False,
         round_mode: str = "HALF_TO_EVEN",
         reciprocal: bool = False,
+        scale_dtype: torch.dtype | None = None,
     ) -> None:
         num_bits = check_integer("num_bits", num_bits, 2, 16)
         check_flags(signed=signed, narrow_range=narrow_range, reciprocal=reciprocal)
@@ -73,6 +75,7 @@ class FakeQuantize(Quantizer):
             per_call=per_call,
             per_token=per_token,
             learn_range=learn_range,
+            scale_dtype=scale_dtype,
         )
         self.num_bits = num_bits
         self.round_mode = round_mode
@@ -93,6 +96,7 @@ class FakeQuantize(Quantizer):
         """Whether one kernel finds the range and applies it. Not if a user has replaced a step."""
         return (
             self.per_call
+            and not self.rounds_scales
             and type(self).grid is FakeQuantize.grid
             and "grid" not in self.__dict__
             and self._has_our_fit()
@@ -140,7 +144,7 @@ class FakeQuantize(Quantizer):
         else:
             self._check_ready()
             scale, zero_point = self.scale, self.zero_point
-        return self._with_gain(scale), None if self.symmetric else zero_point
+        return self.storable(self._with_gain(scale)), None if self.symmetric else zero_point
 
     @torch.no_grad()
     def set_grid(self, scale: Reals, zero_point: Integers = 0) -> "FakeQuantize":
@@ -174,10 +178,13 @@ class FakeQuantize(Quantizer):
         self,
         weight: Tensor,
         offsets: Tensor | None,
+        gains: Tensor | None,
         factors: KernelFactors,
         min_scale: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         gain, options = self._gain_of_fit(), self._options(weight)
+        if gains is not None:
+            gain = gains[0] if self.axis is None else gains
         try:
             return fake_quantize_refined(
                 weight, offsets, factors, gain, min_scale, symmetric=self.symmetric, **options

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from torch_qdq._compat import remove_load_hooks
 from torch_qdq.nn import migration
-from torch_qdq.nn.fake_quantize import FakeQuantize
 from torch_qdq.nn.mixins import Mixin
 from torch_qdq.nn.place import Parameters, Place
 from torch_qdq.nn.refinement import Refinement, differs
@@ -106,7 +105,7 @@ def add_refinement(placed: PlacedWeight, device: torch.device | None = None) -> 
         shapes |= {"output_factors": (outputs, *ones)} if place.is_whole_layer else {}
         place.activation_axis = -1 - len(kernel)
         place.takes_factors |= not place.is_whole_layer
-    if isinstance(place.weight_quantizer, FakeQuantize):
+    if place.weight_quantizer is not None:
         # Never on the meta device, from which a float checkpoint would not take it.
         with device or (torch.device("cpu") if weight.is_meta else weight.device):
             source = next(iter(placed.tensors), weight.new_empty(0))

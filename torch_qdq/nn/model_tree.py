@@ -7,8 +7,8 @@ from torch import nn
 
 from torch_qdq.nn import NumericVerify, Quantizer
 from torch_qdq.nn.host import Host, PlacedWeight
+from torch_qdq.nn.nonuniform import NonUniformQuantizer
 from torch_qdq.nn.place import Place
-from torch_qdq.nn.small_floats import SmallFloatQuantizer
 
 M = TypeVar("M", bound=nn.Module)
 MOST_IN_FLOAT = 0.1  # Of the weights, before that is worth a warning.
@@ -99,7 +99,7 @@ def require_quantizers(found: Collection[object]) -> None:
 
 
 def refuse_small_floats(model: nn.Module, caller: str, allowed: Collection[str] = ()) -> None:
-    for name, quantizer in modules_of(model, SmallFloatQuantizer).items():
+    for name, quantizer in modules_of(model, NonUniformQuantizer).items():
         if quantizer.format not in allowed:
             taken = " or ".join(["integers", *map(repr, allowed)])
             raise ValueError(

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from torch_qdq._compat import is_call_watched, is_traced, may_record_tangents
+from torch_qdq._groups import spread
 from torch_qdq.nn.bias import BIAS_CODES, bias_scale_of, least_weight_scale
 from torch_qdq.nn.fake_quantize import FakeQuantize, ScaleAndZero
+from torch_qdq.nn.nonuniform import NonUniformQuantizer
 from torch_qdq.nn.parameters_node import quantize_parameters
 from torch_qdq.nn.plain_export import refuse_plain_onnx_export
 from torch_qdq.nn.quantized_tensor import QuantizedTensor
-from torch_qdq.nn.refinement import has_values
-from torch_qdq.nn.small_floats import AnyFakeQuantize, SmallFloatQuantizer
+from torch_qdq.nn.refinement import NEAREST, Rounding, has_values
+from torch_qdq.nn.small_floats import AnyFakeQuantize
 from torch_qdq.nn.transposed import TransposedWeightQuantizer
 from torch_qdq.ops.affine import dequantize_affine, fake_quantize_affine, quantize_affine
 from torch_qdq.ops.affine.dynamic import KernelFactors
@@ -25,31 +27,33 @@ def simulated(
     bias: Tensor | None,
     weights: AnyFakeQuantize | None,
     inputs: AnyFakeQuantize | None,
-    offsets: Tensor | None,
+    rounding: Rounding,
 ) -> tuple[Tensor, Tensor | None]:
     """`weights` and `inputs` are the quantizers of the weight and of the layer's input."""
     if weights is None or not weights.enabled:
         return weight, bias
     refuse_plain_onnx_export()
-    if isinstance(weights, SmallFloatQuantizer):
+    if rounding is NEAREST and isinstance(weights, NonUniformQuantizer):
         return weights(weight), bias
-    if offsets is not None and fits_one_pass(weight, weights):
+    if rounding is not NEAREST and fits_one_pass(weight, weights, rounding):
         # The result is laid out as the offsets are, here as in the steps below.
-        return in_one_pass(weight.contiguous(), bias, weights, inputs, offsets, (None, None))
+        weight = weight if rounding.offsets is None else weight.contiguous()
+        if weight.is_contiguous():
+            return in_one_pass(weight, bias, weights, inputs, rounding, (None, None))
     # A hook on the quantizer is shown the grid, which the fused kernel finds only as it runs.
-    if offsets is None and _can_be_bypassed(weights):
+    if rounding is NEAREST and isinstance(weights, FakeQuantize) and _can_be_bypassed(weights):
         input_scale = _input_scale(bias, weights, inputs)
         if input_scale is not None and _fit_one_node(weight, bias, weights):
             return quantize_parameters(weight, bias, input_scale, weights)
         weight, scale, _ = weights.fitted(weight, _least_scale(weight, bias, weights, input_scale))
         bias_scale = bias_scale_of(bias, scale, input_scale)
     else:
-        grid, bias_scale = grids(weight, bias, weights, inputs)
-        weight = weights(shifted(weight, offsets, weights, grid), grid).to(weight.dtype)
+        grid, bias_scale = grids(weight, bias, weights, inputs, rounding.gains)
+        weight = weights(shifted(weight, rounding.offsets, weights, grid), grid).to(weight.dtype)
     return weight, _simulated_bias(bias, bias_scale, weights)
 
 
-def fits_one_pass(weight: Tensor, weights: AnyFakeQuantize | None) -> bool:
+def fits_one_pass(weight: Tensor, weights: AnyFakeQuantize | None, rounding: Rounding) -> bool:
     """Whether `in_one_pass` may stand in for `simulated`: it records nothing, and calls no hook."""
     if is_traced() or may_record_tangents() or not isinstance(weights, FakeQuantize):
         return False
@@ -59,6 +63,7 @@ def fits_one_pass(weight: Tensor, weights: AnyFakeQuantize | None) -> bool:
         and has_values(weight)
         and weights.enabled
         and weights.groups == 1
+        and (rounding.gains is None or weights.log_gain is None)  # The kernel takes one gain.
         and _can_be_bypassed(weights)
     )
 
@@ -68,13 +73,13 @@ def in_one_pass(
     bias: Tensor | None,
     weights: Any,
     inputs: AnyFakeQuantize | None,
-    offsets: Tensor | None,
+    rounding: Rounding,
     factors: KernelFactors,
 ) -> tuple[Tensor, Tensor | None]:
     """`simulated` for the weight times its factors, with no other tensor of its size."""
     input_scale = _input_scale(bias, weights, inputs)
     least_scale = _least_scale(weight, bias, weights, input_scale)
-    weight, scale = weights._fit_refined(weight, offsets, factors, least_scale)
+    weight, scale = weights._fit_refined(weight, *rounding, factors, least_scale)
     return weight, _simulated_bias(bias, bias_scale_of(bias, scale, input_scale), weights)
 
 
@@ -83,17 +88,18 @@ def integers(
     bias: Tensor | None,
     weights: AnyFakeQuantize | None,
     inputs: AnyFakeQuantize | None,
-    offsets: Tensor | None,
+    rounding: Rounding,
 ) -> IntegerParameters:
     """The codes and grids behind `simulated`. None for a tensor that stays in float."""
     if weights is None or not weights.enabled:
         return None, None
-    if isinstance(weights, SmallFloatQuantizer):
+    if rounding is NEAREST and isinstance(weights, NonUniformQuantizer):
         return weights.stored(weight), None
-    (scale, zero_point), bias_scale = grids(weight, bias, weights, inputs)
-    codes = weights.quantize(
-        shifted(weight, offsets, weights, (scale, zero_point)), (scale, zero_point)
-    )
+    grid, bias_scale = grids(weight, bias, weights, inputs, rounding.gains)
+    moved = shifted(weight, rounding.offsets, weights, grid)
+    if isinstance(weights, NonUniformQuantizer):
+        return weights.stored(moved, grid, weights.tensor_scale(weight)), None
+    (scale, zero_point), codes = grid, weights.quantize(moved, grid)
     integer_weight = QuantizedTensor(
         codes,
         scale,
@@ -113,10 +119,18 @@ def integers(
 
 
 def grids(
-    weight: Tensor, bias: Tensor | None, weights: FakeQuantize, inputs: AnyFakeQuantize | None
+    weight: Tensor,
+    bias: Tensor | None,
+    weights: AnyFakeQuantize,
+    inputs: AnyFakeQuantize | None,
+    gains: Tensor | None,
 ) -> tuple[ScaleAndZero, Tensor | None]:
     """The weight's grid, and the bias's scale unless it has to stay in float."""
     scale, zero_point = weights.grid(weight)
+    if gains is not None:
+        scale = weights.storable(scale * gains, weights.tensor_scale(weight))
+    if isinstance(weights, NonUniformQuantizer):
+        return (scale, None), None
     input_scale = _input_scale(bias, weights, inputs)
     least_scale = _least_scale(weight, bias, weights, input_scale)
     if least_scale is not None:
@@ -125,19 +139,20 @@ def grids(
 
 
 def shifted(
-    weight: Tensor, offsets: Tensor | None, weights: FakeQuantize, grid: ScaleAndZero
+    weight: Tensor, offsets: Tensor | None, weights: AnyFakeQuantize, grid: ScaleAndZero
 ) -> Tensor:
     """So that the nearest codes are those that `refine` has chosen. A pruned weight stays 0."""
     if offsets is None:
         return weight
     dtype, grouping = torch.promote_types(weight.dtype, torch.float32), weights.grouping(weight)
     offsets = offsets * weight.detach().bool()
+    if isinstance(weights, NonUniformQuantizer):  # Its scales may be negative.
+        steps = spread(grid[0].detach() * weights.offset_step, weight, **grouping)
+        return (offsets * steps.to(dtype)).add_(weight)
     return dequantize_affine(offsets, grid[0].detach(), dtype=dtype, **grouping).add_(weight)
 
 
-def _simulated_bias(
-    bias: Tensor | None, scale: Tensor | None, weights: FakeQuantize
-) -> Tensor | None:
+def _simulated_bias(bias: Tensor | None, scale: Tensor | None, weights: Any) -> Tensor | None:
     if bias is None or scale is None:
         return bias
     return fake_quantize_affine(bias, scale, axis=0, round_mode=weights.round_mode, **BIAS_CODES)
@@ -148,6 +163,8 @@ def _input_scale(
 ) -> Tensor | None:
     """None if the bias stays in float."""
     if bias is None or not isinstance(inputs, FakeQuantize) or weights.block_size is not None:
+        return None
+    if weights.follows_dtype:  # Such a runtime adds the bias in float.
         return None
     return inputs.grid()[0].detach() if inputs.enabled and not inputs.per_call else None
 

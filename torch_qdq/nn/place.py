@@ -9,7 +9,7 @@ from torch_qdq._compat import is_traced
 from torch_qdq.nn import migration, parameters
 from torch_qdq.nn.parameters import IntegerParameters
 from torch_qdq.nn.quantizer import Quantizer
-from torch_qdq.nn.refinement import Refinement, times
+from torch_qdq.nn.refinement import NEAREST, Refinement, Rounding, times
 from torch_qdq.nn.settings import Settings
 from torch_qdq.nn.small_floats import AnyFakeQuantize
 from torch_qdq.nn.uses import announce, has_listeners
@@ -31,7 +31,7 @@ class Place(nn.Module):
         read_along: The axes of the weight that a reader's products have summed over so far.
         summed_axes: Those of a module's own weight, which an export finds on its copy of the model.
         prepared_with: Its settings. None if it was placed by hand.
-        refinement: For a weight on an integer grid.
+        refinement: What `refine` has found, for a quantized weight.
     """
 
     input_quantizer: AnyFakeQuantize | None
@@ -101,35 +101,36 @@ class Place(nn.Module):
             refinement is not None
             and not (is_traced() or has_listeners())
             and (factors := refinement.kernel_factors(weight, self.is_transposed))
-            and parameters.fits_one_pass(weight, quantizers[0])
+            and parameters.fits_one_pass(weight, quantizers[0], refinement.rounding(weight))
         ):
             bias = refinement.shifted_bias(refinement.scaled_bias(bias))
-            return parameters.in_one_pass(weight, bias, *quantizers, refinement.offsets, factors)
-        weight, bias, offsets = self.refined(weight, bias)
+            rounding = refinement.rounding(weight)
+            return parameters.in_one_pass(weight, bias, *quantizers, rounding, factors)
+        weight, bias, rounding = self.refined(weight, bias)
         if refinement is not None:
             refinement.check_in_graph()
-        result = parameters.simulated(weight, bias, *quantizers, offsets)
+        result = parameters.simulated(weight, bias, *quantizers, rounding)
         announce(self, weight, bias, result[0])
         return result
 
     @torch.no_grad()
     def integers(self, weight: Tensor, bias: Tensor | None) -> IntegerParameters:
         """The codes and grids behind `simulated`. None for a tensor that stays in float."""
-        weight, bias, offsets = self.refined(weight, bias)
+        weight, bias, rounding = self.refined(weight, bias)
         quantizers = self.weight_quantizer, self.input_quantizer
-        return parameters.integers(weight, bias, *quantizers, offsets)
+        return parameters.integers(weight, bias, *quantizers, rounding)
 
     def refined(
         self, weight: Tensor, bias: Tensor | None
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The floats that are quantized, and the offsets of the weight's codes."""
+    ) -> tuple[Tensor, Tensor | None, Rounding]:
+        """The floats that are quantized, and how."""
         refinement, quantizer = self.refinement, self.weight_quantizer
         if refinement is None or not refinement.parts():
-            return weight, bias, None
+            return weight, bias, NEAREST
         weight, bias = refinement.applied_to(weight, bias, self.is_transposed)
         if quantizer is None or not quantizer.enabled:
-            return weight, bias, None
-        return weight, refinement.shifted_bias(bias), refinement.offsets
+            return weight, bias, NEAREST
+        return weight, refinement.shifted_bias(bias), refinement.rounding(weight)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if problem := migration.load_old_refinement(self, state_dict, prefix):

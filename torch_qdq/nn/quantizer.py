@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torch_qdq._checks import check_flags, check_integer
 from torch_qdq._compat import assert_on_device, is_func_transform_active, is_traced, state_metadata
+from torch_qdq.nn.gradients import with_gradient_of
 from torch_qdq.ops.affine.dynamic import LEAST_SCALE
 from torch_qdq.ops.arguments import Reals, as_reals
 
@@ -42,6 +43,8 @@ class Quantizer(nn.Module):
         channel_reach: How far `calibrate` saw each channel go under and over zero. `refine` needs
             it to scale the tensor. It is empty for a range that was set, and None for one
             that was loaded.
+        scale_dtype: The float type that each scale is rounded to, if any.
+        follows_dtype: Whether a cast of the model changes `scale_dtype` too.
     """
 
     calibrated: Tensor
@@ -49,6 +52,8 @@ class Quantizer(nn.Module):
     log_gain: nn.Parameter | None
     per_token = False
     channel_reach: Tensor | None = None
+    scale_dtype: torch.dtype | None = None
+    follows_dtype = has_signed_scales = False
 
     def __init__(
         self,
@@ -61,8 +66,11 @@ class Quantizer(nn.Module):
         per_call: bool,
         learn_range: bool,
         per_token: bool = False,
+        scale_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        if scale_dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            raise TypeError(f"scale_dtype must be a float dtype or None, but got {scale_dtype!r}")
         check_flags(
             symmetric=symmetric, per_call=per_call, per_token=per_token, learn_range=learn_range
         )
@@ -94,6 +102,7 @@ class Quantizer(nn.Module):
         self.block_size = block_size
         self.per_call = per_call
         self.per_token = per_token
+        self.scale_dtype = scale_dtype
         self.enabled = True
         self.label = self._default_label()
         # What the `calibrated` buffer last said, for when it cannot be read, or only by waiting.
@@ -155,6 +164,30 @@ class Quantizer(nn.Module):
         scale = divided(high / 2 - low / 2, (self.quant_max - self.quant_min) / 2)
         scale = scale.clamp(min=LEAST_SCALE)
         return scale, (self.quant_min - (low / scale).round()).int()
+
+    @property
+    def rounds_scales(self) -> bool:
+        return self.scale_dtype in (torch.float16, torch.bfloat16)
+
+    @property
+    def offset_step(self) -> float:
+        """How far an offset of 1, which `refine` may give a weight, moves it. In scales."""
+        return 1.0
+
+    def storable(self, scale: Tensor, tensor_scale: Tensor | None = None) -> Tensor:
+        """The nearest scales that the format holds, in float32. The gradient passes through."""
+        if self.scale_dtype is None or not self.rounds_scales:
+            return scale
+        limits = torch.finfo(self.scale_dtype)
+        least = (
+            -limits.max if self.has_signed_scales else max(limits.tiny * limits.eps, LEAST_SCALE)
+        )
+        rounded = scale.detach().clamp(least, limits.max).to(self.scale_dtype).float()
+        return with_gradient_of(scale, rounded)
+
+    def tensor_scale(self, input: Tensor) -> Tensor | None:
+        """NVFP4's second scale, and None for any other format."""
+        return None
 
     def grouping(self, input: Tensor) -> dict[str, Any]:
         """The ops' `axis` and `block_size` for this input."""
@@ -238,6 +271,8 @@ class Quantizer(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         was_meta = any(each.is_meta for each in (*self.parameters(), *self.buffers()))
         super()._apply(keeping_dtype(fn), recurse)
+        if self.follows_dtype:
+            self.scale_dtype = fn(torch.empty(0, dtype=self.scale_dtype, device="cpu")).dtype
         if was_meta:  # to_empty leaves garbage, which a float checkpoint would not replace.
             self.reset_parameters()
         return self

@@ -1,19 +1,23 @@
 """What `refine` has found for one place. The model's own parameters stay as they were."""
 
 import math
+import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torch_qdq._compat import assert_on_device, is_traced, version_of
-from torch_qdq.nn.fake_quantize import FakeQuantize
+from torch_qdq._groups import group_shape
+from torch_qdq.nn.nonuniform import NonUniformQuantizer
+from torch_qdq.nn.quantizer import Quantizer
 from torch_qdq.ops.affine.dynamic import KernelFactors
 
 FACTORS = "input_factors", "column_factors", "row_factors", "output_factors"
-ROUNDING = "bias_shift", "offsets"  # These hold for one weight on one grid.
+ROUNDING = "bias_shift", "offsets", "gains"  # These hold for one weight on one grid.
 PARTS = *FACTORS, *ROUNDING
+_LARGE = "offsets", "gains"
 _SAMPLED = 16
 NOT_WHOLE = (
     "Only a part of what refine found has been loaded. Pass the whole state dict to "
@@ -22,10 +26,20 @@ NOT_WHOLE = (
 )
 
 
+class Rounding(NamedTuple):
+    """The parts of a `Refinement` that change how a weight is rounded."""
+
+    offsets: Tensor | None = None
+    gains: Tensor | None = None
+
+
+NEAREST = Rounding()
+
+
 class Refinement(nn.Module):
     """The buffers have their shapes from the start, and change nothing until `refine` sets them.
 
-    Only `offsets`, which is as large as the weight, is None until then.
+    Only `offsets` and `gains`, which are large, are None until then.
 
     Attributes:
         input_factors: Multiply the input's channels, before it is quantized.
@@ -33,7 +47,8 @@ class Refinement(nn.Module):
         row_factors: Multiply the weight's output channels, and the bias.
         output_factors: Multiply the output's channels, after it is quantized.
         bias_shift: Makes up for the mean error of the quantized weight.
-        offsets: For each weight, how many codes to go from the nearest one.
+        offsets: For each weight, how far to move it first. On an integer grid, in codes.
+        gains: Multiply the scale that each group of the weight would have.
         mark: Which of these are in use, a checksum of the offsets, and the weight's grid. A
             loader that leaves something out thus gives an error, and not another model.
         sample: Some values of the float weight, from before any training. Zeros if unknown.
@@ -48,17 +63,23 @@ class Refinement(nn.Module):
     output_factors: Tensor
     bias_shift: Tensor
     offsets: Tensor | None
+    gains: Tensor | None
     mark: Tensor
     sample: Tensor
     input_share = output_share = 1.0
+    scale_shape: tuple[int, ...] | None = None  # Unknown for a module's own weight.
 
     def __init__(
-        self, quantizer: FakeQuantize, shape: torch.Size, source: Tensor, **shapes: Any
+        self, quantizer: Quantizer, shape: torch.Size, source: Tensor, **shapes: Any
     ) -> None:
         """`source` is the parameter that the weight is made from, and `shapes` has the vectors'."""
         super().__init__()
-        codes, has_axis = (quantizer.quant_min, quantizer.quant_max), quantizer.axis is not None
-        self.grid = [*codes, int(has_axis), quantizer.block_size or 0]
+        codes: Any = quantizer.quant_min, quantizer.quant_max
+        if isinstance(quantizer, NonUniformQuantizer):
+            codes = zlib.crc32(quantizer.format.encode()), 0
+        self.grid = [*codes, int(quantizer.axis is not None), quantizer.block_size or 0]
+        if shapes:
+            self.scale_shape = group_shape(shape, **quantizer.grouping(source)) or (1,)
         self.weight_shape, self.enabled = tuple(shape), True
         for name in PARTS:
             vector = torch.empty(shapes[name], dtype=torch.float32) if name in shapes else None
@@ -79,6 +100,15 @@ class Refinement(nn.Module):
         if self.problem:
             raise RuntimeError(self.problem)
         return self._parts if self.enabled else ()
+
+    def rounding(self, weight: Tensor) -> Rounding:
+        """On the weight's device, as those of an offloaded layer are offloaded too."""
+        if self.offsets is None and self.gains is None:
+            return NEAREST
+        offsets, gains = (
+            t if t is None else t.to(weight.device) for t in (self.offsets, self.gains)
+        )
+        return Rounding(offsets, gains if gains is None else gains.float())
 
     def imbalance(self) -> float:
         """It sums to zero over a model, as each factor is taken out again somewhere."""
@@ -132,8 +162,8 @@ class Refinement(nn.Module):
         """None resets a part. No tensor is written to, so `buffers()` serve as a snapshot."""
         for name, value in parts.items():
             present = getattr(self, name)
-            if name == "offsets":
-                self.offsets = value
+            if name in _LARGE:
+                setattr(self, name, value)
             elif present is not None and value is None:
                 setattr(self, name, torch.full_like(present, name in FACTORS))
             elif value is not None:
@@ -175,6 +205,11 @@ class Refinement(nn.Module):
                     is_matrix or tensor.shape == self.weight_shape
                 ):
                     return f"offsets must be int8, of the shape {list(self.weight_shape)}"
+            elif name == "gains":
+                if tensor.shape != (self.scale_shape or tensor.shape):
+                    return f"gains must be of the shape {list(self.scale_shape or ())}"
+                if not (tensor.isfinite() & (tensor != 0)).all():
+                    return "gains must be finite and not zero"
             elif present is None or tensor.shape != present.shape:
                 expected = "absent" if present is None else f"of the shape {list(present.shape)}"
                 return f"{name} must be {expected}, but has the shape {list(tensor.shape)}"
@@ -199,19 +234,21 @@ class Refinement(nn.Module):
         if "mark" in stored and not (stored["mark"].is_meta or stored["mark"].any()):
             for name in stored.keys() & PARTS:  # The layer may have been resized since `prepare`.
                 present = getattr(self, name)
-                if present is not None and (stored[name] == (name in FACTORS)).all():
+                is_vector = present is not None and name not in _LARGE
+                if is_vector and (stored[name] == (name in FACTORS)).all():
                     unused = stored[name].new_full(present.shape, name in FACTORS)
                     stored[name] = state_dict[keys[name]] = unused
         if problem := self.problem_with(stored):
             errors.append(prefix + problem)
             return
-        if "offsets" in stored:
-            self.offsets = torch.empty_like(stored["offsets"], device=self.mark.device)
-        elif "mark" in stored and not stored["mark"].is_meta:
-            if not stored["mark"][0] & _bits_of(("offsets",)):
-                self.offsets = None
-            elif self.offsets is None:
-                missing.append(keys["offsets"])
+        for name in _LARGE:
+            if name in stored:
+                setattr(self, name, torch.empty_like(stored[name], device=self.mark.device))
+            elif "mark" in stored and not stored["mark"].is_meta:
+                if not stored["mark"][0] & _bits_of((name,)):
+                    setattr(self, name, None)
+                elif getattr(self, name) is None:
+                    missing.append(keys[name])
         super()._load_from_state_dict(state_dict, prefix, *args)
         self.awaits_weight = not self.meets_weight
         self._read_state()
@@ -223,9 +260,7 @@ class Refinement(nn.Module):
 
     def parts_in_use(self) -> tuple[str, ...]:
         def is_in_use(name: str, part: Tensor | None) -> bool:
-            return part is not None and (
-                name == "offsets" or bool((part != (name in FACTORS)).any())
-            )
+            return part is not None and (name in _LARGE or bool((part != (name in FACTORS)).any()))
 
         return (
             () if self.mark.is_meta else tuple(n for n in PARTS if is_in_use(n, getattr(self, n)))
@@ -257,6 +292,11 @@ class Refinement(nn.Module):
             self.change(**dict.fromkeys(PARTS))
         return self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "gains"):  # Format 0.2 has none.
+            self.register_buffer("gains", None)
+
     def extra_repr(self) -> str:
         return ", ".join(self._parts)
 
@@ -283,7 +323,8 @@ def _bits_of(parts: tuple[str, ...]) -> int:
 
 def _described(grid: list[int]) -> str:
     groups = f"blocks of {grid[3]}" if grid[3] else "channels" if grid[2] else "one range"
-    return f"codes {grid[0]}..{grid[1]} in {groups}"
+    codes = f"codes {grid[0]}..{grid[1]}" if grid[1] else f"the format numbered {grid[0]}"
+    return f"{codes} in {groups}"
 
 
 def has_values(tensor: Tensor) -> bool:

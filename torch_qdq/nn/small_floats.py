@@ -1,5 +1,7 @@
 """`fake_quantize_float` and `fake_quantize_microscaled` as modules."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -8,10 +10,10 @@ from torch import Tensor
 
 from torch_qdq._checks import check_choice, check_flags, check_integer
 from torch_qdq._groups import finite_range, spread
+from torch_qdq.nn.codebook import FakeQuantizeCodebook
 from torch_qdq.nn.fake_quantize import FakeQuantize, ScaleAndZero
 from torch_qdq.nn.gradients import with_gradient_of
-from torch_qdq.nn.quantized_tensor import QuantizedTensor
-from torch_qdq.nn.quantizer import Quantizer
+from torch_qdq.nn.nonuniform import NonUniformQuantizer
 from torch_qdq.ops.affine import fake_quantize_dynamic
 from torch_qdq.ops.arguments import check_tensor
 from torch_qdq.ops.small_floats import (
@@ -24,7 +26,7 @@ from torch_qdq.ops.small_floats import (
     observed_scale,
 )
 from torch_qdq.ops.small_floats.onnx import FLOAT8_DTYPES
-from torch_qdq.ops.small_floats.scales import SCALE_ROUNDINGS
+from torch_qdq.ops.small_floats.scales import SCALE_ROUNDINGS, nearest_block_scale
 
 _NVFP4_TOP = 6 * 448  # The largest element times the largest scale of a block.
 
@@ -38,44 +40,60 @@ def elements_of(format: str) -> FloatFormat:
     return FLOAT_FORMATS[_element_format(format)]
 
 
-class SmallFloatQuantizer(Quantizer):
+@functools.cache
+def bit_patterns(format: str) -> tuple[float, ...]:
+    """The value of each. Those that would be infinite or NaN are never used."""
+    elements = elements_of(format)
+    steps, sizes = 2**elements.mantissa_bits, []
+    for pattern in range(2 ** (elements.bits - 1)):
+        exponent, mantissa = divmod(pattern, steps)
+        fraction, power = mantissa / steps + (exponent > 0), max(exponent, 1) - 1
+        sizes.append(min(math.ldexp(fraction, power + elements.min_exponent), elements.top))
+    return *sizes, *(-each for each in sizes)
+
+
+class SmallFloatQuantizer(NonUniformQuantizer):
     """The base of `FakeQuantizeFloat` and `FakeQuantizeMicroscaled`."""
 
     scale: Tensor
 
     def __init__(self, format: str, top: float, **options: Any) -> None:
-        super().__init__(codes=(-top, top), symmetric=True, **options)
-        self.format = format
-        self.num_bits = elements_of(format).bits
+        super().__init__(format, elements_of(format).bits, codes=(-top, top), **options)
         if not self.per_call:
             self.register_buffer("scale", self._new_range())
 
-    def stored(self, input: Tensor) -> QuantizedTensor:
-        """The float8 codes and the scales behind the result of `forward`."""
-        raise ValueError(f"{self.label} has the format {self.format!r}, and only FP8 has codes")
+    @property
+    def entries(self) -> tuple[float, ...]:
+        return bit_patterns(self.format)
 
-    def step_sizes(self, input: Tensor) -> Tensor:
-        elements, scale = elements_of(self.format), self.element_scales(input)
+    @property
+    def widest_gap(self) -> float:
+        elements = elements_of(self.format)
+        return 2.0 ** (math.floor(math.log2(elements.top)) - elements.mantissa_bits)
+
+    def nearest(self, ratios: Tensor) -> Tensor:
+        return fake_quantize_float(ratios, 1.0, format=_element_format(self.format))
+
+    def step_sizes(self, input: Tensor, grid: ScaleAndZero | None = None) -> Tensor:
+        elements = elements_of(self.format)
+        scale = spread((grid or self.grid(input))[0], input, **self.grouping(input))
         sizes = (input.float() / scale).abs().clamp(2.0**elements.min_exponent, elements.top)
         return scale * 2.0 ** (sizes.frexp().exponent - 1 - elements.mantissa_bits)
 
-    def element_scales(self, input: Tensor) -> Tensor:
-        """In a shape that broadcasts to `input`."""
-        return spread(self.scales(input), input, **self.grouping(input))
+    def _on_grid(self, input: Tensor, scale: Tensor) -> Tensor:
+        format = _element_format(self.format)
+        return fake_quantize_float(input, scale.detach(), format=format, **self.grouping(input))
 
-    def scales(self, input: Tensor) -> Tensor:
-        """One for each group."""
-        raise NotImplementedError
-
-    @property
-    def element_format(self) -> str:
-        return _element_format(self.format)
+    def _codes_of(self, chosen: Tensor) -> tuple[Tensor, Tensor | None]:
+        if dtype := FLOAT8_DTYPES.get(_element_format(self.format)):
+            return chosen.to(dtype), None
+        codebook = torch.tensor(self.entries, dtype=torch.float32, device=chosen.device)
+        half = len(codebook) // 2
+        sizes = torch.searchsorted(codebook[:half], chosen.abs().contiguous(), out_int32=True)
+        return (sizes + half * chosen.signbit()).byte(), codebook
 
     def _store_range(self, low: Tensor, high: Tensor) -> None:
         self.scale.copy_(self.fit_grid(low.clamp(max=0), high.clamp(min=0))[0])
-
-    def _describe_codes(self) -> str:
-        return self.format
 
 
 class FakeQuantizeFloat(SmallFloatQuantizer):
@@ -97,6 +115,7 @@ class FakeQuantizeFloat(SmallFloatQuantizer):
         per_call: bool = False,
         per_token: bool = False,
         learn_range: bool = False,
+        scale_dtype: torch.dtype | None = None,
     ) -> None:
         check_choice("format", format, FLOAT_FORMATS)
         super().__init__(
@@ -108,19 +127,19 @@ class FakeQuantizeFloat(SmallFloatQuantizer):
             per_call=per_call,
             per_token=per_token,
             learn_range=learn_range,
+            scale_dtype=scale_dtype,
         )
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, grid: ScaleAndZero | None = None) -> Tensor:
+        """`grid` replaces the result of `self.grid(input)`."""
         if not self.enabled:
             return input
         check_tensor("input", input)
         try:
-            if self.per_call and self.log_gain is None:
+            if self.per_call and not (grid or self.rounds_scales) and self.log_gain is None:
                 return fake_quantize_float(input, format=self.format, **self.grouping(input))
-            scale, _ = self.grid(input)
-            output = fake_quantize_float(
-                input, scale.detach(), format=self.format, **self.grouping(input)
-            )
+            scale, _ = grid or self.grid(input)
+            output = self._on_grid(input, scale)
         except ValueError as error:
             raise self.located(error) from None
         return output if self.log_gain is None else self._with_scale_gradient(scale, input, output)
@@ -134,26 +153,13 @@ class FakeQuantizeFloat(SmallFloatQuantizer):
         else:
             self._check_ready()
             scale = self.scale
-        if self.log_gain is None:
-            return scale, None
-        limits = torch.finfo(torch.float32)
-        return self._with_gain(scale).clamp(limits.tiny, limits.max), None
+        if self.log_gain is not None:
+            limits = torch.finfo(torch.float32)
+            scale = self._with_gain(scale).clamp(limits.tiny, limits.max)
+        return self.storable(scale), None
 
     def fit_grid(self, low: Tensor, high: Tensor) -> ScaleAndZero:
         return observed_scale(torch.maximum(-low, high).float(), self.format), None
-
-    def stored(self, input: Tensor) -> QuantizedTensor:
-        if self.format not in FLOAT8_DTYPES:
-            return super().stored(input)
-        scale, grouping = self.grid(input)[0].detach(), self.grouping(input)
-        ratio = input.detach().float() / spread(scale, input, **grouping)
-        codes = fake_quantize_float(ratio, 1.0, format=self.format).to(FLOAT8_DTYPES[self.format])
-        return QuantizedTensor(
-            codes, scale, codes.new_zeros(scale.shape), symmetric=True, **grouping
-        )
-
-    def scales(self, input: Tensor) -> Tensor:
-        return self.grid(input)[0]
 
     def _with_scale_gradient(self, scale: Tensor, input: Tensor, output: Tensor) -> Tensor:
         """Gives the scale the gradient of learned step size quantization, which the op has not."""
@@ -197,11 +203,14 @@ class FakeQuantizeMicroscaled(SmallFloatQuantizer):
         self.block_axis = check_integer("axis", axis, -64, 63)
         self.scale_rounding = scale_rounding
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, grid: ScaleAndZero | None = None) -> Tensor:
+        """`grid` replaces the result of `self.grid(input)`."""
         if not self.enabled:
             return input
         check_tensor("input", input)
         try:
+            if grid is not None:  # The gradient passes everywhere, as that of the op below does.
+                return with_gradient_of(input, self._on_grid(input.detach(), grid[0]))
             return fake_quantize_microscaled(
                 input,
                 self.tensor_scale(input),
@@ -213,7 +222,6 @@ class FakeQuantizeMicroscaled(SmallFloatQuantizer):
             raise self.located(error) from None
 
     def tensor_scale(self, input: Tensor) -> Tensor | None:
-        """NVFP4's second scale, and None for the MX formats."""
         if self.format != "nvfp4":
             return None
         if self.per_call:
@@ -226,17 +234,25 @@ class FakeQuantizeMicroscaled(SmallFloatQuantizer):
     def grouping(self, input: Tensor) -> dict[str, Any]:
         return {"axis": self.block_axis, "block_size": MICROSCALED_FORMATS[self.format].block_size}
 
-    def scales(self, input: Tensor) -> Tensor:
+    def grid(self, input: Tensor | None = None) -> ScaleAndZero:
+        """The scale of each block, times NVFP4's tensor scale, and None for a zero point."""
+        check_tensor("input", input)
+        assert input is not None
         low, high = finite_range(input, **self.grouping(input))
         reach, tensor_scale = torch.maximum(-low, high), self.tensor_scale(input)
-        return block_scale(reach, self.format, tensor_scale, self.scale_rounding)
+        return block_scale(reach, self.format, tensor_scale, self.scale_rounding), None
+
+    def storable(self, scale: Tensor, tensor_scale: Tensor | None = None) -> Tensor:
+        return nearest_block_scale(scale, self.format, tensor_scale)
 
     def _describe_codes(self) -> str:
         rounding = f", scale_rounding={self.scale_rounding}" * (self.scale_rounding != "FLOOR")
         return f"{self.format}, axis={self.block_axis}{rounding}"
 
 
-AnyFakeQuantize: TypeAlias = FakeQuantize | FakeQuantizeFloat | FakeQuantizeMicroscaled
+AnyFakeQuantize: TypeAlias = (
+    FakeQuantize | FakeQuantizeFloat | FakeQuantizeMicroscaled | FakeQuantizeCodebook
+)
 
 
 def check_scale_rounding(scale_rounding: str, format: str | None) -> None:

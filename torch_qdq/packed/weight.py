@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from torch_qdq._compat import buffers_of
+from torch_qdq.nn.nonuniform import NonUniformQuantizer
 from torch_qdq.nn.place import Place
 from torch_qdq.nn.quantizer import keeping_dtype
-from torch_qdq.nn.small_floats import SmallFloatQuantizer, elements_of
 from torch_qdq.nn.transposed import by_channel, by_group
 from torch_qdq.ops.packed import pack_codes
-from torch_qdq.ops.small_floats import fake_quantize_float
 from torch_qdq.packed.matrix import PackedMatrix
 from torch_qdq.readers.parts import as_rows, from_rows
 
@@ -141,39 +140,14 @@ def pack(place: Place, layout: RowLayout, weight: Tensor, bias: Tensor | None) -
             return rows_of(parameter).contiguous()
         return parameter.reshape(() if parameter.numel() == 1 else -1)
 
-    zero_point = codebook = None
-    if isinstance(quantizer, SmallFloatQuantizer):
-        codebook, scale = _codebook(quantizer.format).to(weight.device), quantizer.scales(given)
-        codes = _small_float_codes(quantizer, given.float(), codebook)
-    else:
-        stored, _ = place.integers(given, bias)
-        assert stored is not None
-        codes, scale = stored.codes, stored.scale
-        zero_point = None if stored.symmetric else by_row(stored.zero_point)
-    codes = rows_of(codes)
+    stored, _ = place.integers(given, bias)
+    assert stored is not None
+    codes, codebook = rows_of(stored.codes), None
+    if isinstance(quantizer, NonUniformQuantizer):
+        codes, entries = codes.view(torch.uint8), stored.scale.new_tensor(quantizer.entries)
+        size = 16 if layout.num_bits <= 4 else 256
+        codebook = nn.functional.pad(entries, (0, size - len(entries)))
     codes = pack_codes(codes, layout.num_bits) if layout.num_bits <= 8 else codes.contiguous()
-    grid = {"scale": by_row(scale.detach()), "zero_point": zero_point, "codebook": codebook}
+    zero_point = None if stored.symmetric else by_row(stored.zero_point)
+    grid = {"scale": by_row(stored.scale.detach()), "zero_point": zero_point, "codebook": codebook}
     return PackedWeight(layout, weight.dtype, codes=codes, **grid)
-
-
-def _codebook(format: str) -> Tensor:
-    """The value of each bit pattern. Those that would be infinite or NaN are never used."""
-    elements = elements_of(format)
-    patterns, steps = (
-        torch.arange(2 ** (elements.bits - 1), device="cpu"),
-        2**elements.mantissa_bits,
-    )
-    exponents, mantissas = patterns // steps, patterns % steps
-    fractions = (mantissas / steps).float() + (exponents > 0)
-    sizes = fractions.ldexp(exponents.clamp(min=1) - 1 + elements.min_exponent)
-    values = torch.cat([sizes, -sizes]).clamp(-elements.top, elements.top)
-    return nn.functional.pad(values, (0, (16 if elements.bits <= 4 else 256) - len(values)))
-
-
-def _small_float_codes(quantizer: SmallFloatQuantizer, weight: Tensor, codebook: Tensor) -> Tensor:
-    # The quotient is within a rounding of the element that the simulation has chosen.
-    ratios = quantizer(weight) / quantizer.element_scales(weight)
-    elements = fake_quantize_float(ratios, 1.0, format=quantizer.element_format)
-    half = 2 ** (quantizer.num_bits - 1)
-    sizes = torch.searchsorted(codebook[:half], elements.abs().contiguous(), out_int32=True)
-    return (sizes + half * elements.signbit()).byte()

@@ -21,13 +21,16 @@ from torch_qdq.nn.settings import (
     checked_settings,
 )
 from torch_qdq.preparation import eligibility, quantizers
+from torch_qdq.preparation.gguf import GgufRules
 from torch_qdq.preparation.overrides import Overrides
 from torch_qdq.preparation.own_weights import can_read_weights
 from torch_qdq.preparation.plan import Plan, plan_for
+from torch_qdq.preparation.rules import Rules
 from torch_qdq.readers.modules import WeightReader, weights_within_reach
 from torch_qdq.run import models
 
 M = TypeVar("M", bound=nn.Module)
+_RULES: dict[str, type[Rules]] = {"gguf": GgufRules}
 
 
 def prepare(
@@ -51,8 +54,9 @@ def prepare(
 
     Args:
         model: A float model. It is not traced or run.
-        target: "onnxruntime", "litert" or "litert-reference", whose rounding and codes to use.
-        weights: A bit width, a format such as "e4m3" or "mxfp4", a `WeightSpec`, or None for float.
+        target: "onnxruntime", "litert", "litert-reference", "gguf" or "vllm", whose rounding and
+            codes to use. The last two refuse what their files cannot hold.
+        weights: A bit width, a format such as "e4m3" or "q4_0", a `WeightSpec`, or None for float.
         activations: The same for each layer's input, with an `ActivationSpec`.
         learn_ranges: Gives each range a parameter for the optimizer.
         overrides: Maps names or patterns such as "blocks.*.mlp" to None for float, a bit width,
@@ -70,14 +74,14 @@ def prepare(
     check_flags(inplace=inplace, embeddings=embeddings, all_weights=all_weights)
     options = {"weights": weights, "activations": activations, "learn_ranges": learn_ranges}
     defaults = checked_settings(target, outputs=outputs, tables=tables, **options)
-    plan = plan_for(
-        model, defaults, {} if overrides is None else overrides, embeddings, all_weights
-    )
+    rules = _RULES.get(target, Rules)(model, embeddings=embeddings, all_weights=all_weights)
+    plan = plan_for(model, defaults, {} if overrides is None else overrides, rules)
 
     # Otherwise a caller's inference mode would give a model that cannot be trained.
     with torch.inference_mode(False):
         result = _carry_out(plan, model if inplace else models.copy_of(model))
-    if all_weights:
+        rules.finish(result)
+    if rules.all_weights:
         _make_readers(result)
     placed_weights = model_tree.placed_weights(result).values()
     for placed in placed_weights:

@@ -1,7 +1,7 @@
 """What `prepare`'s overrides do to the settings of a layer."""
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypeVar
@@ -19,6 +19,7 @@ L = TypeVar("L")
 Overrides = Mapping[str, Mapping[str, Any] | int | str | None]
 Change = dict[str, Any] | int | str  # Options of `Settings`, a bit width or a format.
 
+TENSORS = "weights", "activations"
 _FLOAT = {"weights": None, "activations": None, "tables": False}
 
 
@@ -58,13 +59,18 @@ def _checked_change(pattern: str, value: object) -> Change:
     return spec.format or spec.num_bits
 
 
-def overridden(defaults: Settings, changes: Iterable[Change]) -> Settings:
-    """A width or a format changes only that. A layer all in float is first as it last was."""
+def overridden(
+    defaults: Settings, changes: Iterable[Change], varied: Collection[str] = TENSORS
+) -> Settings:
+    """A width or a format changes only that, for the `varied` tensors.
+
+    A layer all in float is first as it last was.
+    """
     settings = last_quantized = defaults
     for change in changes:
         if isinstance(change, int | str):
-            specs = {name: getattr(last_quantized, name) for name in ("weights", "activations")}
-            change = {name: spec and with_numbers(spec, change) for name, spec in specs.items()}
+            specs = {name: getattr(last_quantized, name) for name in TENSORS}
+            change = specs | {n: specs[n] and with_numbers(specs[n], change) for n in varied}
         check_target_runs(settings.target_name, change.get("weights"), " in overrides")
         settings = replace(settings, **change)
         if settings.weights or settings.activations:

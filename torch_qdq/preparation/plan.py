@@ -14,6 +14,7 @@ from torch_qdq.preparation.candidates import Candidates, module_of
 from torch_qdq.preparation.gaps import gaps
 from torch_qdq.preparation.overrides import Overrides, changes_by_layer, overridden
 from torch_qdq.preparation.own_weights import OwnWeight
+from torch_qdq.preparation.rules import Rules
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,11 @@ class Plan:
     adapters: list[str]
 
 
-def plan_for(
-    model: nn.Module, defaults: Settings, overrides: Overrides, embeddings: bool, all_weights: bool
-) -> Plan:
-    found = Candidates(model, embeddings=embeddings, all_weights=all_weights)
+def plan_for(model: nn.Module, defaults: Settings, overrides: Overrides, rules: Rules) -> Plan:
+    all_weights = rules.all_weights
+    found = Candidates(model, embeddings=rules.embeddings, all_weights=all_weights)
     routers = transformers.routers(model) if all_weights else set()
-    wanted = _wanted(found, defaults, overrides, routers)
+    wanted = _wanted(found, defaults, overrides, routers, rules)
     if not found.quantizable:
         advice = (
             "torch_qdq.register_layer"
@@ -44,6 +44,7 @@ def plan_for(
         )
         raise ValueError(f"model has no layer that can be quantized; see {advice}")
     quantized = {each: wanted[each] for each in found.quantizable if each in wanted}
+    quantized = rules.fitted(quantized, {each: found.names[each][0] for each in quantized})
     holders = set(map(module_of, quantized))
     _check_offloading(model, holders)
     with_weights = holders - set(found.activations)
@@ -68,12 +69,13 @@ def plan_for(
 
 
 def _wanted(
-    found: Candidates, defaults: Settings, overrides: Overrides, routing: set[str]
+    found: Candidates, defaults: Settings, overrides: Overrides, routing: set[str], rules: Rules
 ) -> dict[Any, Settings]:
     """What the options ask to have quantized, whether or not that can be done."""
     changes, wanted = changes_by_layer(overrides, found.names, found.quantizable), {}
     for each in *found.layers, *found.obstacles, *found.activations, *found.own_weights:
-        settings = _fitted(overridden(defaults, changes[each]), each)
+        own = rules.defaults_of(each, defaults)
+        settings = _fitted(overridden(own, changes[each], rules.varied), each)
         is_table = eligibility.is_table_activation(each)
         is_asked = settings.tables if is_table else settings.weights or settings.activations
         if is_asked and _is_meant(found.names[each], routing, overrides):

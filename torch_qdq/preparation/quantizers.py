@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from torch_qdq._groups import group_shape
 from torch_qdq.nn import FakeQuantize, FakeQuantizeFloat, FakeQuantizeMicroscaled, Table
-from torch_qdq.nn.settings import ActivationSpec, Settings, WeightSpec
+from torch_qdq.nn.codebook import CODEBOOKS, FakeQuantizeCodebook
+from torch_qdq.nn.settings import GGML_BLOCK, GGML_FORMATS, ActivationSpec, Settings, WeightSpec
 from torch_qdq.nn.small_floats import AnyFakeQuantize
 from torch_qdq.nn.transposed import TransposedWeightQuantizer
-from torch_qdq.ops.small_floats import MICROSCALED_FORMATS
+from torch_qdq.ops.small_floats import FLOAT_FORMATS, MICROSCALED_FORMATS
 
 
 def weight_quantizer(
@@ -24,16 +25,22 @@ def weight_quantizer(
         return _microscaled(spec, input_axis, per_call=True)
     options: dict[str, Any] = {"per_call": True, "learn_range": settings.learn_ranges}
     if spec.per_channel:
-        block_size = spec.block_size if weight.dim() == 2 else None
+        block_size = GGML_BLOCK if spec.format in GGML_FORMATS else spec.block_size
+        block_size = block_size if weight.dim() == 2 else None
         axis = axis if block_size is None else input_axis
         shape = group_shape(weight.shape, axis, block_size) if has_shape else None
         options |= {"axis": axis, "block_size": block_size, "range_shape": shape}
-    if spec.format is not None:
+    if spec.format in GGML_FORMATS:
+        options["scale_dtype"] = torch.float16
+    if spec.format in CODEBOOKS:
+        del options["per_call"]
+        return FakeQuantizeCodebook(spec.format, **options)
+    if spec.format in FLOAT_FORMATS:
         return FakeQuantizeFloat(spec.format, **options)
     is_static = settings.activations is not None and settings.activations.has_fixed_codes
     # In older releases of ONNX Runtime, QLinearConv takes one zero point for all channels.
     symmetric = spec.symmetric or (spec.per_channel and weight.dim() > 2 and is_static)
-    options |= {"symmetric": symmetric, "narrow_range": symmetric}
+    options |= {"symmetric": symmetric, "narrow_range": symmetric and not spec.full_range}
     options |= {"round_mode": settings.target.round_mode}
     if spec.per_channel and groups > 1:
         options["range_shape"] = weight.size(axis) * groups

@@ -24,6 +24,7 @@ class TorchCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
+    function: Any = None
 
     @property
     def input(self) -> Any:
@@ -78,7 +79,7 @@ class _Watcher(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         reads_only_metadata = isinstance(result, int | torch.Size | torch.dtype | torch.device)
         if not reads_only_metadata:
-            self.on_call(TorchCall(name_of(func), args, kwargs or {}, result))
+            self.on_call(TorchCall(name_of(func), args, kwargs or {}, result, func))
         return result
 
 

@@ -1,7 +1,9 @@
 """Combines what the processes of torch.distributed have seen."""
 
 import contextlib
+import io
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,6 +29,33 @@ class Ranks:
     def max(self, tensor: Tensor) -> Tensor:
         return self._reduced(tensor, "MAX")
 
+    def pooled(self, items: list[Any], task: str) -> list[Any]:
+        """Those of all ranks, in the ranks' order."""
+        if not self._has_others:
+            return items
+        with self.failing_together(task):
+            ours = _pickled(items)
+        everyone: list[Any] = [None] * dist.get_world_size(self._group)
+        dist.all_gather_object(everyone, ours, self._group)
+        return [item for each in everyone for item in self._unpickled(each)]
+
+    def of_first(self, value: Any) -> Any:
+        """The first rank's. None on that rank itself, which has nothing to take."""
+        if not self._has_others:
+            return None
+        is_first = dist.get_rank(self._group) == 0
+        box: list[Any] = [_pickled(value) if is_first else None]
+        dist.broadcast_object_list(box, group=self._group, group_src=0)
+        return None if is_first else self._unpickled(box[0])
+
+    def _unpickled(self, data: bytes) -> Any:
+        """What was on another rank's accelerator comes to ours."""
+
+        def placed(storage: Any, location: str) -> Any:
+            return storage if location == "cpu" else storage.to(device=self._device)
+
+        return torch.load(io.BytesIO(data), map_location=placed, weights_only=False)
+
     @contextlib.contextmanager
     def failing_together(self, task: str) -> Iterator[None]:
         """Or the other ranks would wait for one that has failed."""
@@ -45,3 +74,8 @@ class Ranks:
         reduced = tensor.to(self._device, copy=True)
         dist.all_reduce(reduced, getattr(dist.ReduceOp, op), self._group)
         return reduced.to(tensor.device)
+
+
+def _pickled(value: Any) -> bytes:
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()

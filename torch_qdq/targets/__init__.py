@@ -9,6 +9,7 @@ import torch
 from torch_qdq._checks import check_choice, check_type
 from torch_qdq._compat import schema_of
 from torch_qdq.targets.families import CLAMPS
+from torch_qdq.targets.language_models import GGUF, VLLM
 from torch_qdq.targets.litert import LITERT, LITERT_REFERENCE
 from torch_qdq.targets.onnxruntime import ONNXRUNTIME
 from torch_qdq.targets.target import Kernel, Target, Weight
@@ -23,7 +24,13 @@ __all__ = [
     "register_target",
 ]
 
-TARGETS = {"onnxruntime": ONNXRUNTIME, "litert": LITERT, "litert-reference": LITERT_REFERENCE}
+TARGETS = {
+    "onnxruntime": ONNXRUNTIME,
+    "litert": LITERT,
+    "litert-reference": LITERT_REFERENCE,
+    "gguf": GGUF,
+    "vllm": VLLM,
+}
 
 
 def register_target(name: str, target: Target) -> None:

@@ -80,6 +80,9 @@ class Target:
         arithmetic: How its kernels round, for `convert`: as those of "onnxruntime", "xnnpack" or
             "litert-reference". None if that is not known.
         asymmetric_weights: Whether a weight may have zero points other than 0.
+        factors: What its files do with the factors that `refine` gives a layer's input. They are
+            "multiplied" in, or must be "folded" into the weights before, or else "folded exactly",
+            as they can be in any dtype.
     """
 
     round_mode: str
@@ -90,3 +93,4 @@ class Target:
     table: Kernel | None = None
     arithmetic: str | None = None
     asymmetric_weights: bool = False
+    factors: Literal["multiplied", "folded", "folded exactly"] = "multiplied"

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from torch_qdq.algorithms.refinement import factors
 from torch_qdq.algorithms.refinement.factors import Channels
-from torch_qdq.algorithms.refinement.method import Change, Method
+from torch_qdq.algorithms.refinement.method import Change, Method, folds_factors
+from torch_qdq.nn import FakeQuantize
 from torch_qdq.nn.refinement import weight_factors
 from torch_qdq.run.dataflow import Flow, TorchCall, hooked
 from torch_qdq.run.products import Product, watching_products
@@ -42,9 +43,11 @@ class Equalization(Method):
 
     def __init__(self, runner: Runner, example: Batch) -> None:
         super().__init__(runner, example)
-        self.places = [each for each in self.places if each.takes_factors]
+        self.places = [
+            each for each in self.places if each.takes_factors and not folds_factors(each)
+        ]
         self._pairs: list[Pair] = []
-        if any(each.weight_quantizer.axis is None for each in self.places):
+        if any(map(_has_one_scale, self.places)):
             self._pairs = self._pairs_in(is_training=False)
         if not all(first.is_whole_layer for first, _ in self._pairs):
             in_training = set(self._pairs_in(is_training=True))
@@ -118,9 +121,13 @@ class Equalization(Method):
             if (readers, sources[second]) == ({second}, {first})
             and (first.activation_axis, first.is_whole_layer)
             == (second.activation_axis, second.is_whole_layer)
-            and None in (first.weight_quantizer.axis, second.weight_quantizer.axis)
+            and (_has_one_scale(first) or _has_one_scale(second))
             and quantizers[first] <= {first.output_quantizer, second.input_quantizer}
         ]
+
+
+def _has_one_scale(place: Any) -> bool:
+    return isinstance(place.weight_quantizer, FakeQuantize) and place.weight_quantizer.axis is None
 
 
 def _passed_on(call: TorchCall, place: Any) -> Any:

@@ -5,7 +5,7 @@ It takes the form of LDLQ (Chee et al., 2023), which gives the same codes and ne
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,14 +13,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_qdq.algorithms.refinement.method import Change, Method
+from torch_qdq.algorithms.refinement.method import MOST_COARSE_BITS, Change, Method
+from torch_qdq.nn.nonuniform import NonUniformQuantizer
 from torch_qdq.nn.parameters import grids
+from torch_qdq.nn.refinement import Rounding
 from torch_qdq.run.products import Geometry, Product
 
 # Shares of each input's own variance and mean square. The paper's share of the mean diagonal would
 # drown all other inputs in a few outliers, such as GPT-2 has.
 _DAMPING = 0.08
 _LEAST_DAMPING = 1e-3
+# For coarse weights, some rows are rounded with each of these, and the held-out data chooses. They
+# are more like the fitted data than the users' will be, so a greater one wins if it is close.
+_DAMPINGS = 0.08, 0.3, 1.0
+_CLOSE = 1.03
+_TRIED_ROWS = 64
 _BLOCK = 128  # Columns whose errors reach the later ones in one matmul.
 _STRIP = 256
 _MOST_WEIGHTS = 1 << 20  # Rounded at one time.
@@ -39,6 +46,8 @@ class Moments:
         self.counts = like.new_zeros(geometry.groups, dtype=torch.int64)
         self.sums = like.new_zeros(shape, dtype=torch.float32)
         self.products = like.new_zeros(*shape, self.width, dtype=torch.float32)
+        # For each damping, the errors of the tried rows, and their damage on the fitted data.
+        self.trials: dict[float, tuple[Tensor, float]] = {}
 
     @staticmethod
     def size(geometry: Geometry) -> int:
@@ -62,17 +71,26 @@ class Moments:
             rows = functional.pad(rows, (0, short_by), value=fill)
         return rows.unflatten(2, (self.chunks, self.width)).transpose(1, 2)
 
-    def feedback(self) -> tuple[Tensor, Tensor]:
-        """The inputs from the least important, and in row i what later errors add to input i."""
+    def completed(self) -> Tensor:
+        """The whole of the symmetric products, for each chunk."""
         products = self.products.flatten(0, 1).nan_to_num_(0, 0, 0)
         for end in range(_STRIP, self.width, _STRIP):
             products[:, end:, end - _STRIP : end] = products[:, end - _STRIP : end, end:].mT
+        return products
+
+    def damage(self, errors: Tensor) -> float:
+        """The outputs' squared error, for those of some rows as `[chunks, inputs, outputs]`."""
+        return float((self.completed() @ errors * errors).sum(dtype=torch.float64))
+
+    def feedback(self, share: float) -> tuple[Tensor, Tensor]:
+        """The inputs from the least important, and in row i what later errors add to input i."""
+        products = self.completed()
         counts = self.counts.repeat_interleave(self.chunks)[:, None]
         squares = products.diagonal(dim1=1, dim2=2)
         variances = (
             (squares - self.sums.flatten(0, 1).square() / counts).nan_to_num_(0).clamp_(min=0)
         )
-        diagonal = squares + _DAMPING * variances
+        diagonal = squares + share * variances
         # The inputs that matter most go first, while there are most others to make up for them.
         order = diagonal.argsort(dim=1, descending=True, stable=True).flip(1)
         sizes = diagonal.gather(1, order).sqrt()
@@ -101,9 +119,26 @@ class Gptq(Method):
     def changes(self, statistics: dict[Any, Moments]) -> Iterator[Change]:
         for place, moments in statistics.items():
             self.suits_a_layer = True
-            weight, bias, _ = place.refined(*self.floats(place, moments.geometry))
-            offsets = _offsets(place, weight, bias, moments)
+            weight, bias, rounding = place.refined(*self.floats(place, moments.geometry))
+            rows = _Rows(place, weight, bias, rounding, moments)
+            offsets = self.kept(place, rows.offsets(_damping_for(rows, moments)))
             yield partial(place.refinement.change, offsets=offsets, bias_shift=None)
+
+
+def _damping_for(rows: "_Rows", moments: Moments) -> float:
+    """The first call has the fitted data, and the second the held-out data too."""
+    if rows.quantizer.num_bits > MOST_COARSE_BITS:
+        return _DAMPING
+    if not moments.trials:
+        for share in _DAMPINGS:
+            errors = rows.errors_of_some(share)
+            moments.trials[share] = errors, moments.damage(errors)
+        return _DAMPINGS[1]
+    held_out = {
+        share: moments.damage(errors) - fitted for share, (errors, fitted) in moments.trials.items()
+    }
+    limit = _CLOSE * max(min(held_out.values()), 0)
+    return max((share for share, damage in held_out.items() if damage <= limit), default=_DAMPING)
 
 
 def _chunks_of(geometry: Geometry) -> tuple[int, int]:
@@ -114,45 +149,85 @@ def _chunks_of(geometry: Geometry) -> tuple[int, int]:
     return chunks, math.ceil(geometry.inputs / chunks)
 
 
-def _offsets(place: Any, weight: Tensor, bias: Tensor | None, moments: Moments) -> Tensor:
-    quantizer, geometry = place.weight_quantizer, moments.geometry
-    (scale, zero_point), _ = grids(weight, bias, quantizer, place.input_quantizer)
-    zero_point = torch.zeros_like(scale) if zero_point is None else zero_point
-    # Each with a value for each block of each row.
-    grid = [scale, zero_point]
-    if quantizer.block_size is None:
-        grid = [each.expand(geometry.groups * geometry.outputs) for each in grid]
-    matrices = [geometry.as_matrices(each) for each in (weight, *grid)]
-    blocks = torch.arange(geometry.inputs, device=weight.device) // (
-        quantizer.block_size or geometry.inputs
-    )
-    order, feedback = moments.feedback()
-    parts, count = [], max(_MOST_WEIGHTS // order.numel(), 1)
-    for own, *by_block in zip(*(each.split(count, 1) for each in matrices), strict=True):
-        rows = own, *(each.index_select(2, blocks) for each in by_block)
-        # Each as `[chunks, inputs in order, outputs]`.
-        chunks = (
-            moments.in_chunks(*each).flatten(0, 1).mT for each in zip(rows, (0, 1, 0), strict=True)
+class _Rows:
+    """Rounds those of one weight."""
+
+    def __init__(
+        self, place: Any, weight: Tensor, bias: Tensor | None, rounding: Rounding, moments: Moments
+    ) -> None:
+        self.quantizer, self._moments, self._shape = place.weight_quantizer, moments, weight.shape
+        geometry, block_size = moments.geometry, self.quantizer.grouping(weight)["block_size"]
+        (scale, zero), _ = grids(
+            weight, bias, self.quantizer, place.input_quantizer, rounding.gains
         )
-        values, step, zero = (c.gather(1, order[..., None].expand_as(c)).float() for c in chunks)
-        # A weight that is zero may have been pruned, and stays zero.
-        lowest, highest = (
-            (end - zero) * (values != 0) for end in (quantizer.quant_min, quantizer.quant_max)
+        # Each with a value for each block of each row.
+        grid = [scale, torch.zeros_like(scale) if zero is None else zero]
+        if block_size is None:
+            grid = [each.expand(geometry.groups * geometry.outputs) for each in grid]
+        self._matrices = [geometry.as_matrices(each) for each in (weight, *grid)]
+        # A convolution has blocks of channels for each tap of its kernel.
+        taps = math.prod(weight.shape[2:]) if block_size else 1
+        inputs = torch.arange(geometry.inputs, device=weight.device)
+        self._blocks = inputs // (taps * (block_size or geometry.inputs)) * taps + inputs % taps
+
+    def offsets(self, damping: float) -> Tensor:
+        geometry, (order, feedback) = self._moments.geometry, self._moments.feedback(damping)
+        parts, count = [], max(_MOST_WEIGHTS // order.numel(), 1)
+        for some in zip(*(each.split(count, 1) for each in self._matrices), strict=True):
+            offsets = self._rounded(some, order, feedback)[0].nan_to_num_(0).clamp_(-127, 127)
+            offsets = _by_input(offsets.to(torch.int8), order.argsort(1))
+            parts.append(
+                offsets.view(geometry.groups, -1, offsets.size(2))[:, : geometry.inputs].mT
+            )
+        return geometry.as_weight(torch.cat(parts, 1), self._shape)
+
+    def errors_of_some(self, damping: float) -> Tensor:
+        order, feedback = self._moments.feedback(damping)
+        step = math.ceil(self._moments.geometry.outputs / _TRIED_ROWS)
+        _, errors = self._rounded([each[:, ::step] for each in self._matrices], order, feedback)
+        return _by_input(errors.nan_to_num_(0, 0, 0), order.argsort(1))
+
+    def _rounded(self, rows: Any, order: Tensor, feedback: Tensor) -> tuple[Tensor, Tensor]:
+        """The offsets and the errors, as `[chunks, inputs in order, outputs]`."""
+        spread = rows[0], *(each.index_select(2, self._blocks) for each in rows[1:])
+        values, step, zero = (
+            _by_input(self._moments.in_chunks(each, fill).flatten(0, 1).mT, order).float()
+            for each, fill in zip(spread, (0, 1, 0), strict=True)
         )
-        steps = _rounded(values, step, lowest, highest, feedback)
-        offsets = (
-            steps.sub_((values / step).round_()).nan_to_num_(0).clamp_(-127, 127).to(torch.int8)
-        )
-        offsets = offsets.gather(1, order.argsort(1)[..., None].expand_as(offsets))
-        parts.append(offsets.view(geometry.groups, -1, offsets.size(2))[:, : geometry.inputs].mT)
-    return geometry.as_weight(torch.cat(parts, 1), weight.shape)
+        step = step.where(step != 0, torch.finfo(torch.float32).tiny)
+        ratios, offsets = values / step, torch.empty_like(values)
+        # A weight that is zero may have been pruned, and gets no offset.
+        is_free, quantizer, unit = values != 0, self.quantizer, self.quantizer.offset_step
+
+        if isinstance(quantizer, NonUniformQuantizer):
+            reach = 127 * is_free.float()
+
+            def choose(i: int, wanted: Tensor) -> Tensor:
+                moves = wanted.sub_(ratios[:, i]).div_(unit).round_()
+                offsets[:, i] = moves = moves.clamp_(-reach[:, i], reach[:, i])
+                return quantizer.nearest(ratios[:, i].add(moves, alpha=unit))
+
+            return offsets, _errors(values, step, feedback, choose)
+
+        lowest, highest = ((e - zero) * is_free for e in (quantizer.quant_min, quantizer.quant_max))
+
+        def choose_code(i: int, wanted: Tensor) -> Tensor:
+            offsets[:, i] = codes = wanted.round_().clamp_(lowest[:, i], highest[:, i])
+            return codes
+
+        errors = _errors(values, step, feedback, choose_code)
+        return offsets.sub_(ratios.round_()), errors
 
 
-def _rounded(
-    values: Tensor, step: Tensor, lowest: Tensor, highest: Tensor, feedback: Tensor
+def _by_input(chunks: Tensor, order: Tensor) -> Tensor:
+    return chunks.gather(1, order[..., None].expand_as(chunks))
+
+
+def _errors(
+    values: Tensor, step: Tensor, feedback: Tensor, choose: Callable[[int, Tensor], Tensor]
 ) -> Tensor:
-    """The number of steps that each weight gets, from the last input to the first."""
-    steps, errors = torch.empty_like(values), torch.empty_like(values)
+    """From the last input to the first. `choose` rounds what is wanted of one, in steps."""
+    errors = torch.empty_like(values)
     for end in range(values.size(1), 0, -_BLOCK):
         start = max(end - _BLOCK, 0)
         wanted = values[:, start:end].baddbmm(feedback[:, start:end, end:], errors[:, end:])
@@ -161,8 +236,5 @@ def _rounded(
                 wanted[:, i - start]
                 + (feedback[:, None, i, i + 1 : end] @ errors[:, i + 1 : end])[:, 0]
             )
-            steps[:, i] = value = (
-                value.div_(step[:, i]).round_().clamp_(lowest[:, i], highest[:, i])
-            )
-            errors[:, i] = values[:, i] - value * step[:, i]
-    return steps
+            errors[:, i] = values[:, i] - choose(i, value.div_(step[:, i])) * step[:, i]
+    return errors

@@ -14,9 +14,8 @@ from torch_qdq.run.runner import Batch, Runner
 _EVERY = 4
 
 
-def split(runner: Runner) -> list[list[Batch]]:
-    """The batches to fit on, and those to judge on."""
-    given = list(runner.data("Reading"))
+def split(runner: Runner, given: list[Any]) -> list[list[Batch]]:
+    """The batches to fit on, and those to judge on. `given` is from `Runner.data`."""
     require_batches(len(given))
     if len(given) == 1:
         return _halves(runner, *given[0])

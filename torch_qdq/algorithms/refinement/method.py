@@ -6,13 +6,15 @@ from typing import Any, ClassVar, Protocol
 from torch import Tensor
 
 from torch_qdq.integrations import adapters, offloading
-from torch_qdq.nn import FakeQuantize, QuantizedLayer, model_tree
+from torch_qdq.nn import QuantizedLayer, model_tree
 from torch_qdq.nn.host import PlacedWeight
+from torch_qdq.nn.small_floats import AnyFakeQuantize
 from torch_qdq.readers.parts import as_rows
 from torch_qdq.run.products import Geometry, Product
 from torch_qdq.run.runner import Batch, Runner
 
 Change = Callable[[], Any]
+MOST_COARSE_BITS = 6  # With more, a search for scales or for a damping gains too little.
 
 
 class Statistic(Protocol):
@@ -47,6 +49,15 @@ class Method:
     def changes(self, statistics: dict[Any, Any]) -> Iterator[Change]:
         raise NotImplementedError
 
+    def proposals(self, statistics: dict[Any, Any]) -> Iterator[tuple[int, Change]]:
+        """Each change with the number of its variant. Variant 0 is kept unless another beats it."""
+        return ((0, each) for each in self.changes(statistics))
+
+    def kept(self, place: Any, tensor: Tensor) -> Tensor:
+        """For a part that grows with the weight, and so is offloaded if that is."""
+        is_offloaded = offloading.is_offloaded(self._placed[place].host)
+        return offloading.on_disk(tensor) if is_offloaded else tensor
+
     def floats(self, place: Any, geometry: Geometry | None = None) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias that the place is given. Nobody keeps them, to save memory."""
         placed = self._placed[place]
@@ -61,12 +72,19 @@ class Method:
         return geometry.as_matrices(place.refined(*self.floats(place, geometry))[0]).float()
 
 
+def folds_factors(place: Any) -> bool:
+    """Whether its target has no place for a factor on a layer's input."""
+    settings = place.prepared_with
+    return bool(settings and settings.target_name) and settings.target.factors != "multiplied"
+
+
 def _heads_to_keep_tied(runner: Runner) -> set[Any]:
     """Refining would gain little for these, and make a second copy of an embedding's codes."""
 
     def codes_of(placed: PlacedWeight) -> Any:
         quantizer = placed.place.weight_quantizer
-        is_fine = isinstance(quantizer, FakeQuantize) and quantizer.num_bits >= 8
+        # A GGUF file would grow by that copy, whatever the width.
+        is_fine = quantizer is not None and (quantizer.num_bits >= 8 or folds_factors(placed.place))
         return is_fine and placed.sources and (id(placed.tensors[0]), repr(quantizer))
 
     layers: Any = model_tree.modules_of(runner.model, QuantizedLayer).values()
@@ -88,5 +106,5 @@ def refinable_places(runner: Runner) -> list[Any]:
         if place.refinement is not None
         and place not in tied
         and place.weight_quantizer in runner.as_given
-        and all(isinstance(each, FakeQuantize) for each in place.quantizers().values())
+        and all(isinstance(each, AnyFakeQuantize) for each in place.quantizers().values())
     ]

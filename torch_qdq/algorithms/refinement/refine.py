@@ -1,14 +1,16 @@
 """Tries each method in turn, and keeps those that help."""
 
+import collections
 import math
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from torch_qdq._checks import check_choice
+from torch_qdq._checks import check_choice, check_flags
 from torch_qdq.algorithms.refinement import held_out
 from torch_qdq.algorithms.refinement.balancing import Balancing
 from torch_qdq.algorithms.refinement.bias_correction import BiasCorrection
@@ -19,6 +21,7 @@ from torch_qdq.algorithms.refinement.gradients import GradientMethod
 from torch_qdq.algorithms.refinement.judging import Judge, Outcome
 from torch_qdq.algorithms.refinement.method import Change, Method, refinable_places
 from torch_qdq.algorithms.refinement.range_search import RangeSearch
+from torch_qdq.algorithms.refinement.scale_search import ScaleSearch
 from torch_qdq.algorithms.refinement.smoothing import Smoothing
 from torch_qdq.integrations import adapters
 from torch_qdq.nn import model_tree
@@ -26,6 +29,7 @@ from torch_qdq.nn.refinement import PARTS
 from torch_qdq.run.batches import Forward
 from torch_qdq.run.masks import MaskOf
 from torch_qdq.run.metrics import Metric
+from torch_qdq.run.ranks import Ranks
 from torch_qdq.run.runner import Runner
 
 M = TypeVar("M", bound=nn.Module)
@@ -36,6 +40,7 @@ _METHODS: dict[str, type[Method]] = {
     "smoothquant": Smoothing,
     "balancing": Balancing,
     "range_search": RangeSearch,
+    "scale_search": ScaleSearch,
     "gptq": Gptq,
     "bias_correction": BiasCorrection,
 }
@@ -51,6 +56,8 @@ def refine(
     mask: MaskOf | None = None,
     progress: bool | None = None,
     reference: nn.Module | None = None,
+    across_ranks: bool = True,
+    group: "dist.ProcessGroup | None" = None,
 ) -> M:
     """Brings a calibrated model closer to the float one, without training. Returns it.
 
@@ -61,16 +68,21 @@ def refine(
     Args:
         model: From `prepare` or `prepare_graph`, and calibrated.
         batches: As for `calibrate`. They are read once, and kept for the length of the call.
-        methods: Any of "equalization", "smoothquant", "balancing", "range_search", "gptq" and
-            "bias_correction", which run in that order. None tries each on the layers that it suits.
+        methods: Any of "equalization", "smoothquant", "balancing", "range_search", "scale_search",
+            "gptq" and "bias_correction", which run in that order. None tries each on the layers
+            that it suits.
         forward: As for `report`.
         metric: As for `report`.
         mask: As for `calibrate`.
         progress: As for `calibrate`.
         reference: The float model to come closer to. A model that has been trained since
             `prepare` needs one, as its own float weights are good only once they are rounded.
+        across_ranks: If torch.distributed is initialised, every rank must call this. Each works on
+            the batches of all, and ends with the same model. False keeps to this process.
+        group: As for `calibrate`.
     """
     names = _checked_methods(methods)
+    check_flags(across_ranks=across_ranks)
     if not isinstance(reference, nn.Module | None):
         raise TypeError(
             f"reference must be an nn.Module or None, but got {type(reference).__name__}"
@@ -78,14 +90,20 @@ def refine(
     teacher = None if reference is None else Runner(reference, [], forward=forward)
     options: Any = {"forward": forward, "mask": mask, "metric": metric, "progress": progress}
     runner = Runner(model, batches, looks_at="products", reference=teacher, **options)
-    _check_model(runner, teacher)
+    ranks = Ranks(runner.model, group, across_ranks)
+    with ranks.failing_together("refine"):
+        _check_model(runner, teacher)
+        given = list(runner.data("Reading"))
+    given = ranks.pooled(given, "refine")
 
     device = next((p.device.type for p in runner.model.parameters() if not p.is_meta), "cpu")
     # A caller's inference mode would give a model that cannot be trained.
     with torch.inference_mode(False), torch.autocast(device, enabled=False), runner:
         undo = _undoing(runner)
         try:
-            unsuited = _try_methods(runner, names)
+            with ranks.failing_together("refine"):
+                unsuited = _try_methods(runner, names, given)
+            _follow_first(runner, ranks)
         except BaseException:
             undo()
             raise
@@ -99,9 +117,7 @@ def _check_model(runner: Runner, teacher: Runner | None) -> None:
         raise ValueError("model is sharded by FSDP, which frees the weights; refine it before that")
     model_tree.require_quantizers(runner.quantizers)
     if not refinable_places(runner):
-        raise ValueError(
-            "model has no quantized weight to refine; small floats are left as they are"
-        )
+        raise ValueError("model has no quantized weight to refine")
     if teacher is not None:
         if not set(teacher.quantizers).isdisjoint(runner.quantizers):
             raise ValueError("reference must be a float model, and no part of model")
@@ -114,32 +130,34 @@ def _check_model(runner: Runner, teacher: Runner | None) -> None:
         )
 
 
-def _try_methods(runner: Runner, names: list[str]) -> list[str]:
+def _try_methods(runner: Runner, names: list[str], given: list[Any]) -> list[str]:
     """Returns those that suit no layer."""
-    parts, unsuited = held_out.split(runner), []
+    parts, unsuited = held_out.split(runner, given), []
     judge = Judge(runner, parts[1])
     best = judge.outcome()
     if math.isnan(best.damage.mean):
         raise ValueError("batches give a damage of NaN, so no method could be judged")
     for name in names:
         method = _METHODS[name](runner, parts[0][0])
-        fitted, whole = proposals = list[Change](), list[Change]()
+        proposals: list[dict[int, list[Change]]] = [collections.defaultdict(list) for _ in parts]
         found = (
             method.gather(parts) if isinstance(method, GradientMethod) else gather(method, parts)
         )
         for part, statistics in found:
             runner.enable(runner.as_given)
-            proposals[part].extend(method.changes(statistics))
+            for variant, change in method.proposals(statistics):
+                proposals[part][variant].append(change)
             del statistics
         unsuited += [] if method.suits_a_layer else [name]
-        if not fitted:
-            continue
-        undo = _undoing(runner)
-        outcome = _outcome_with(fitted, judge)
-        undo()
-        if outcome.beats(best):
+        undo, leader, chosen = _undoing(runner), best, None
+        for variant, fitted in sorted(proposals[0].items()):
+            outcome = _outcome_with(fitted, judge)
+            undo()
+            if outcome.beats(leader) and (chosen is None or outcome.is_lower_than(leader)):
+                leader, chosen = outcome, variant
+        if chosen is not None:
             # These have seen the batches, which can therefore show only that they have gone wrong.
-            outcome = _outcome_with(whole, judge)
+            outcome = _outcome_with(proposals[1][chosen], judge)
             if outcome.is_lower_than(best) or outcome.beats(best):
                 best = outcome
             else:
@@ -152,6 +170,22 @@ def _outcome_with(changes: list[Change], judge: Judge) -> Outcome:
     while changes:
         changes.pop(0)()
     return judge.outcome()
+
+
+def _follow_first(runner: Runner, ranks: Ranks) -> None:
+    """Two machines need not sum in the same order, and so may have chosen otherwise."""
+    for refinement in (each.refinement for each in refinable_places(runner)):
+        ours = {name: getattr(refinement, name) for name in PARTS}
+        theirs = ranks.of_first(ours) or {}
+        refinement.change(**{k: v for k, v in theirs.items() if not _are_equal(v, ours[k])})
+    for quantizer in runner.quantizers:
+        if first := ranks.of_first((quantizer.state_dict(), quantizer.channel_reach)):
+            quantizer.load_state_dict(first[0])
+            quantizer.channel_reach = first[1]
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    return first is second if first is None or second is None else first.equal(second)
 
 
 def _undoing(runner: Runner) -> Callable[[], None]:

@@ -68,6 +68,8 @@ def choose_precision(
     check_choice("packing", packing, ["exported", "dense"])
     model_tree.require_quantizers(runner.places)
     model_tree.refuse_small_floats(model, "choose_precision")
+    if any(each.scale_dtype is not None for each in runner.quantizers):
+        raise ValueError("model has formats whose widths are fixed; choose with report instead")
     if any(each.refinement and each.refinement.parts() for each in runner.places.values()):
         raise ValueError("model is refined for its present widths; choose first, and then refine")
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from torch_qdq.algorithms.sensitivity.report import TensorError
-from torch_qdq.nn import FakeQuantize, Quantizer, Table
+from torch_qdq.nn import Quantizer, Table
 from torch_qdq.nn.parameters import grids, shifted
 from torch_qdq.nn.place import Place
+from torch_qdq.nn.refinement import NEAREST
 from torch_qdq.nn.uses import Use, listening
 from torch_qdq.run.clipping import Limits
 from torch_qdq.run.padding import Padding
@@ -95,12 +96,11 @@ class PlaceErrors:
         if place is not self.place or not quantizer or use.read or self._sums["weight"].sums[0]:
             return
         weight = use.weight.float()
-        self.was_called, rounded, grid = True, weight, []
-        if isinstance(quantizer, FakeQuantize):
-            grid = [grids(weight, use.bias, quantizer, place.input_quantizer)[0]]
-            rounded = shifted(weight, getattr(place.refinement, "offsets", None), quantizer, *grid)
-        steps = quantizer.step_sizes(weight, *grid)
-        self._sums["weight"].add(weight, quantizer.forward(rounded, *grid), steps)
+        offsets, gains = place.refinement.rounding(weight) if place.refinement else NEAREST
+        self.was_called = True
+        grid, _ = grids(weight, use.bias, quantizer, place.input_quantizer, gains)
+        rounded = quantizer.forward(shifted(weight, offsets, quantizer, grid), grid)
+        self._sums["weight"].add(weight, rounded, quantizer.step_sizes(weight, grid))
 
     def _see_table(self, table: Table, args: Any, kwargs: Any) -> None:
         (input,) = args + tuple(kwargs.values())

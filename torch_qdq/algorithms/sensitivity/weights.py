@@ -91,6 +91,7 @@ def _needs_floats(module: nn.Module) -> bool:
 def _bytes_of(weight: Tensor, quantizer: Any) -> int:
     groups = math.prod(group_shape(weight.shape, **quantizer.grouping(weight)))
     groups *= getattr(quantizer, "groups", 1)
-    bits_of_grid = 8 if isinstance(quantizer, FakeQuantizeMicroscaled) else 32
+    bits_of_grid = 16 if quantizer.rounds_scales else 32
+    bits_of_grid = 8 if isinstance(quantizer, FakeQuantizeMicroscaled) else bits_of_grid
     bits_of_grid += 0 if quantizer.symmetric else quantizer.num_bits
     return math.ceil((weight.numel() * quantizer.num_bits + groups * bits_of_grid) / 8)

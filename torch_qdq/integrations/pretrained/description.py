@@ -20,7 +20,7 @@ from torch_qdq.packed.weight import TENSORS, PackedWeight
 from torch_qdq.readers.modules import WeightReader
 
 METHOD = "torch_qdq"
-VERSION = 3  # That of a converted model. Others have nothing that version 2 lacks.
+VERSION = 3
 # In the config of a model in memory, whose layers may still change. It stands for the folder's.
 POINTER = {"quant_method": METHOD}
 
@@ -28,7 +28,7 @@ POINTER = {"quant_method": METHOD}
 # as they are if the defaults of `prepare` change.
 _SPEC_DEFAULTS = {"num_bits": None, "block_size": None, "format": None, "scale_rounding": "FLOOR"}
 SPEC_DEFAULTS: dict[str, dict[str, Any]] = {
-    "weights": _SPEC_DEFAULTS | {"per_channel": True, "symmetric": True},
+    "weights": _SPEC_DEFAULTS | {"per_channel": True, "symmetric": True, "full_range": False},
     "activations": _SPEC_DEFAULTS | {"per_token": False, "symmetric": False, "dynamic": False},
 }
 GROUP_DEFAULTS = {"outputs": False, "tables": False, "learn_ranges": False}
@@ -54,7 +54,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
     has_readers = any(each.has_reader for each in packed.values())
     return {
         "quant_method": METHOD,
-        "version": VERSION if packed else 2,
+        "version": VERSION,
         "target": next(iter(layers.values())).prepared_with.target_name,
         "all_weights": has_readers or bool(model_tree.modules_of(model, WeightReader)),
         "groups": [

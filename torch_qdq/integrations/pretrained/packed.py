@@ -14,7 +14,7 @@ from torch_qdq.integrations import offloading
 from torch_qdq.integrations.pretrained import ties
 from torch_qdq.nn import Quantizer, model_tree
 from torch_qdq.nn.host import PlacedWeight
-from torch_qdq.nn.small_floats import SmallFloatQuantizer
+from torch_qdq.nn.nonuniform import NonUniformQuantizer
 from torch_qdq.packed.packing import pack_in_place, remove_parameter
 from torch_qdq.packed.weight import PackedWeight, RowLayout
 
@@ -63,7 +63,7 @@ class WithheldWeights:
             name, quantizer = names[placed.place], cast(Quantizer, placed.place.weight_quantizer)
             prefix = f"{paths[places[self._tied.get(name, name)]][0]}.packed_weight."
             wanted = ["codes", "scale"]
-            if isinstance(quantizer, SmallFloatQuantizer):
+            if isinstance(quantizer, NonUniformQuantizer):
                 wanted.append("codebook")
             elif not quantizer.symmetric:
                 wanted.append("zero_point")

@@ -46,6 +46,14 @@ def block_scale(
     return power.clamp(min=LEAST_SCALE)
 
 
+def nearest_block_scale(scale: Tensor, format: str, tensor_scale: Tensor | None = None) -> Tensor:
+    """The nearest that a block of the format can have, the tensor's included."""
+    if (scales := MICROSCALED_FORMATS[format].scales) is None:
+        return _power_of_two_below(scale * math.sqrt(2)).clamp(LEAST_SCALE, 2.0**127)
+    factor = scale.new_ones(()) if tensor_scale is None else tensor_scale.to(scale).reshape(())
+    return factor * _nearest_normal(scale / factor, FLOAT_FORMATS[scales])
+
+
 def _divided(values: Tensor, divisor: float) -> Tensor:
     # On CUDA, torch would multiply by the inverse of a plain number.
     return values / torch.full_like(values, divisor)

@@ -80,6 +80,8 @@ def prepare_graph(
         raise ValueError(f"model has a quantizer already, {next(iter(placed))!r}; use prepare")
     options = {"weights": weights, "activations": activations, "learn_ranges": learn_ranges}
     defaults = checked_settings(target, outputs=False, tables=True, **options)
+    if defaults.target.factors != "multiplied":
+        raise ValueError(f"target {target!r} takes a model's weights and no graph; use prepare")
     arguments = example_arguments(model, example_args)
     overrides = {} if overrides is None else overrides
     check_type("overrides", overrides, Mapping)
