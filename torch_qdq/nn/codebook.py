@@ -11,16 +11,7 @@ from torch_qdq._groups import finite_range, spread
 from torch_qdq.nn.fake_quantize import ScaleAndZero
 from torch_qdq.nn.nonuniform import NonUniformQuantizer
 from torch_qdq.ops.arguments import Reals, as_reals, check_tensor
-
-
-def fake_quantize_codebook(input, table, scale, axis=None, block_size=None):  # TEMPORARY
-    s = spread(scale, input, axis, block_size) if isinstance(scale, Tensor) else scale
-    r = (input.detach().float() / s).detach()
-    out = (
-        table[torch.bucketize(r, table[:-1] / 2 + table[1:] / 2, right=True, out_int32=True)] * s
-    ).to(input.dtype)
-    return out + (input - input.detach()) if input.requires_grad else out
-
+from torch_qdq.ops.codebook import fake_quantize_codebook
 
 CODEBOOKS: dict[str, tuple[float, ...]] = {
     "q4_0": tuple(range(-8, 8)),
