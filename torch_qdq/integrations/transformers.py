@@ -45,12 +45,32 @@ def routers(model: nn.Module) -> set[str]:
     return found - {""}
 
 
+def is_stack_of_experts(module: nn.Module, parameter: Any) -> bool:
+    """Whether that parameter of the module has a matrix for each expert."""
+    return "Expert" in type(module).__name__ and parameter.dim() == 3
+
+
 def embedding_and_head(model: Any) -> set[nn.Module]:
     """The layers that take tokens and that give their logits, without any adapter around them."""
     if not hasattr(model, "get_input_embeddings"):
         return set()
     ends = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
     return {layer for each in ends for layer in each.modules()}
+
+
+def beside_the_language_model(model: nn.Module) -> set[nn.Module]:
+    """The modules that a model of several modalities has for the others, such as a vision tower."""
+    parents = (each for each in model.modules() if "language_model" in dict(each.named_children()))
+    if (parent := next(parents, None)) is None:
+        return set()
+    own = {parent, *parent.get_submodule("language_model").modules(), *embedding_and_head(model)}
+    return set(parent.modules()) - own
+
+
+def summed_axis_of_experts(module: nn.Module) -> int | None:
+    """That of their stacked weights, if the module says."""
+    is_transposed = getattr(module, "is_transposed", None) if is_theirs(module) else None
+    return None if is_transposed is None else -2 if is_transposed else -1
 
 
 def dummy_inputs_of(model: Any) -> dict[str, Any] | None:
