@@ -62,6 +62,8 @@ def spread(parameter: Tensor, input: Tensor, axis: int | None, block_size: int |
         return parameter.reshape(())
     if block_size is None:
         return parameter.reshape(-1, *[1] * (input.dim() - 1 - axis % input.dim()))
+    if type(length := input.size(axis)) is int and length == parameter.size(axis) * block_size:
+        return parameter.repeat_interleave(block_size, axis)  # Several times as fast.
     blocks = torch.arange(input.size(axis), device=parameter.device) // block_size
     return parameter.index_select(axis, blocks)
 

@@ -141,6 +141,35 @@ def calibration_combines_ranks(rank, mesh, folder):
     assert ours.input_max == 1
 
 
+def refinement_combines_ranks(rank, mesh, folder):
+    model, mixing = (
+        nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 8)),
+        torch.randn(32, 32),
+    )
+    data = (torch.randn(6, 64, 32) @ mixing).unbind()
+
+    def prepared():
+        return calibrate(qdq.prepare(model, weights="iq4_nl"), *data)
+
+    alone = qdq.refine(prepared(), data, across_ranks=False)
+    assert "0.refinement.offsets" in alone.state_dict()
+    for shares in (data[:2], data[2:]), ((), data):
+        assert_state_is(qdq.refine(prepared(), iter(shares[rank])), state_of(alone))
+
+    # As when another kind of machine sums in another order.
+    methods = ["scale_search", "smoothquant"][rank]
+    expected = qdq.refine(prepared(), data, methods="scale_search", across_ranks=False)
+    ours = qdq.refine(prepared(), (data[:3], data[3:])[rank], methods=methods)
+    assert_state_is(ours, state_of(expected))
+
+    def forward(model, batch):
+        return model(batch) if rank else 1 / 0
+
+    with pytest.raises((RuntimeError, ZeroDivisionError), match=r"by zero|another rank"):
+        qdq.refine(ours, data, forward=forward)
+    assert_state_is(ours, state_of(expected))
+
+
 def trained(model, x):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(2):
@@ -202,6 +231,7 @@ def main(rank, folder):
         whole_microscaled_blocks_stay_on_their_rank,
         partial_sums_and_empty_shards,
         calibration_combines_ranks,
+        refinement_combines_ranks,
         training_matches_one_process,
         graph_trains_as_in_one_process,
         checkpoint_round_trips,

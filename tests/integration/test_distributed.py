@@ -36,6 +36,7 @@ def ranks(tmp_path_factory):
         "whole_microscaled_blocks_stay_on_their_rank",
         "partial_sums_and_empty_shards",
         "calibration_combines_ranks",
+        "refinement_combines_ranks",
         "training_matches_one_process",
         "graph_trains_as_in_one_process",
         "checkpoint_round_trips",

@@ -12,7 +12,7 @@ from torch_qdq.nn import parameters
 from torch_qdq.nn.uses import listening
 
 KERNEL = "torch_qdq::_fake_quantize_refined"
-ALL = "column_factors", "row_factors", "bias_shift", "offsets"
+ALL = "column_factors", "row_factors", "bias_shift", "offsets", "gains"
 
 
 class OutputsLast(nn.Module):
@@ -56,14 +56,15 @@ def refined_layer(kind="linear", spec="channels", parts=ALL, dtype=torch.float32
         layer.weight_quantizer.log_gain.normal_(0, 0.01)
     found = {name: torch.randn_like(getattr(layer.refinement, name)).exp() for name in ALL[:3]}
     found["offsets"] = torch.randint(-2, 3, layer.weight.shape, dtype=torch.int8)
+    found["gains"] = torch.rand(layer.refinement.scale_shape) * 0.4 + 0.8
     layer.refinement.change(**{name: found[name] for name in parts})
     return layer
 
 
 def in_steps(layer):
-    weight, bias, offsets = layer.refined(layer.weight, layer.bias)
+    weight, bias, (offsets, gains) = layer.refined(layer.weight, layer.bias)
     quantizer = layer.weight_quantizer
-    grid, scale = parameters.grids(weight, bias, quantizer, layer.input_quantizer)
+    grid, scale = parameters.grids(weight, bias, quantizer, layer.input_quantizer, gains)
     moved = parameters.shifted(weight, offsets, quantizer, grid)
     if scale is not None:
         options = {"quant_min": -(2**31), "quant_max": 2**31 - 1, "axis": 0}
@@ -84,7 +85,7 @@ def test_same_bits_as_in_steps(kind, spec):
 
 
 @pytest.mark.parametrize("kind", ["linear", "outputs_last", "convolution"])
-@pytest.mark.parametrize("parts", [ALL, ["offsets"], ["column_factors"]], ids=str)
+@pytest.mark.parametrize("parts", [ALL, ["offsets"], ["gains"], ["column_factors"]], ids=str)
 @torch.no_grad()
 def test_only_the_kernel_reads_the_weight(kind, parts):
     layer = refined_layer(kind, "blocks", parts)
@@ -119,7 +120,7 @@ def test_tangents_pass():
 @torch.no_grad()
 def test_listeners_and_hooks_see_the_floats_that_are_quantized():
     layer, seen = refined_layer(), []
-    weight, _, offsets = layer.refined(layer.weight, layer.bias)
+    weight, _, (offsets, _) = layer.refined(layer.weight, layer.bias)
     with listening(seen.append):
         layer.simulated_parameters()
     assert_same_bits([seen[0].weight, seen[0].result], [weight, in_steps(layer)[0]])

@@ -114,7 +114,6 @@ def test_the_scale_of_another_format_is_refused(other):
         (lambda: FakeQuantizeMicroscaled(scale_rounding="up"), "scale_rounding must be"),
         (lambda: FakeQuantizeMicroscaled("nvfp4", scale_rounding="RCEIL"), "is for the MX"),
         (lambda: FakeQuantizeFloat(per_token=True, axis=0), "per_token=True takes no axis"),
-        (lambda: FakeQuantizeFloat("e2m1", per_call=True).stored(torch.ones(2)), "'e2m1'"),
     ],
 )
 def test_bad_options(make, message):

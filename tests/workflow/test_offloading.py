@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 import weakref
@@ -89,6 +90,15 @@ def test_refine_keeps_no_offloaded_weight_in_memory():
         qdq.refine(model, torch.randn(4, 32, 8).unbind())
     assert len(loaded) > 8
     assert max(alive) == 0
+
+
+def test_what_refine_finds_for_an_offloaded_weight_is_offloaded_too():
+    model = accelerate.cpu_offload(nn.Sequential(nn.Linear(32, 32)), "cpu")
+    model = qdq.prepare(model, weights=3, activations=None)
+    qdq.refine(model, (torch.randn(512, 32) @ torch.randn(32, 32)).split(64))
+    for each in model[0].refinement.offsets, model[0].refinement.gains:
+        assert each.untyped_storage().filename is not None
+    assert pickle.loads(pickle.dumps(model[0].refinement)).parts() == model[0].refinement.parts()
 
 
 def test_hooks_can_be_added_after_and_removed_before():

@@ -105,10 +105,10 @@ class Refinement(nn.Module):
         """On the weight's device, as those of an offloaded layer are offloaded too."""
         if self.offsets is None and self.gains is None:
             return NEAREST
-        offsets, gains = (
-            t if t is None else t.to(weight.device) for t in (self.offsets, self.gains)
-        )
-        return Rounding(offsets, gains if gains is None else gains.float())
+        offsets, gains = self.offsets, self.gains
+        if offsets is not None and offsets.device != weight.device:
+            offsets = offsets.to(weight.device)
+        return Rounding(offsets, gains if gains is None else gains.to(weight.device, torch.float32))
 
     def imbalance(self) -> float:
         """It sums to zero over a model, as each factor is taken out again somewhere."""
@@ -193,7 +193,8 @@ class Refinement(nn.Module):
             self.sample = _sample_of(incoming).to(self.sample.device)
 
     def problem_with(self, stored: dict[str, Tensor]) -> str | None:
-        for name, tensor in stored.items():
+        # The mark's problem, if it has one, explains the others.
+        for name, tensor in sorted(stored.items(), key=lambda each: each[0] != "mark"):
             present = getattr(self, name)
             if tensor.is_meta:
                 continue

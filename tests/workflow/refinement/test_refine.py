@@ -97,7 +97,7 @@ def test_convert_and_litert(tmp_path):
 def test_a_method_that_does_harm_is_undone(kind, monkeypatch):
     batch = tokens(8)
     model = prepared(kind, LanguageModel().eval(), batch)
-    monkeypatch.setattr(gptq, "_offsets", lambda place, weight, *_: (weight * 0 + 9).char())
+    monkeypatch.setattr(gptq._Rows, "offsets", lambda rows, _: torch.full(rows._shape, 9).char())
     before = state_of(model)
     assert_state_is(qdq.refine(model, [batch], methods="gptq"), before)
 

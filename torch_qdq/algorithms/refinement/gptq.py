@@ -25,7 +25,7 @@ _DAMPING = 0.08
 _LEAST_DAMPING = 1e-3
 # For coarse weights, some rows are rounded with each of these, and the held-out data chooses. They
 # are more like the fitted data than the users' will be, so a greater one wins if it is close.
-_DAMPINGS = 0.08, 0.3, 1.0
+_DAMPINGS = _DAMPING, 0.3, 1.0
 _CLOSE = 1.03
 _TRIED_ROWS = 64
 _BLOCK = 128  # Columns whose errors reach the later ones in one matmul.
@@ -133,7 +133,7 @@ def _damping_for(rows: "_Rows", moments: Moments) -> float:
         for share in _DAMPINGS:
             errors = rows.errors_of_some(share)
             moments.trials[share] = errors, moments.damage(errors)
-        return _DAMPINGS[1]
+        return _DAMPING
     held_out = {
         share: moments.damage(errors) - fitted for share, (errors, fitted) in moments.trials.items()
     }
