@@ -46,6 +46,8 @@ torch_qdq.choose_precision(model, batches, *, max_damage=None, max_bytes=None, f
 torch_qdq.convert(model, *, inplace=False)
 torch_qdq.dequantize(input, min_range, max_range, *, mode='MIN_COMBINED', narrow_range=None, axis=None, dtype=torch.float32, out=None)
 torch_qdq.dequantize_affine(input, scale, zero_point=None, *, axis=None, block_size=None, dtype=torch.float32, out=None)
+torch_qdq.export_compressed_tensors(quantized, folder, *, verify=True, progress=None)
+torch_qdq.export_gguf(model, path, *, template, verify=True, progress=None)
 torch_qdq.export_litert(model, example_args, path, *, verify=True, integer_io=False)
 torch_qdq.export_onnx(model, example_args, path, *, verify=True, integer_io=False, portable=False, dynamic_shapes=None, cpu='any', weight_dtype=None, tolerance=0.001)
 torch_qdq.fake_quantize_affine(input, scale, zero_point=None, *, quant_min=-128, quant_max=127, axis=None, block_size=None, round_mode='HALF_TO_EVEN', reciprocal=False, out=None)

@@ -6,6 +6,8 @@ from torch_qdq.algorithms.refinement.refine import refine
 from torch_qdq.algorithms.sensitivity.choose import choose_precision
 from torch_qdq.algorithms.sensitivity.measure import report
 from torch_qdq.algorithms.sensitivity.report import Report
+from torch_qdq.export.compressed_tensors.writer import export_compressed_tensors
+from torch_qdq.export.gguf.writer import export_gguf
 from torch_qdq.export.litert.writer import export_litert
 from torch_qdq.export.onnx.writer import export_onnx
 from torch_qdq.integer.convert import convert
@@ -51,6 +53,8 @@ __all__ = [
     "convert",
     "dequantize",
     "dequantize_affine",
+    "export_compressed_tensors",
+    "export_gguf",
     "export_litert",
     "export_onnx",
     "fake_quantize_affine",

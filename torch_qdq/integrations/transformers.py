@@ -73,10 +73,16 @@ def summed_axis_of_experts(module: nn.Module) -> int | None:
     return None if is_transposed is None else -2 if is_transposed else -1
 
 
+def model_type_of(model: Any) -> str | None:
+    return getattr(getattr(model, "config", None), "model_type", None)
+
+
 def dummy_inputs_of(model: Any) -> dict[str, Any] | None:
     """The keyword arguments that a model offers for a trial run."""
     inputs = getattr(model, "dummy_inputs", None)
-    return inputs and {name: each.to(model.device) for name, each in inputs.items()}
+    if not inputs or model.device.type == "meta":  # An offloaded model moves them by itself.
+        return inputs
+    return {name: each.to(model.device) for name, each in inputs.items()}
 
 
 def has_no_classes(model: Any) -> bool:

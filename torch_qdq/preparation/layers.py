@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from torch_qdq._checks import check_flags
+from torch_qdq._checks import check_choice, check_flags
 from torch_qdq.integrations import adapters, offloading
 from torch_qdq.integrations.lora import QuantizedLora
 from torch_qdq.integrations.pretrained.saving import extend_save_pretrained
@@ -26,11 +26,13 @@ from torch_qdq.preparation.overrides import Overrides
 from torch_qdq.preparation.own_weights import can_read_weights
 from torch_qdq.preparation.plan import Plan, plan_for
 from torch_qdq.preparation.rules import Rules
+from torch_qdq.preparation.vllm import VllmRules
 from torch_qdq.readers.modules import WeightReader, weights_within_reach
 from torch_qdq.run import models
+from torch_qdq.targets import TARGETS
 
 M = TypeVar("M", bound=nn.Module)
-_RULES: dict[str, type[Rules]] = {"gguf": GgufRules}
+_RULES: dict[str, type[Rules]] = {"gguf": GgufRules, "vllm": VllmRules}
 
 
 def prepare(
@@ -73,8 +75,9 @@ def prepare(
     models.check_float_model(model, "prepare")
     check_flags(inplace=inplace, embeddings=embeddings, all_weights=all_weights)
     options = {"weights": weights, "activations": activations, "learn_ranges": learn_ranges}
-    defaults = checked_settings(target, outputs=outputs, tables=tables, **options)
+    check_choice("target", target, TARGETS)
     rules = _RULES.get(target, Rules)(model, embeddings=embeddings, all_weights=all_weights)
+    defaults = checked_settings(target, outputs=outputs, tables=tables, **rules.options_of(options))
     plan = plan_for(model, defaults, {} if overrides is None else overrides, rules)
 
     # Otherwise a caller's inference mode would give a model that cannot be trained.

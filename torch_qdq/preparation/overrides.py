@@ -1,7 +1,7 @@
 """What `prepare`'s overrides do to the settings of a layer."""
 
 import collections
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypeVar
@@ -24,7 +24,10 @@ _FLOAT = {"weights": None, "activations": None, "tables": False}
 
 
 def changes_by_layer(
-    overrides: Overrides, names: Mapping[L, list[str]], candidates: Iterable[L]
+    overrides: Overrides,
+    names: Mapping[L, list[str]],
+    candidates: Iterable[L],
+    options_of: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict,
 ) -> dict[L, list[Change]]:
     """In the overrides' order. A shared layer has several names, and any of them may match."""
     check_type("overrides", overrides, Mapping)
@@ -38,7 +41,8 @@ def changes_by_layer(
     changes = collections.defaultdict(list)
     for pattern, value in overrides.items():
         (everything if value is None else quantizable).checked("overrides", pattern)
-        change = _checked_change(pattern, value)
+        given = options_of(value) if isinstance(value, Mapping) else value
+        change = _checked_change(pattern, given)
         for layer in {each for name in everything.matching(pattern) for each in layers[name]}:
             changes[layer].append(change)
     return changes

@@ -72,7 +72,8 @@ def _wanted(
     found: Candidates, defaults: Settings, overrides: Overrides, routing: set[str], rules: Rules
 ) -> dict[Any, Settings]:
     """What the options ask to have quantized, whether or not that can be done."""
-    changes, wanted = changes_by_layer(overrides, found.names, found.quantizable), {}
+    changes = changes_by_layer(overrides, found.names, found.quantizable, rules.options_of)
+    wanted = {}
     for each in *found.layers, *found.obstacles, *found.activations, *found.own_weights:
         own = rules.defaults_of(each, defaults)
         settings = _fitted(overridden(own, changes[each], rules.varied), each)

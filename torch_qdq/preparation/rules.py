@@ -22,6 +22,10 @@ class Rules:
     def __init__(self, model: nn.Module, *, embeddings: bool, all_weights: bool) -> None:
         self.model, self.embeddings, self.all_weights = model, embeddings, all_weights
 
+    def options_of(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Those of `prepare` or of an override, while a bare width still differs from a spec."""
+        return given
+
     def defaults_of(self, candidate: Any, defaults: Settings) -> Settings:
         """Its settings before the overrides."""
         return defaults

@@ -23,7 +23,7 @@ from torch_qdq.algorithms.refinement.method import Change, Method, refinable_pla
 from torch_qdq.algorithms.refinement.range_search import RangeSearch
 from torch_qdq.algorithms.refinement.scale_search import ScaleSearch
 from torch_qdq.algorithms.refinement.smoothing import Smoothing
-from torch_qdq.integrations import adapters
+from torch_qdq.integrations import adapters, fused_layers
 from torch_qdq.nn import model_tree
 from torch_qdq.nn.refinement import PARTS
 from torch_qdq.run.batches import Forward
@@ -151,13 +151,13 @@ def _try_methods(runner: Runner, names: list[str], given: list[Any]) -> list[str
         unsuited += [] if method.suits_a_layer else [name]
         undo, leader, chosen = _undoing(runner), best, None
         for variant, fitted in sorted(proposals[0].items()):
-            outcome = _outcome_with(fitted, judge)
+            outcome = _outcome_with(fitted, runner, judge)
             undo()
             if outcome.beats(leader) and (chosen is None or outcome.is_lower_than(leader)):
                 leader, chosen = outcome, variant
         if chosen is not None:
             # These have seen the batches, which can therefore show only that they have gone wrong.
-            outcome = _outcome_with(proposals[1][chosen], judge)
+            outcome = _outcome_with(proposals[1][chosen], runner, judge)
             if outcome.is_lower_than(best) or outcome.beats(best):
                 best = outcome
             else:
@@ -165,10 +165,11 @@ def _try_methods(runner: Runner, names: list[str], given: list[Any]) -> list[str
     return unsuited
 
 
-def _outcome_with(changes: list[Change], judge: Judge) -> Outcome:
+def _outcome_with(changes: list[Change], runner: Runner, judge: Judge) -> Outcome:
     """Uses them up, as they hold a byte for each weight."""
     while changes:
         changes.pop(0)()
+    fused_layers.fit_shared_ranges(runner.model)  # Factors change the weights.
     return judge.outcome()
 
 

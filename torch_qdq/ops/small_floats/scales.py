@@ -40,16 +40,16 @@ def block_scale(
     if tensor_scale is not None:
         raise ValueError(f"tensor_scale must be None for format {format!r}")
     if scale_rounding == "FLOOR":
-        power = _power_of_two_below(reach) * 2.0 ** -math.floor(math.log2(top))
+        power = power_of_two_below(reach) * 2.0 ** -math.floor(math.log2(top))
     else:
-        power = _power_of_two_above(_divided(reach, top))
+        power = power_of_two_above(_divided(reach, top))
     return power.clamp(min=LEAST_SCALE)
 
 
 def nearest_block_scale(scale: Tensor, format: str, tensor_scale: Tensor | None = None) -> Tensor:
     """The nearest that a block of the format can have, the tensor's included."""
     if (scales := MICROSCALED_FORMATS[format].scales) is None:
-        return _power_of_two_below(scale * math.sqrt(2)).clamp(LEAST_SCALE, 2.0**127)
+        return power_of_two_below(scale * math.sqrt(2)).clamp(LEAST_SCALE, 2.0**127)
     factor = scale.new_ones(()) if tensor_scale is None else tensor_scale.to(scale).reshape(())
     return factor * _nearest_normal(scale / factor, FLOAT_FORMATS[scales])
 
@@ -59,15 +59,15 @@ def _divided(values: Tensor, divisor: float) -> Tensor:
     return values / torch.full_like(values, divisor)
 
 
-def _power_of_two_below(values: Tensor) -> Tensor:
+def power_of_two_below(values: Tensor) -> Tensor:
     return (values.view(torch.int32) & _EXPONENT_MASK).view(torch.float32)
 
 
-def _power_of_two_above(values: Tensor) -> Tensor:
+def power_of_two_above(values: Tensor) -> Tensor:
     return ((values.view(torch.int32) + _MANTISSA_MASK) & _EXPONENT_MASK).view(torch.float32)
 
 
 def _nearest_normal(values: Tensor, format: FloatFormat) -> Tensor:
     values = values.clamp(2.0**format.min_exponent, format.top)
-    step = _power_of_two_below(values) * 2.0**-format.mantissa_bits
+    step = power_of_two_below(values) * 2.0**-format.mantissa_bits
     return (values / step).round() * step

@@ -1,0 +1,1 @@
+"""The compressed-tensors back end. Only `writer` can be imported without that package."""
