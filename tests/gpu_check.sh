@@ -35,9 +35,9 @@ for tool in memcheck racecheck; do
   fi
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage "$tool" \
     compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kernel_substring=qdq \
-    "${pytest[@]}" tests/csrc/test_kernels.py tests/ops/test_packed.py \
+    "${pytest[@]}" tests/csrc/test_kernels.py tests/ops/test_{packed,codebook}.py \
     -k "cuda and (three_columns or rows_of_one_large_team or dequantization_of_any_length \
-      or (every_tail and (float32 or int8)))"
+      or tie_goes_to_the_greater_entry or (every_tail and (float32 or int8)))"
 done
 
 stage benchmark "$python" bench/gpu.py

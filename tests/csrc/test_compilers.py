@@ -106,6 +106,7 @@ EVERY_KERNEL = """
 #include "cuda/kernels.cuh"
 #include "cuda/merge.cu"
 #include "cuda/packed.cu"
+#include "cuda/sort.cu"
 #include "cuda/table.cu"
 #include "cuda/upload.cu"
 using namespace qdq;

@@ -71,7 +71,7 @@ def neon_worker(tmp_path_factory):
 def test_neon(package, neon_worker, tmp_path):
     names = "golden", "published", "edge_values", "requantize", "small_floats", "kernels", "packed"
     command = ["qemu-aarch64", "-cpu", "max", neon_worker]
-    check_worker(package, tmp_path, command, "neon+dot", [*names, "refined"])
+    check_worker(package, tmp_path, command, "neon+dot", [*names, "refined", "codebook"])
 
 
 def test_neon_without_dot_products(package, neon_worker, tmp_path):

@@ -222,6 +222,22 @@ def test_dynamic_sizes_and_bfloat16(raw):
     assert_same_bits(run(model, x), function(x))
 
 
+@each_route
+@pytest.mark.long
+def test_codebook_as_a_constant_and_as_an_input(raw):
+    ops = torch.ops.torch_qdq if raw else qdq
+    entries, scale = torch.arange(7.0, -9, -1) if raw else [*range(7, -9, -1)], torch.tensor(-0.3)
+
+    def function(x, codebook):
+        return [ops.fake_quantize_codebook(x, each, scale) for each in (entries, codebook)]
+
+    dynamic = {0: torch.export.Dim.DYNAMIC}
+    examples = torch.randn(3, 9), torch.randn(4)
+    model = export(function, *examples, raw=raw, dynamic_shapes=[(dynamic, dynamic)])
+    inputs = torch.randn(5, 9), torch.randn(40) * 3
+    assert_same_bits(run(model, *inputs), function(*inputs))
+
+
 @pytest.mark.long
 def test_factor_that_is_almost_one_is_kept():
     codes = torch.tensor([100], dtype=torch.int32)

@@ -35,6 +35,12 @@ def test_codebook_may_be_a_list_or_an_array(kind, device):
     assert_values(op(x, kind(IQ4_NL), 1), [1, 1, -10, 113, 113, NAN])
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_list_compiles_without_a_graph_break():
+    x, compiled = torch.randn(9), torch.compile(op, fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(x, IQ4_NL, -0.02), op(x, IQ4_NL, -0.02))
+
+
 def test_scale_of_zero_gives_zeros_and_passes_no_gradient(leaf):
     x, scale = leaf([0.0, 3, -3, INF, NAN]), leaf([0.0] * 5)
     y = op(x, IQ4_NL, scale, axis=0)

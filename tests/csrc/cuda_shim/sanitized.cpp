@@ -57,6 +57,14 @@ void look_up(TableLayout layout, int64_t count, int misalignment) {
       stream);
 }
 
+void sort_codebook(int count, int leaves) {
+  const std::vector<float> codebook(count, 1);
+  std::vector<float> tree(SearchTree{nullptr, leaves}.length());
+  shim::HostStream stream;
+  cuda::launch(
+      CodebookSort{codebook.data(), tree.data(), count, leaves, false}, stream);
+}
+
 // A block of 0 stands for one scale.
 template <class Output>
 void unpack(DType dtype, int64_t length, int64_t block, int misalignment) {
@@ -134,5 +142,8 @@ int main() {
       look_up<int16_t, int32_t>(TableLayout::Tosa, count, misalignment);
     }
   }
+  sort_codebook(1, kFewEntries);
+  sort_codebook(37, 64);
+  sort_codebook(kMostEntries, kMostEntries);
   std::puts("finished");
 }

@@ -35,6 +35,7 @@ def check_exportable(definition: OpDefinition, arguments: Arguments) -> None:
             return value
         shape = () if name in definition.parameters else value.shape
         shape = (1,) * len(shape) if name in definition.data else shape
+        shape = tuple(size if type(size) is int else 1 for size in shape)  # Or it is dynamic.
         return torch.full(shape, fills.get(name, 1), device="cpu").to(value.dtype)
 
     with outside_the_trace():
