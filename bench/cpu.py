@@ -115,6 +115,30 @@ def print_small_floats(threads: int, *, with_torchao: bool) -> None:
     )
 
 
+def print_codebook(threads: int) -> None:
+    results = measure("codebook", [1024, 4096], threads)
+    print_table(
+        "Codebooks in blocks of 32",
+        [
+            "Row",
+            "Size",
+            "Time, us",
+            "Over a copy",
+            *(f"Lead over {p}" for p in results[0]["leads"]),
+        ],
+        (
+            [
+                r["row"],
+                str(r["size"]),
+                f"{r['ours'] * 1e6:.0f}",
+                over_floor(r),
+                *(f"{each:.1f}" for each in r["leads"].values()),
+            ]
+            for r in results
+        ),
+    )
+
+
 def print_torch_only(threads: int) -> None:
     print_table(
         "Other modes and layouts, 1024x1024",
@@ -155,6 +179,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--torch-only", action="store_true", help="leave out the other runtimes")
     parser.add_argument("--small-floats", action="store_true", help="time only FP8, MX and NVFP4")
+    parser.add_argument("--codebook", action="store_true", help="time only fake_quantize_codebook")
     parser.add_argument("--chart", type=Path, default=Path("build/performance.png"))
     parser.add_argument("--threads", type=int, default=min(2, torch.get_num_threads()))
     arguments = parser.parse_args()
@@ -163,9 +188,13 @@ def main() -> None:
         parser.error("--threads must be at least 1")
 
     print_build()
+    if arguments.codebook:
+        print_codebook(threads)
+        return
     print_small_floats(threads, with_torchao=not arguments.torch_only)
     if arguments.small_floats:
         return
+    print_codebook(threads)
     print_torch_only(threads)
     if arguments.torch_only:
         return

@@ -40,6 +40,13 @@ def observed_range(x: Tensor, dims: tuple[int, ...]) -> Tensor:
     return (x * step.reciprocal()).round() * step
 
 
+def codebook(x: Tensor, entries: Tensor, scale: Tensor, axis: int) -> Tensor:
+    """For sorted entries and blocks of 32."""
+    blocks, scale = x.unflatten(axis, (-1, 32)), scale.unsqueeze(axis + 1)
+    index = torch.bucketize(blocks / scale, entries[:-1] / 2 + entries[1:] / 2, right=True)
+    return (entries[index] * scale).to(x.dtype).view_as(x)
+
+
 def quantize_affine(x: Tensor, scale: Tensor | float) -> Tensor:
     return (x / scale).round().clamp(-128, 127).to(torch.int8)
 

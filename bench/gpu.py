@@ -11,7 +11,7 @@ import torch
 import formulas
 import torch_qdq as qdq
 from formulas import compiled
-from rows import torch_per_channel, torch_per_tensor
+from rows import IQ4_NL, torch_per_channel, torch_per_tensor
 from timing import Call
 from torch_qdq.__main__ import main as print_build
 
@@ -75,6 +75,9 @@ def rows(size: int) -> Iterator[Row]:
     tensor_scale = x.abs().max() / 2688
     ours = partial(qdq.fake_quantize_microscaled, x, tensor_scale, format="nvfp4")
     yield Row("NVFP4", ours, 8 * count, compiled(formulas.nvfp4, x, tensor_scale))
+    entries, scales = x.new_tensor(IQ4_NL), x.view(size, -1, 32).abs().amax(2) / -127
+    ours = partial(qdq.fake_quantize_codebook, x, entries, scales, axis=1, block_size=32)
+    yield Row("IQ4_NL", ours, 8 * count, compiled(formulas.codebook, x, entries, scales, 1))
     table = qdq.make_table(torch.tanh, 0.02, 0, 0.01, 0).cuda()
     ours = partial(qdq.table, codes, table)
     yield Row("table, int8", ours, 2 * count, compiled(formulas.table_int8, codes, table))

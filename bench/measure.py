@@ -16,7 +16,7 @@ from torch import Tensor
 
 import formulas
 import torch_qdq as qdq
-from rows import BOUND, SCALE, Row, into_buffer, module_rows, torch_rows
+from rows import BOUND, SCALE, Row, codebook_rows, into_buffer, module_rows, torch_rows
 from small_float_rows import small_float_rows
 from timing import time_in_turns
 
@@ -116,6 +116,7 @@ SETS: dict[str, Callable[[Tensor], Iterator[Row]]] = {
     "torch": torch_rows,
     "small_floats": partial(small_float_rows, with_torchao=False),
     "small_floats_with_torchao": partial(small_float_rows, with_torchao=True),
+    "codebook": codebook_rows,
     "modules": module_rows,
     "overhead": _overhead_rows,
     "fusion": _fusion_rows,

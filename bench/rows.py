@@ -7,11 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+import formulas
 import torch_qdq as qdq
 from timing import Call
 
 BOUND = 3.0
 SCALE = BOUND / 127
+IQ4_NL = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
 
 
 @dataclass
@@ -126,6 +128,24 @@ def _small_float_rows(x: Tensor) -> Iterator[Row]:
     yield Row("MXFP4 down columns", partial(qdq.fake_quantize_microscaled, x, axis=0), x.neg)
     halves = x.bfloat16()
     yield Row("MXFP4, bfloat16", partial(qdq.fake_quantize_microscaled, halves), halves.neg)
+
+
+def codebook_rows(x: Tensor) -> Iterator[Row]:
+    """Blocks of 32. The floor is a copy to a buffer that exists."""
+    iq4_nl = torch.tensor(IQ4_NL, dtype=torch.float32)
+    for name, data, entries, axis in [
+        ("16 entries, along rows", x, iq4_nl, 1),
+        ("16 entries, down columns", x, iq4_nl, 0),
+        ("16 entries, bfloat16", x.bfloat16(), iq4_nl, 1),
+        ("256 entries", x, torch.arange(-128.0, 128), 1),
+    ]:
+        scale = x.unflatten(axis, (-1, 32)).abs().amax(axis + 1) / -127
+        ours = partial(qdq.fake_quantize_codebook, data, entries, scale, axis=axis, block_size=32)
+        peers: dict[str, Call] = {
+            "the formula": partial(formulas.codebook, data, entries, scale, axis),
+            "torch.compile": formulas.compiled(formulas.codebook, data, entries, scale, axis),
+        }
+        yield Row(name, ours, partial(torch.empty_like(data).copy_, data), peers)
 
 
 def module_rows(x: Tensor) -> Iterator[Row]:
