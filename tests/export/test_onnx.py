@@ -270,7 +270,7 @@ def test_file_may_meet_a_tie_otherwise_than_its_tapped_twin(offset, is_tie, path
     [
         ({"model": perceptron()}, ValueError, "model has no quantizers"),
         ({"model": qdq.prepare(perceptron())}, RuntimeError, "Call torch_qdq.calibrate"),
-        ({"model": qdq.prepare(perceptron().half())}, TypeError, "model must be float32"),
+        ({"model": qdq.prepare(perceptron().double())}, TypeError, "model must be float32"),
         ({"example_args": "text"}, TypeError, "example_args must be a tensor"),
         ({"path": 3}, TypeError, "path must be a str or a path"),
         ({"path": "no/such/folder/model.onnx"}, ValueError, "in a folder that exists"),

@@ -1,11 +1,13 @@
 """The model that an export is made from and is held against, with its example."""
 
+import copy
 import warnings
 from typing import Any
 
 from torch import Tensor, nn
 
 from torch_qdq._compat import tree_map_only
+from torch_qdq.export import widening
 from torch_qdq.integrations import adapters
 from torch_qdq.nn import NumericVerify, model_tree
 from torch_qdq.nn.uses import Use, listening
@@ -17,18 +19,31 @@ from torch_qdq.run.state import copied
 
 
 class Simulation:
-    """A copy of a prepared model in eval mode, on the CPU, which is where a file is checked."""
+    """A copy of a prepared model in eval mode, on the CPU, which is where a file is checked.
 
-    def __init__(self, model: nn.Module, example_args: Any) -> None:
+    It computes in float32. With `widens`, the model and its example may have 16-bit floats.
+    """
+
+    def __init__(self, model: nn.Module, example_args: Any, *, widens: bool = False) -> None:
         model = models.unwrapped(model)
         refuse_packed(model)
         arguments = example_arguments(model, example_args)
         model_tree.require_quantizers(model_tree.places_of(model))
         adapters.refuse_unmerged(model, "an export")
-        self.model = models.float32_copy_on_cpu(model)
+        if widens and widening.is_narrow(model):
+            self.model = widening.widened_copy(model)
+            arguments = tree_map_only(Tensor, widening.widened, arguments)
+        else:
+            self.model = models.float32_copy_on_cpu(model)
         self.arguments = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), arguments)
         for check in model_tree.modules_of(self.model, NumericVerify).values():
             check.quantizer.enabled = False
+
+    def on(self, arguments: Any) -> "Simulation":
+        """The same model with another example."""
+        other = copy.copy(self)
+        other.arguments = arguments
+        return other
 
     def run(self) -> dict[str, Tensor]:
         """The outputs for the example, by name."""

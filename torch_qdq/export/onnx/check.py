@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_qdq._compat import tree_leaves
 from torch_qdq.export.comparison import Differences, Twin, compare, ties_explain
 from torch_qdq.export.float_distance import described
 from torch_qdq.export.onnx.ends import grids_in
@@ -50,28 +51,42 @@ class Verification:
 
 @dataclass(frozen=True)
 class Check:
-    """A file's twin returns its outputs, each quantized tensor, and then `choices` indices."""
+    """A file's twin returns its outputs, each quantized tensor, and then `choices` indices.
+
+    Attributes:
+        names: The file's, for each leaf of the arguments.
+        others: Further calls that have to pass, by what an error calls them.
+    """
 
     simulation: Simulation
     expected: dict[str, Tensor]
-    feeds: dict[str, Any]
+    names: list[Any]
+    others: dict[str, Simulation]
     choices: int
     slack: dict[nn.Module, float]
     tolerance: float
     is_portable: bool
 
     def verify(self, file: Path, twin_file: Path) -> Verification:
+        result = self._verify_call(file, twin_file, "")
+        for what, other in self.others.items():
+            check = replace(self, simulation=other, expected=other.run())
+            check._verify_call(file, twin_file, f" on {what}")
+        return result
+
+    def _verify_call(self, file: Path, twin_file: Path, where: str) -> Verification:
+        feeds = dict(zip(self.names, tree_leaves(self.simulation.arguments), strict=True))
         runs = []
         for optimized in [False] if self.is_portable else [False, True]:
-            outputs, tapped = (_run_file(f, self.feeds, optimized) for f in (file, twin_file))
+            outputs, tapped = (_run_file(f, feeds, optimized) for f in (file, twin_file))
             runs.append(self._compare(outputs, tapped))
             for name, difference in runs[-1].tensors.items():
                 if not difference <= self.tolerance:
                     raise DivergenceError(
                         f"With graph optimisation {'on' if optimized else 'off'}, ONNX Runtime "
-                        f"first diverges from the simulation at {name!r}: by {difference:.1e} of "
-                        f"the tensor's largest value, and tolerance is {self.tolerance:g}. No file "
-                        "was written."
+                        f"first diverges from the simulation at {name!r}{where}: by "
+                        f"{difference:.1e} of the tensor's largest value, and tolerance is "
+                        f"{self.tolerance:g}. No file was written."
                     )
         return Verification(*runs)  # type: ignore[arg-type]
 

@@ -14,9 +14,17 @@ _GRIDS = "grids"  # In a file's metadata.
 
 
 def name_sizes(
-    model: Any, feeds: Mapping[str, Any], names: Mapping[Tensor, dict[int, str]]
+    model: Any,
+    feeds: Mapping[str, Any],
+    names: Mapping[Tensor, dict[int, str]],
+    *,
+    are_shared: bool = False,
 ) -> None:
-    """The exporter gives each free size a symbol such as `s31`."""
+    """The exporter gives each free size a symbol such as `s31`.
+
+    Args:
+        are_shared: Whether sizes of one name are known to be equal, even if their symbols differ.
+    """
     new_names: dict[str, str] = {}
     for value in model.graph.inputs:
         for dim, name in names.get(feeds[value.name], {}).items():
@@ -24,7 +32,7 @@ def name_sizes(
             # Inputs need not have one batch, and a runtime may trust equal names.
             if symbol and symbol.isidentifier() and symbol not in new_names:
                 count = sum(each.partition("_")[0] == name for each in new_names.values())
-                new_names[symbol] = f"{name}_{count + 1}" if count else name
+                new_names[symbol] = f"{name}_{count + 1}" if count and not are_shared else name
 
     def renamed(size: Any) -> Any:
         text = getattr(size, "value", None)

@@ -4,30 +4,73 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export import Dim, ShapesCollection
 
-from torch_qdq._compat import tree_map_only
+from torch_qdq._compat import tree_leaves, tree_map_only
+from torch_qdq.export.onnx import ends
 from torch_qdq.export.simulation import Simulation
 from torch_qdq.graph import QuantizedGraph
 from torch_qdq.graph.signature import Signature
 from torch_qdq.graph.structure import Path, shown
+from torch_qdq.nn import QuantizedLayer
+from torch_qdq.nn.mixins import Mixin, like_forward_of, mix_in
 from torch_qdq.preparation.graph import sizes
 from torch_qdq.run.state import copied
 
 
-def example_to_trace(simulation: Simulation, dynamic_shapes: Any) -> tuple[Any, Any]:
-    """With its `dynamic_shapes`, which by default free what may vary in a graph."""
-    arguments = _widened(simulation, dynamic_shapes)
-    if dynamic_shapes is not None or not isinstance(simulation.model, QuantizedGraph):
-        return arguments, dynamic_shapes
-    free = ShapesCollection()
-    for tensor, dims in _free_dims(simulation, None).values():
-        free[tensor] = dict.fromkeys(dims, Dim.AUTO)
-    return arguments, free.dynamic_shapes(simulation.model, *simulation.arguments)
+class Example:
+    """That of a simulation, as the exporter and the check need it."""
+
+    def __init__(self, simulation: Simulation, dynamic_shapes: Any) -> None:
+        self.simulation, self._dynamic_shapes = simulation, dynamic_shapes
+        if isinstance(simulation.model, QuantizedLayer):
+            mix_in(simulation.model, _NamedArguments)
+
+    def to_trace(self) -> tuple[Any, Any]:
+        """The arguments and `dynamic_shapes`, which by default free what may vary in a graph."""
+        simulation, dynamic_shapes = self.simulation, self._dynamic_shapes
+        arguments = _widened(simulation, dynamic_shapes)
+        if dynamic_shapes is not None or not isinstance(simulation.model, QuantizedGraph):
+            return arguments, dynamic_shapes
+        free = ShapesCollection()
+        for tensor, dims in _free_dims(simulation, None).values():
+            free[tensor] = dict.fromkeys(dims, Dim.AUTO)
+        return arguments, free.dynamic_shapes(simulation.model, *simulation.arguments)
+
+    def name_inputs(self, model: Any, names: list[Any]) -> list[Any]:
+        """Takes the exporter's name for each leaf of the arguments, and returns the file's."""
+        if self._dynamic_shapes is None:
+            feeds = dict(zip(names, tree_leaves(self.simulation.arguments), strict=True))
+            ends.name_sizes(model, feeds, _size_names(self.simulation))
+        return names
+
+    def others(self) -> dict[str, Simulation]:
+        """Further calls to check the file on, by what an error calls them."""
+        return {}
+
+    def as_given(self) -> Simulation:
+        """Once the file is checked: with the model's own outputs, and none that the file adds."""
+        return self.simulation
 
 
-def size_names(simulation: Simulation) -> dict[Tensor, dict[int, str]]:
+class _NamedArguments(Mixin):
+    """A prepared layer takes `*args`, which `dynamic_shapes` would have to spell out."""
+
+    @classmethod
+    def members_for(cls, float_class: Any) -> dict[str, Any]:
+        original = float_class
+        while issubclass(original, Mixin):
+            original = original.float_class
+
+        @like_forward_of(original)
+        def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return float_class.forward(self, *args, **kwargs)
+
+        return {"forward": forward}
+
+
+def _size_names(simulation: Simulation) -> dict[Tensor, dict[int, str]]:
     """Those that `prepare_graph` was given for the free sizes of each tensor of the example."""
     if not isinstance(simulation.model, QuantizedGraph):
         return {}

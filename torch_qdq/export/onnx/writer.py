@@ -12,17 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from torch_qdq._checks import check_choice, check_flags
-from torch_qdq._compat import quiet_onnx_exporter, tree_leaves
+from torch_qdq._compat import quiet_onnx_exporter
 from torch_qdq.export.choices import Choosing
 from torch_qdq.export.files import checked_path, replacing
 from torch_qdq.export.float_distance import distance_from_float
 from torch_qdq.export.input_grids import add_input_grids
 from torch_qdq.export.onnx import ends, placeholders
+from torch_qdq.export.onnx.attention import ZeroingBlindQueries
+from torch_qdq.export.onnx.cache import example_of
 from torch_qdq.export.onnx.check import Check, DivergenceError, Verification
-from torch_qdq.export.onnx.example import example_to_trace, naming_bad_shapes, size_names
+from torch_qdq.export.onnx.example import naming_bad_shapes
 from torch_qdq.export.simulation import Simulation
 from torch_qdq.export.taps import tapping
 from torch_qdq.integer.freeze import freeze
+from torch_qdq.integrations.generation import use_plain_kernels
 from torch_qdq.nn.model_tree import places_of, refuse_small_floats
 from torch_qdq.ops.onnx_options import onnx_translation_table, onnx_without_nan, require_onnx
 from torch_qdq.ops.small_floats.onnx import FLOAT8_DTYPES
@@ -61,8 +64,11 @@ def export_onnx(
     is far from the float one on the example.
 
     Args:
-        model: Prepared and calibrated, in float32.
-        example_args: One batch, as for `calibrate`. Real data makes the check mean more.
+        model: Prepared and calibrated. In bfloat16 or float16 it keeps its codes and scales, and
+            the file computes in float32.
+        example_args: One batch, as for `calibrate`. Real data makes the check mean more. With
+            a `DynamicCache` of transformers, filled or empty, the file serves any batch and
+            lengths. It takes `past_key_values.0.key` and returns `present.0.key`, and so on.
         path: Where to write. Weights over 1.5 GiB go to a file beside it.
         verify: Runs the file in ONNX Runtime, and returns how it differs from the simulation.
         integer_io: Has the file take codes in place of floats, and return those that it has. Its
@@ -90,13 +96,15 @@ def export_onnx(
         raise ValueError(f"tolerance must be a number, 0 or more, but got {tolerance!r}")
     destination = checked_path(path)
     with plain_settings():
-        simulation = Simulation(model, example_args)
+        simulation = Simulation(model, example_args, widens=True)
         refuse_small_floats(simulation.model, "export_onnx", FLOAT8_DTYPES)
         require_onnx("export_onnx", "onnx", "onnxscript", *["onnxruntime"] * verify)
         from onnxscript import optimizer
 
         from torch_qdq.export.onnx import lowering
 
+        use_plain_kernels(simulation.model)
+        example = example_of(simulation, dynamic_shapes)
         if integer_io:
             add_input_grids(simulation)
         expected, frozen = simulation.try_out(), freeze(simulation.model)
@@ -104,18 +112,15 @@ def export_onnx(
             frozen, has_unsigned_activations=weight_dtype != torch.int8, has_tables=not portable
         )
         with naming_bad_shapes(simulation, dynamic_shapes):
-            draft, choices = _export_with_taps(
-                frozen, *example_to_trace(simulation, dynamic_shapes)
-            )
+            draft, choices = _export_with_taps(frozen, *example.to_trace())
         lowering.fold_as_traced(draft.model, draft.exported_program)
         optimizer.optimize_ir(draft.model)
-        names = draft.exported_program.graph_signature.user_inputs
-        feeds = dict(zip(names, tree_leaves(simulation.arguments), strict=True))
-        if dynamic_shapes is None:
-            ends.name_sizes(draft.model, feeds, size_names(simulation))
+        names = example.name_inputs(draft.model, draft.exported_program.graph_signature.user_inputs)
         places = places_of(simulation.model)
         slack: Any = {places[i.name]: i.error for i in items if isinstance(i, placeholders.Lookup)}
-        check = Check(simulation, expected, feeds, choices, slack, tolerance, portable)
+        check = Check(
+            simulation, expected, names, example.others(), choices, slack, tolerance, portable
+        )
 
         def write(file: Path, dtype: torch.dtype | None) -> tuple[bool, Callable[[], Verification]]:
             """Returns whether some CPUs saturate with the weights, and the file's check."""
@@ -141,7 +146,7 @@ def export_onnx(
                 result = write(_new_file_beside(file, "unsigned"), torch.uint8)[1]()
                 if cpu == "any":
                     raise DivergenceError(f"{error}{_SATURATES}") from None
-            from_float = distance_from_float(simulation)
+            from_float = distance_from_float(example.as_given())
             return result and replace(result, from_float=from_float)
 
 
@@ -164,6 +169,7 @@ def _export_with_taps(frozen: nn.Module, arguments: Any, dynamic_shapes: Any) ->
 
     def begin(*call: Any) -> None:
         del taps[:], choices[:]
+        mode.enter_context(ZeroingBlindQueries())
         mode.enter_context(Choosing(lambda choice: choices.append(choice.indices.clone())))
 
     def add_taps(module: nn.Module, args: Any, output: Any) -> tuple[Tensor, ...]:
