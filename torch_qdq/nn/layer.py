@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from torch_qdq.nn.host import Host, PlacedWeight
-from torch_qdq.nn.layer_types import LayerType, layer_type_of
+from torch_qdq.nn.layer_types import LayerType, has_own_forward, layer_type_of
 from torch_qdq.nn.parameters import IntegerParameters
 from torch_qdq.nn.place import Parameters, Place
+from torch_qdq.nn.substitution import call_with_weight
 
 Merge = Callable[[Tensor, Tensor | None], Parameters]
 
@@ -26,16 +27,22 @@ class QuantizedLayer(Host, Place):
     layer_type: LayerType
     input_name: str
     has_reader = False
+    keeps_forward = False  # For an embedding that does more than look up, as Gemma's does.
     weight: Tensor
 
     @classmethod
     def members_for(cls, float_class: Any) -> dict[str, Any]:
-        _, input_name, *_ = inspect.signature(float_class.forward).parameters
+        _, input_name, *_ = *inspect.signature(float_class.forward).parameters, ""
         kind = layer_type_of(float_class)
         facts = {"is_transposed": kind.channel_axis in (1, -1), "takes_factors": kind.is_plain}
+        facts["keeps_forward"] = kind.is_embedding and has_own_forward(float_class)
         return {"layer_type": kind, "input_name": input_name, **facts}
 
     def forward(self, *args: Any, merge_adapters: Merge | None = None, **kwargs: Any) -> Tensor:
+        if self.keeps_forward:
+            weight, _ = self.simulated_parameters(merge_adapters)
+            output = call_with_weight(self, weight, super(Place, self).forward, *args, **kwargs)
+            return self.simulated_output(output)
         if not args and self.input_name not in kwargs:
             raise TypeError(f"{type(self).__name__} needs its argument {self.input_name!r}")
         input, args = (args[0], args[1:]) if args else (kwargs.pop(self.input_name), ())

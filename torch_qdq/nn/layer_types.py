@@ -72,6 +72,12 @@ def registered_base(cls: type) -> type | None:
     return next((base for base in cls.__mro__ if qualified_name(base) in _LAYER_TYPES), None)
 
 
+def has_own_forward(cls: Any) -> bool:
+    """For a subclass of a registered type."""
+    base: Any = registered_base(cls)
+    return cls.forward is not base.forward
+
+
 def layer_type_of(cls: type) -> LayerType:
     base = registered_base(cls)
     if base is None:

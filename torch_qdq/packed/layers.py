@@ -33,7 +33,7 @@ class PackedPlace(Place):
     packed_input_factors: Tensor | None
     packed_output_factors: Tensor | None
     has_reader = True
-    is_tied = False
+    is_tied = keeps_forward = False
 
     @property
     def input_factors(self) -> Tensor | None:
@@ -71,9 +71,9 @@ class PackedPlace(Place):
         weight, place = self.packed_weight, self if acts else None
         if not torch.compiler.is_compiling():
             return _lazy_weight_of(weight, place, self.has_reader)
-        # Dequantizing every expert on each step would cost more than a break in the graph.
+        # Dequantizing every expert or entry on each step would cost more than a break in the graph.
         is_stack = self.alias is not None and len(weight.layout.shape) == 3
-        if not acts and (torch.compiler.is_exporting() or not is_stack):
+        if not acts and (torch.compiler.is_exporting() or not (is_stack or self.keeps_forward)):
             return weight.dequantize()
         return _lazy_weight_after_break(weight, place, self.has_reader)
 
@@ -158,6 +158,8 @@ class PackedLayer(Mixin, PackedPlace):
         super().__setattr__(name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.keeps_forward:  # It reads `weight`, which unpacks only the rows that are looked up.
+            return self.simulated_output(super(Place, self).forward(*args, **kwargs))
         if not args and self.input_name not in kwargs:
             raise TypeError(f"{type(self).__name__} needs its argument {self.input_name!r}")
         input, args = (args[0], args[1:]) if args else (kwargs.pop(self.input_name), ())

@@ -95,6 +95,8 @@ class LazyWeight(Tensor):
             return 0
         if func is functional.multi_head_attention_forward:
             return attention_in_steps(*args, **kwargs)
+        if func is functional.embedding and (rows := _looked_up(*args, **kwargs)) is not None:
+            return rows
         if name in PRODUCTS:
             return _multiply(name, func, *operands_of(name, args, kwargs))
         first = args[0] if args else next(iter(kwargs.values()))
@@ -195,6 +197,15 @@ def _moved(lazy: LazyWeight, move: Move) -> Any:
     if isinstance(moved, Tensor):
         return result(moved, move)
     return tuple(result(each, replace(move, index=at)) for at, each in enumerate(moved))
+
+
+def _looked_up(input: Tensor, weight: Any, max_norm: Any = None, **_: Any) -> Tensor | None:
+    """None unless the entries are the rows of the packed matrix."""
+    part = weight.part if isinstance(weight, LazyWeight) else None
+    if part is None or part.moves or part.layout.axes != (1,) or max_norm is not None:
+        return None
+    rows = part.matrix.rows(input.flatten()).dequantize(part.dtype)
+    return rows.view(*input.shape, part.matrix.length)
 
 
 def _multiply(name: str, func: Any, given: list[Any], options: dict[str, Any]) -> Tensor:

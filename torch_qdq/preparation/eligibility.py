@@ -12,7 +12,7 @@ from torch_qdq.integrations.adapters import merged_modules
 from torch_qdq.integrations.offloading import has_replaced_forward
 from torch_qdq.nn import QuantizedLayer
 from torch_qdq.nn.layer import weight_of
-from torch_qdq.nn.layer_types import layer_type_of, qualified_name, registered_base
+from torch_qdq.nn.layer_types import has_own_forward, layer_type_of, qualified_name, registered_base
 from torch_qdq.nn.model_tree import joined, modules_of, places_of
 from torch_qdq.nn.place import Place
 from torch_qdq.preparation.own_weights import own_weights
@@ -53,7 +53,9 @@ def obstacles(model: nn.Module, *, all_weights: bool = False) -> dict[nn.Module,
             found[module] = (
                 "MultiheadAttention reads its weight and never calls it; see all_weights"
             )
-        elif type(module).forward is not base.forward or has_replaced_forward(module):  # type: ignore[attr-defined]
+        elif has_replaced_forward(module) or (
+            has_own_forward(type(module)) and not _can_keep_forward(module)
+        ):
             found[module] = f"{type(module).__name__} has a forward of its own; see register_layer"
         elif not (isinstance(weight, Tensor) and weight.is_floating_point()):
             found[module] = "it has no floating-point weight"
@@ -64,6 +66,11 @@ def obstacles(model: nn.Module, *, all_weights: bool = False) -> dict[nn.Module,
         else:
             found[module] = None
     return found
+
+
+def _can_keep_forward(layer: nn.Module) -> bool:
+    """An embedding has no input to quantize, so any `forward` can run on its quantized weight."""
+    return is_embedding(layer) and [name for name, _ in layer.named_parameters()] == ["weight"]
 
 
 def float_layers(model: nn.Module) -> Iterator[tuple[str, str]]:
