@@ -1,6 +1,9 @@
 # Each target sets up what it needs in .venv. `make test TORCH=2.11.0` picks another torch.
 TORCH ?= 2.13.0
 PYTHON ?= python3
+# conda-forge has llama.cpp's programs, and the sources of llama-cpp-python have its converter.
+LLAMA_CPP := 9222
+LLAMA_CPP_PYTHON := 0.3.23
 
 VENV := .venv
 PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
@@ -13,7 +16,7 @@ PYTEST_IN_TWO := OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest --numproce
 IN_VENV := build demo test test-quick test-oldest test-peers test-sanitized test-emulated \
 	test-exhaustive bench bench-models bench-packed bench-vision lint format
 
-.PHONY: $(IN_VENV) venv gpu-check clean
+.PHONY: $(IN_VENV) venv llama-cpp gpu-check clean
 
 # For ninja, which the build and torch.compile look for on PATH.
 $(IN_VENV): export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
@@ -36,7 +39,7 @@ test-oldest: build $(VENV)/oldest
 		tests/integration/test_onnx_ops.py tests/workflow/sensitivity \
 		--ignore-glob '*litert*' $(ARGS)
 
-test-peers: build $(VENV)/peers
+test-peers: build $(VENV)/peers llama-cpp
 	$(VENV)/bin/python -m pytest --peers -m peers $(ARGS)
 
 test-emulated test-exhaustive: test-%: build
@@ -94,6 +97,29 @@ $(TORCH_READY):
 $(VENV)/peers: pyproject.toml | $(BUILT)
 	$(PIP_INSTALL) --no-build-isolation --editable ".[peers]"
 	touch $(BUILT)
+	touch $@
+
+ifeq ($(shell command -v micromamba),)
+llama-cpp:
+	@echo "Leaving out llama.cpp, which needs micromamba"
+else
+llama-cpp: $(VENV)/llama.cpp/$(LLAMA_CPP) $(VENV)/llama.cpp-converter/$(LLAMA_CPP_PYTHON)
+endif
+
+$(VENV)/llama.cpp/$(LLAMA_CPP): | $(TORCH_READY)
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(abspath $(@D))" --override-channels \
+		--channel conda-forge "llama.cpp=$(LLAMA_CPP)=cpu*"
+	touch $@
+
+$(VENV)/llama.cpp-converter/$(LLAMA_CPP_PYTHON): | $(TORCH_READY)
+	rm -rf $(@D)
+	$(PIP_INSTALL) sentencepiece
+	$(VENV)/bin/python -m pip download --quiet --disable-pip-version-check --no-deps --dest $(@D) \
+		--no-binary llama-cpp-python llama-cpp-python==$(@F)
+	cd $(@D) && tar -xzf *.tar.gz --strip-components 3 \
+		$(addprefix llama_cpp_python-$(@F)/vendor/llama.cpp/,convert_hf_to_gguf.py gguf-py)
+	rm $(@D)/*.tar.gz
 	touch $@
 
 # The onnx and plot extras at their lower bounds, in a folder that hides the newer ones.

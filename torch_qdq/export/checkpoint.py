@@ -90,7 +90,7 @@ class Checkpoint:
     def quantized(self, name: str) -> QuantizedWeight:
         place: Any = self.places[name]
         weight, bias = self._floats_of(place)
-        if weight.numel() and not weight.abs().amax().isfinite():
+        if weight.numel() and not all(each.isfinite() for each in weight.aminmax()):
             raise ValueError(f"model has values that are not finite in {name!r}")
         axes = _row_axes(place)
         stored, _ = place.integers(as_rows(weight, axes) if place.alias else weight, bias)

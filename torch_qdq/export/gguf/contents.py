@@ -28,7 +28,9 @@ _VALUES_AT_ONCE = 1 << 20
 class Contents:
     """`entries` are those of the file, in its order and with its types."""
 
-    def __init__(self, checkpoint: Checkpoint, template: Template, matches: dict[str, Match]):
+    def __init__(
+        self, checkpoint: Checkpoint, template: Template, matches: dict[str, Match]
+    ) -> None:
         self._checkpoint, self._template = checkpoint, template
         self._matches = {
             name: replace(each, entry=replace(each.entry, type=self._type_of(each)))

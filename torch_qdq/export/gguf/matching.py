@@ -113,7 +113,7 @@ def _check_vocabulary(checkpoint: Checkpoint, template: Template, match: Match) 
         raise _refusal(match.entry, origin, counts)
     if ours > len(match.order):
         warnings.warn(
-            f"The last rows of {match.names[0]!r} are left out, since template lacks them: {counts}."
+            f"The last rows of {match.names[0]!r} are left out, as template lacks them: {counts}."
             " If those are tokens that you added, make the template from the model that has them",
             stacklevel=4,
         )
@@ -160,7 +160,7 @@ def _of_matrices(ours: Tensor, theirs: Tensor) -> _Agreement:
     astray = squares[errors > _MOST_DISTANCE * both].sum()
     is_unscaled = total / _MOST_GAIN <= (ours * theirs).sum() <= total * _MOST_GAIN
     distance = float(errors.sum() / both.sum().clamp(min=1e-300))
-    return _Agreement(distance, is_unscaled and bool(astray <= _MOST_ASTRAY * total))
+    return _Agreement(distance, bool(is_unscaled and astray <= _MOST_ASTRAY * total))
 
 
 def _best(role: str, found: list[dict[Transform, _Agreement]]) -> Transform:

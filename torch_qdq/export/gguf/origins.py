@@ -70,4 +70,6 @@ def _translated(name: str, template: Template) -> tuple[str, int]:
     if (match := _EXPERT.search(name)) and match[3] in _EXPERTS:
         return f"blk.{match[1]}.{_EXPERTS[match[3]]}.weight", int(match[2] or 0)
     plain = name.replace("language_model.", "")
+    if plain == "lm_head.weight":  # The map lacks it where llama.cpp reads no head.
+        return HEAD, 0
     return template.names.get_name(plain, (".weight", ".bias")) or name, 0
