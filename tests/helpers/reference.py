@@ -403,7 +403,7 @@ def fake_quantize_codebook_gradients(grad, input, codebook, scale, **grouping):
     slope = codebook.detach().to(s.dtype)[place] - where(inside, ratio, 0)
     terms = where(input.isnan(), 0, grad * s).double()
     return (
-        grad * inside,
+        grad * (inside | (s == 0) & ~input.isnan()),
         terms.new_zeros(len(codebook)).index_add(0, place.flatten(), terms.flatten()),
         _sum_per_group(groups, where(ratio.isnan(), 0, grad * slope), scale),
     )

@@ -41,12 +41,12 @@ def test_list_compiles_without_a_graph_break():
     assert_same_bits(compiled(x, IQ4_NL, -0.02), op(x, IQ4_NL, -0.02))
 
 
-def test_scale_of_zero_gives_zeros_and_passes_no_gradient(leaf):
+def test_scale_of_zero_gives_zeros_and_passes_the_gradient(leaf):
     x, scale = leaf([0.0, 3, -3, INF, NAN]), leaf([0.0] * 5)
     y = op(x, IQ4_NL, scale, axis=0)
     assert_values(y, [-0.0, 0.0, -0.0, 0.0, NAN])
     y.backward(torch.ones_like(y))
-    assert_values(x.grad, [0] * 5)
+    assert_values(x.grad, [1, 1, 1, 1, 0])
     assert_values(scale.grad, [0, 113, -127, 113, 0])
 
 

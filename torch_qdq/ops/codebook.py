@@ -36,7 +36,7 @@ def fake_quantize_codebook(
     Args:
         input: float16, bfloat16, float32 or float64. The result has the same dtype.
         codebook: 1 to 256 finite entries, in any order. They need not differ.
-        scale: Finite. It may be negative, and 0 gives zeros.
+        scale: Finite. It may be negative. 0 gives zeros, and passes the gradient of `input`.
         axis: Gives each index along this axis its own scale. None is per tensor.
         block_size: Gives each block of this many elements along `axis` its own scale.
         out: Where to write the result, which may be `input` itself.

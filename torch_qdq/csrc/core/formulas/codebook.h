@@ -159,7 +159,9 @@ struct FakeQuantizeCodebookBackward : CodebookGrid {
   QDQ_INLINE auto apply(const Group<V>& group, V x, V grad) const {
     const V ratio = x / group.scale;
     const auto inside = tree.covers(ratio);
-    const V grad_input = grad * indicator<V>(inside);
+    // Or a block of zeros, whose scale is 0, could never train.
+    const V grad_input =
+        grad * indicator<V>(inside | ((group.scale == V{}) & is_number(x)));
     if constexpr (kSums) {
       const V term = grad * (tree.nearest(ratio) - (inside ? ratio : V{}));
       return Summed<V>{grad_input, is_number(ratio) ? term : V{}};
