@@ -14,7 +14,7 @@ BUILT := $(VENV)/built
 PYTEST_IN_TWO := OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest --numprocesses 2
 
 IN_VENV := build demo test test-quick test-oldest test-peers test-sanitized test-emulated \
-	test-exhaustive bench bench-models bench-packed bench-vision lint format
+	test-exhaustive bench bench-models bench-packed bench-gguf bench-vision lint format
 
 .PHONY: $(IN_VENV) venv llama-cpp gpu-check clean
 
@@ -58,6 +58,9 @@ bench-models: build $(VENV)/peers
 bench-packed: build $(VENV)/peers
 	$(VENV)/bin/python bench/packed.py
 	$(VENV)/bin/python bench/generation.py
+
+bench-gguf: build llama-cpp
+	$(VENV)/bin/python bench/gguf_files.py $(PASSAGES)
 
 bench-vision: build $(VENV)/peers
 	$(PIP_INSTALL) "torch==$(TORCH)" timm nncf openvino

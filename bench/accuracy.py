@@ -20,7 +20,7 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 GPT2 = "distilbert/distilgpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RESNET = "microsoft/resnet-50"
-BLOCKS = {"weights": qdq.WeightSpec(4, block_size=32), "activations": None}
+BLOCKS = {"weights": qdq.WeightSpec(4, block_size=32, full_range=True), "activations": None}
 ENDS = {"resnet.embedder": 8, "classifier": 8}
 
 # Each has a model, a description and the options of `prepare`.

@@ -9,13 +9,16 @@ import dataclasses
 import functools
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import torch_qdq as qdq
+from refinable import refinements
 from support import ROOT, assert_same_bits
+from torch_qdq.algorithms.refinement.judging import Outcome
 
 each_version = pytest.mark.parametrize(
     "folder", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name
@@ -162,8 +165,6 @@ def test_graphs_and_integer_models(file):
     "file", sorted(ROOT.glob("tests/stored/*/refined.pt")), ids=lambda path: path.parent.name
 )
 def test_refined_models(file):
-    from refinable import refinements
-
     pytest.importorskip("peft", reason="needs the examples extra")
     stored = torch.load(file, weights_only=False)
     x, found = stored["input"], set()
@@ -217,6 +218,28 @@ def test_converted_models(folder):
     fresh.load_state_dict(stored["state_dict"])
     for model in stored["model"], fresh:
         torch.testing.assert_close(model(stored["input"]), stored["output"])
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(ROOT.glob("tests/stored/*/grids")), ids=lambda path: path.parent.name
+)
+def test_refined_grids_of_language_models(folder):
+    transformers = pytest.importorskip("transformers", reason="needs the examples extra")
+    stored = torch.load(folder / "expected.pt", weights_only=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "llama")
+    torch.testing.assert_close(model(stored["tokens"]).logits, stored["logits"])
+    assert {"gains", "offsets", "row_factors"} <= refinements(model)
+    torch.testing.assert_close(stored["layer"](stored["input"]), stored["output"])
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(ROOT.glob("tests/stored/*/small_floats")), ids=lambda path: path.parent.name
+)
+def test_folders_with_small_floats(folder):
+    transformers = pytest.importorskip("transformers", reason="needs the examples extra")
+    stored = torch.load(folder / "expected.pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(model(stored["tokens"]).logits, stored["logits"])
 
 
 def packed_encoder(x):
@@ -289,6 +312,38 @@ def store(folder):
     store_small_floats(folder)
     store_pretrained(folder / "pretrained")
     store_packed(folder / "packed")
+    store_grids(folder / "grids")
+    store_folder_of_small_floats(folder / "small_floats")
+
+
+def small_llama():
+    from held_models import language_model
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "tie_word_embeddings": True}
+    return language_model("llama", **sizes)
+
+
+@torch.no_grad()
+def store_grids(folder):
+    from held_models import tokens
+
+    formats = {"*.q_proj": "q4_0", "*.k_proj": "q8_0", "*.gate_proj": "mxfp4"}
+    model = qdq.prepare(small_llama(), target="gguf", weights="iq4_nl", overrides=formats)
+    with mock.patch.object(Outcome, "beats", return_value=True):
+        qdq.refine(model, [tokens(16, 32)]).save_pretrained(folder / "llama")
+    ids, x, layer = tokens(1, 4), torch.randn(2, 32), model.model.layers[0].mlp.up_proj
+    stored = {"tokens": ids, "logits": model(ids).logits, "input": x, "output": layer(x)}
+    torch.save(stored | {"layer": layer}, folder / "expected.pt")
+
+
+@torch.no_grad()
+def store_folder_of_small_floats(folder):
+    from held_models import tokens
+
+    model, ids = qdq.prepare(small_llama(), weights="nvfp4", activations="e4m3"), tokens(1, 4)
+    qdq.calibrate(model, [ids]).save_pretrained(folder)
+    torch.save({"tokens": ids, "logits": model(ids).logits}, folder / "expected.pt")
 
 
 @torch.no_grad()

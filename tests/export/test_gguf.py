@@ -88,7 +88,7 @@ def test_metadata_and_constants_are_the_templates(kind, export, tmp_path):
     def edit(writer):
         writer.add_custom_alignment(256)
         writer.add_chat_template("{{ messages }}")
-        writer.add_array("nested", [[1, 2], [3]])
+        writer.add_array("numbers", [1.5, 2.0])
 
     model, factors = language_model(), torch.rand(8)
     like = {"rope_freqs.weight": factors} | converted(model)
@@ -295,10 +295,10 @@ def test_unusable_templates(tmp_path):
     refuses("split", write_template(path, model, edit=lambda w: w.add_uint16("split.count", 2)))
     whole = write_template(path, model).read_bytes()
     for damaged, message in [
-        (b"", "does not start as"),
-        (whole[:300], "cut short"),
-        (whole[:-100], "cut short, before the end of"),
-        (whole[:4] + whole[4:8][::-1] + whole[8:], "little-endian"),
+        (b"", "damaged"),
+        (whole[:300], "damaged"),
+        (whole[:-100], "damaged"),
+        (whole[:4] + whole[4:8][::-1] + whole[8:], "damaged"),
         (whole[:24] + b"\xff" * 8 + whole[32:], "damaged"),
         (whole.replace(b"llama", b"lemur"), "architecture 'lemur'"),
     ]:

@@ -13,6 +13,7 @@ import llama_cpp
 import torch_qdq as qdq
 from gguf_templates import fine_tuned
 from language_models import language_model, token_batches
+from support import ROOT, run_python
 from torch_qdq.algorithms.refinement.judging import Outcome
 
 pytestmark = [
@@ -157,3 +158,14 @@ def test_perplexity_of_a_real_model(is_tuned, smol_folder, templates, tmp_path):
     found = llama_cpp.perplexity(path, TEXT, 256, 2)
     assert found == pytest.approx(predicted, rel=0.002)
     path.unlink()
+
+
+def test_example(smol_folder, tmp_path):
+    model = language_model(vocab_size=PAIRS, max_position_embeddings=512, num_hidden_layers=1)
+    for each in model, transformers.AutoTokenizer.from_pretrained(smol_folder):
+        each.save_pretrained(tmp_path)
+    tools = "--converter", llama_cpp.CONVERTER, "--llama-cli", llama_cpp.PROGRAMS / "llama-cli"
+    options = "--passages", 2, "--output", tmp_path / "model.gguf", "--prompt", "Say hello"
+    done = run_python(ROOT / "examples" / "to_gguf.py", tmp_path, *tools, *options)
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert "Say hello" in done.stdout.partition("model.gguf has")[2]

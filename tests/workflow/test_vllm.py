@@ -59,7 +59,7 @@ def train(model):
         ({}, FULL, PER_TOKEN),
         ({"activations": None}, FULL, None),
         ({"weights": 4, "activations": None}, WeightSpec(4, 32, full_range=True), None),
-        ({"weights": WeightSpec(4), "activations": None}, WeightSpec(4), None),
+        ({"weights": WeightSpec(4), "activations": None}, WeightSpec(4, full_range=True), None),
         ({"activations": ActivationSpec()}, FULL, ActivationSpec()),
         ({"weights": 4, "activations": None, "overrides": {"*.mlp": 8}}, FULL, None),
         ({"activations": None, "overrides": {"*.mlp": {"activations": 8}}}, FULL, PER_TOKEN),

@@ -295,7 +295,7 @@ class Refinement(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if not hasattr(self, "gains"):  # Format 0.2 has none.
+        if not hasattr(self, "gains"):  # It was pickled before there were any.
             self.register_buffer("gains", None)
 
     def extra_repr(self) -> str:

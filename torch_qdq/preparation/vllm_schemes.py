@@ -36,8 +36,10 @@ def needs_a_group(spec: WeightSpec | None) -> bool:
 def usual(settings: Settings, group: int) -> Settings:
     weights, inputs = settings.weights, settings.activations
     if isinstance(weights, _BareWeights):
-        block_size, plain = group if needs_a_group(weights) else None, WeightSpec(**vars(weights))
-        weights = replace(plain, block_size=block_size, full_range=weights.format is None)
+        block_size = group if needs_a_group(weights) else None
+        weights = WeightSpec(**vars(weights) | {"block_size": block_size})
+    if weights and weights.symmetric and weights.format is None:
+        weights = replace(weights, full_range=True)
     if isinstance(inputs, _BareInputs):
         inputs = ActivationSpec(**vars(inputs))
         if inputs.format in (None, "e4m3") and not inputs.block_size:

@@ -131,12 +131,10 @@ def test_what_cannot_hold_a_format_names_it(caller, call, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_refine_leaves_small_floats_and_helps_the_rest():
+def test_refine_helps_small_floats_beside_integers():
     x = torch.randn(256, 8) @ torch.randn(8, 8)
     model = qdq.prepare(perceptron(), weights=3, activations=None, overrides={"2": "e4m3"})
     before, weight = report(model, x).damage, model[2].simulated_parameters()[0]
     qdq.refine(model, [x], progress=False)
     assert report(model, x).damage < before
-    assert model[2].simulated_parameters()[0].equal(weight)
-    with pytest.raises(ValueError, match="small floats are left"):
-        qdq.refine(calibrate(qdq.prepare(perceptron(), weights="e4m3"), x), [x])
+    assert not model[2].simulated_parameters()[0].equal(weight)

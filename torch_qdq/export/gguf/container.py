@@ -1,39 +1,26 @@
-"""A GGUF file's header, and where its tensors lie.
+"""Reads and writes GGUF files through the gguf package, a tensor at a time."""
 
-The reader of the gguf package makes several arrays for each token of the tokenizer, which takes
-seconds and more memory than a tensor. Here the metadata stays the bytes that it was.
-"""
-
+import contextlib
 import math
-import struct
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import gguf
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType, GGUFValueType
+from gguf import GGMLQuantizationType, GGUFValue
 from torch import Tensor
-
-_SCALARS = {
-    GGUFValueType[name]: code
-    for name, code in {
-        **{"UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q", "FLOAT32": "f"},
-        **{"INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q", "FLOAT64": "d", "BOOL": "?"},
-    }.items()
-}
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor. `shape` is in torch's order, and `offset` counts from the start of the data."""
+    """A tensor. `shape` is in torch's order."""
 
     name: str
     shape: tuple[int, ...]
     type: GGMLQuantizationType
-    offset: int = 0
 
     @property
     def is_vector(self) -> bool:
@@ -55,107 +42,56 @@ class Entry:
 
 
 class File:
-    """Raises ValueError for one that cannot be read.
-
-    Attributes:
-        records: The bytes of each key of the metadata with its value.
-        values: Those values, with None for an array.
-    """
+    """It keeps no reader, whose arrays for each token and whose pages would stay in memory."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.records: dict[str, bytes] = {}
-        self.values: dict[str, Any] = {}
-        with path.open("rb") as stream:
-            cursor = _Cursor(stream, path.stat().st_size)
-            if stream.read(4) != b"GGUF":
-                raise ValueError("it does not start as a GGUF file does")
-            if cursor.number("I") not in (2, 3):
-                raise ValueError("it is not a little-endian file of version 2 or 3")
-            tensor_count, key_count = cursor.number("Q"), cursor.number("Q")
-            for _ in range(key_count):
-                start, key = stream.tell(), cursor.text()
-                self.values[key] = cursor.value(GGUFValueType(cursor.number("I")))
-                self.records[key] = cursor.since(start)
-            entries = [cursor.entry() for _ in range(tensor_count)]
-            self.alignment = self.values.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
-            if not (isinstance(self.alignment, int) and self.alignment.bit_count() == 1):
-                raise ValueError("its alignment is no power of two")
-            self._start = stream.tell() + -stream.tell() % self.alignment
-        self.entries = {each.name: each for each in entries}
-        for each in entries:
-            if self._start + each.offset + each.size > cursor.size:
-                raise ValueError(f"it is cut short, before the end of {each.name!r}")
+        reader = gguf.GGUFReader(path)
+        self.path, self.endianness = path, reader.endianess
+        self.metadata = {
+            key: GGUFValue(field.contents(), field.types[0], field.types[-1])
+            for key, field in reader.fields.items()
+            if not key.startswith("GGUF.")  # The reader's names for the header's counts.
+        }
+        self.entries = {
+            each.name: Entry(each.name, tuple(each.shape.tolist()[::-1]), each.tensor_type)
+            for each in reader.tensors
+        }
+        self._offsets = {each.name: each.data_offset for each in reader.tensors}
+
+    def value(self, key: str) -> Any:
+        return self.metadata[key].value if key in self.metadata else None
 
     def stored(self, entry: Entry, rows: Tensor) -> np.ndarray[Any, Any]:
         """The bytes of those rows."""
         shape = entry.row_count, entry.size // entry.row_count
-        whole = np.memmap(self.path, np.uint8, "r", self._start + entry.offset, shape)
+        whole = np.memmap(self.path, np.uint8, "r", self._offsets[entry.name], shape)
         return np.asarray(whole[rows.numpy()])
 
     def floats(self, entry: Entry, rows: Tensor) -> Tensor:
         return torch.from_numpy(gguf.dequantize(self.stored(entry, rows), entry.type))
 
 
-def header(records: Mapping[str, bytes], entries: Collection[Entry], alignment: int) -> bytes:
-    """For data in the order of `entries`. It and each tensor need `pad` after them."""
-    parts = [b"GGUF", struct.pack("<IQQ", 3, len(entries), len(records)), *records.values()]
-    offset = 0
-    for each in entries:
-        rank = len(each.shape)
-        facts = struct.pack(f"<I{rank}QIQ", rank, *each.shape[::-1], each.type, offset)
-        parts += [_text(each.name), facts]
-        offset += each.size + -each.size % alignment
-    return b"".join(parts)
-
-
-def pad(stream: BinaryIO, alignment: int) -> None:
-    stream.write(bytes(-stream.tell() % alignment))
-
-
-def integer_record(key: str, value: int) -> bytes:
-    return _text(key) + struct.pack("<II", GGUFValueType.UINT32, value)
-
-
-def _text(text: str) -> bytes:
-    return struct.pack("<Q", len(text.encode())) + text.encode()
-
-
-@dataclass(frozen=True)
-class _Cursor:
-    stream: BinaryIO
-    size: int
-
-    def take(self, count: int) -> bytes:
-        # A damaged length could ask for more than memory holds.
-        if count > self.size or len(found := self.stream.read(count)) < count:
-            raise ValueError("it is cut short, or its header is damaged")
-        return found
-
-    def since(self, start: int) -> bytes:
-        end = self.stream.tell()
-        return self.take(end - self.stream.seek(start))
-
-    def number(self, code: str) -> Any:
-        return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
-
-    def text(self) -> str:
-        return self.take(self.number("Q")).decode(errors="replace")
-
-    def value(self, kind: GGUFValueType) -> Any:
-        if kind != GGUFValueType.ARRAY:
-            return self.number(_SCALARS[kind]) if kind in _SCALARS else self.text()
-        kind, count = GGUFValueType(self.number("I")), self.number("Q")
-        if kind in _SCALARS:
-            self.take(count * struct.calcsize("<" + _SCALARS[kind]))
-        else:
-            for _ in range(count):
-                self.value(kind)
-        return None
-
-    def entry(self) -> Entry:
-        name, rank = self.text(), self.number("I")
-        shape = tuple(self.number("Q") for _ in range(min(rank, 4)))[::-1]
-        if not (1 <= rank <= 4 and all(shape)):
-            raise ValueError(f"the shape of {name!r} is damaged")
-        return Entry(name, shape, GGMLQuantizationType(self.number("I")), self.number("Q"))
+def write(
+    path: Path,
+    metadata: Mapping[str, GGUFValue],
+    entries: Collection[Entry],
+    tensors: Iterable[Tensor],
+) -> None:
+    """`tensors` has the bytes of each entry."""
+    others = dict(metadata)
+    writer = gguf.GGUFWriter(path, others.pop("general.architecture").value)
+    if alignment := others.pop("general.alignment", None):
+        writer.add_custom_alignment(alignment.value)
+    for key, each in others.items():
+        writer.add_key_value(key, each.value, each.type, each.sub_type)
+    for entry in entries:
+        # With any dtype but uint8, it takes the shape as that of the values.
+        writer.add_tensor_info(
+            entry.name, entry.shape, np.dtype(np.float32), entry.size, entry.type
+        )
+    with contextlib.closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for tensor in tensors:
+            writer.write_tensor_data(tensor.numpy())

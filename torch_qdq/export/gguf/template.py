@@ -20,11 +20,11 @@ class Template(File):
             raise FileNotFoundError(f"template must name a GGUF file, but got {shown}. {ADVICE}")
         try:
             super().__init__(path)
-        except ValueError as error:
-            raise ValueError(f"template {shown} cannot be read: {error}. {ADVICE}") from None
+        except (LookupError, OverflowError, ValueError) as error:
+            raise ValueError(f"template {shown} is damaged, or no GGUF file. {ADVICE}") from error
         if problem := self._problem():
             raise ValueError(f"template {shown} {problem}. {ADVICE}")
-        self.architecture = self.values.get("general.architecture")
+        self.architecture = self.value("general.architecture")
         known = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
         if self.architecture not in known:
             raise ValueError(
@@ -37,12 +37,14 @@ class Template(File):
 
     def count(self, key: str) -> int:
         """0 if there is none, or one for each block."""
-        value = self.values.get(f"{self.architecture}.{key}")
+        value = self.value(f"{self.architecture}.{key}")
         return value if isinstance(value, int) else 0
 
     def _problem(self) -> str | None:
-        if self.values.get("split.count") not in (None, 0, 1):
+        if self.value("split.count") not in (None, 0, 1):
             return "is one part of a split file, which llama-gguf-split --merge can join"
+        if self.endianness != gguf.GGUFEndian.LITTLE:
+            return "is big-endian"
         if not self.entries:
             return "has no tensors"
         for each in self.entries.values():

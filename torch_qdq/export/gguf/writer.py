@@ -3,6 +3,7 @@
 import importlib.util
 import os
 
+import torch
 from torch import nn
 
 from torch_qdq._checks import check_flags
@@ -52,13 +53,12 @@ def export_gguf(
             "general.file_type": contents.file_type(),
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
         }
-        records = like.records | {k: container.integer_record(k, v) for k, v in facts.items()}
-        with written.open("wb") as stream:
-            stream.write(container.header(records, contents.entries.values(), like.alignment))
-            container.pad(stream, like.alignment)
-            for name in progress_bar(contents.entries, "Writing", "tensor", shows):
-                stream.writelines(rows.numpy().data for rows in contents.stored(name))
-                container.pad(stream, like.alignment)
+        metadata = like.metadata | {
+            key: gguf.GGUFValue(value, gguf.GGUFValueType.UINT32) for key, value in facts.items()
+        }
+        names = progress_bar(contents.entries, "Writing", "tensor", shows)
+        tensors = (torch.cat([*contents.stored(name)]) for name in names)
+        container.write(written, metadata, contents.entries.values(), tensors)
         if verify:
             file = container.File(written)
             for name in progress_bar(contents.entries, "Verifying", "tensor", shows):

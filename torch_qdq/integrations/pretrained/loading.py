@@ -18,7 +18,6 @@ from torch_qdq.integrations.pretrained.packed import WithheldWeights
 from torch_qdq.integrations.pretrained.parsing import Description, parse
 from torch_qdq.nn import model_tree
 from torch_qdq.nn.layer_types import registered_base
-from torch_qdq.nn.nonuniform import NonUniformQuantizer
 from torch_qdq.nn.refinement import Refinement
 
 _MOST_OF_ANOTHER_HEAD = 10_000  # Layers.
@@ -189,10 +188,6 @@ def _load(model: Any, tensors: dict[str, Tensor], version: int) -> None:
     differing = expected ^ tensors.keys()
     if version == 1:  # It had other keys for what refine finds, which loading has translated.
         differing = {key for key in differing if ".refinement." not in key}
-    if version == 2:  # Small floats could not be refined.
-        floats = model_tree.modules_of(model, NonUniformQuantizer)
-        places = {name.removesuffix(".weight_quantizer") for name in floats}
-        differing = {key for key in differing if key.partition(".refinement.")[0] not in places}
     if differing:
         key = min(differing)
         problem = "has no use for" if key in tensors else "needs, but the weights files lack,"
