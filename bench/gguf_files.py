@@ -62,7 +62,7 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
     def show(title: str, file: Path, *more: str) -> None:
         (test, perplexity), (manual, _) = (measured(file, f, options.test) for f in logits.values())
         cells = f"{file.stat().st_size / 1e6:.1f}", f"{test:.4f}", f"{manual:.4f}"
-        print("", title, *cells, f"{perplexity:.3f}", *more, sep=" | ", end=" |\n", flush=True)
+        print(f"| {title}", *cells, f"{perplexity:.3f}", *more, sep=" | ", end=" |\n", flush=True)
 
     print("| File | MB | KL, test | KL, manual | Perplexity | Predicted | Seconds |")
     for format in options.formats:

@@ -37,7 +37,7 @@ def usual(settings: Settings, group: int) -> Settings:
     weights, inputs = settings.weights, settings.activations
     if isinstance(weights, _BareWeights):
         block_size = group if needs_a_group(weights) else None
-        weights = WeightSpec(**vars(weights) | {"block_size": block_size})
+        weights = replace(WeightSpec(**vars(weights)), block_size=block_size)
     if weights and weights.symmetric and weights.format is None:
         weights = replace(weights, full_range=True)
     if isinstance(inputs, _BareInputs):

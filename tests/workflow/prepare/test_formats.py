@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional
 
 import torch_qdq as qdq
-from models import Residual, calibrate, perceptron, quantized, quantized_graph, report
+from models import Residual, perceptron, quantized, quantized_graph, report
 from torch_qdq.nn.settings import FORMATS
 
 

@@ -262,7 +262,7 @@ def test_import_leaves_out_optional_and_slow_packages():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"target": "tflite"}, ValueError, "target must be 'onnxruntime', 'litert' or"),
+        ({"target": "tflite"}, ValueError, "target must be 'onnxruntime', 'litert', "),
         ({"weights": 1}, ValueError, "weights must be in 2..16, but got 1"),
         ({"weights": True}, TypeError, "weights must be an integer"),
         ({"activations": "int8"}, ValueError, "activations must be 'e4m3', "),

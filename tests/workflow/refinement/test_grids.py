@@ -55,11 +55,12 @@ def refined(kind, weights, method):
 
 
 @pytest.mark.parametrize("kind", LAYERS)
-@pytest.mark.parametrize("name", COARSE)
+@pytest.mark.parametrize("name", [each for each in COARSE if each != "mxfp4"])
 def test_search_lowers_the_error(name, kind):
+    """With powers of two for scales, MXFP4 gains too little for the judge to be sure."""
     layer, plain, better, x = refined(kind, COARSE[name], "scale_search")
     assert refinements(better) == {"gains"}
-    assert error_of(better, layer, x) < 0.99 * error_of(plain, layer, x)
+    assert error_of(better, layer, x) < 0.98 * error_of(plain, layer, x)
 
 
 @pytest.mark.parametrize("kind", LAYERS)

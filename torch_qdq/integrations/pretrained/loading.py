@@ -186,7 +186,8 @@ def _load(model: Any, tensors: dict[str, Tensor], version: int) -> None:
         raise ValueError(f"quantization_config does not fit the weights files: {error}") from None
     expected = {key for key in quantizer_keys(model) if ".packed_weight." not in key}
     differing = expected ^ tensors.keys()
-    if version == 1:  # It had other keys for what refine finds, which loading has translated.
+    # Version 1 had other keys for what refine finds, and version 2 had none for small floats.
+    if version < 3:
         differing = {key for key in differing if ".refinement." not in key}
     if differing:
         key = min(differing)
