@@ -17,7 +17,8 @@ BATCH_SIZE = 2
 
 
 def quantize(model: Any) -> Any:
-    return qdq.prepare(model, weights=qdq.WeightSpec(4, block_size=32), activations=None)
+    weights = qdq.WeightSpec(4, block_size=32, full_range=True)
+    return qdq.prepare(model, weights=weights, activations=None)
 
 
 @torch.no_grad()

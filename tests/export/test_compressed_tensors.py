@@ -187,6 +187,26 @@ def test_a_wrong_file_leaves_the_folder_as_it_was(step, key, tmp_path, monkeypat
     qdq.export_compressed_tensors(quantized, tmp_path, verify=False)
 
 
+@pytest.mark.parametrize(("has_adapter", "message"), [(False, "be lost"), (True, "an adapter")])
+def test_a_folder_with_another_model_is_left_alone(has_adapter, message, tmp_path):
+    model, config = language_model(), peft.LoraConfig(target_modules=["q_proj"])
+    (peft.get_peft_model(model, config) if has_adapter else model).save_pretrained(tmp_path)
+    before = files_in(tmp_path)
+    with pytest.raises(ValueError, match=f"^folder .*{message}"):
+        qdq.export_compressed_tensors(prepared("W4A16"), tmp_path)
+    assert files_in(tmp_path) == before
+
+
+def test_a_layer_that_is_read_and_not_called_stays_in_float(tmp_path):
+    sizes = {"vocab_size": 96, "hidden_size": 64, "n_layer": 1, "n_head": 4}
+    config = transformers.BloomConfig(**sizes, slow_but_exact=True, pretraining_tp=2)
+    model = transformers.BloomForCausalLM(config).eval()
+    quantized = qdq.prepare(model, target="vllm", weights=4, activations=None)
+    with pytest.warns(UserWarning, match=r"does not call them.*self_attention\.dense'"):
+        qdq.export_compressed_tensors(quantized, tmp_path)
+    assert logits(loaded(tmp_path)).equal(logits(quantized))
+
+
 def test_fp4_in_float32_warns(tmp_path):
     with pytest.warns(UserWarning, match="FP4 weights only in bfloat16"):
         qdq.export_compressed_tensors(prepared("NVFP4", language_model()), tmp_path)
@@ -217,9 +237,7 @@ def test_refusals(tmp_path):
 
     quantizer = quantized.model.layers[0].mlp.up_proj.weight_quantizer
     quantizer.enabled = False
-    refuses(ValueError, "up_proj' was placed, changed or switched off by hand")
+    refuses(ValueError, "up_proj' that was changed or switched off by hand")
     quantizer.ends *= 2
     refuses(ValueError, "different ranges for .*gate_proj.*up_proj")
-    quantized.name_or_path = str(folder)
-    refuses(ValueError, "folder is the one that the model was loaded from")
     assert not folder.exists()

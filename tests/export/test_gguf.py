@@ -163,6 +163,13 @@ class ListedExperts(nn.ModuleList):
                 each.add_module(name, nn.Linear(*weight.T.shape, bias=False))
                 getattr(each, name).weight.data = weight.detach().clone()
 
+    def forward(self, x, chosen, shares):
+        result = torch.zeros_like(x)
+        for number in chosen.unique().tolist():
+            each, share = self[number], (shares * (chosen == number)).sum(1, keepdim=True)
+            result += share * each.w2(nn.functional.silu(each.w1(x)) * each.w3(x))
+        return result
+
 
 def test_experts_that_are_layers_are_stacked(export):
     base = language_model("mixtral", num_local_experts=12)
@@ -278,6 +285,27 @@ def test_template_of_another_model_is_refused(export):
     ]:
         with pytest.raises(ValueError, match=re.escape(message)):
             export(quantized, base)
+
+
+@pytest.mark.parametrize(
+    ("rope", "message"),
+    [
+        ({"rope_type": "default", "rope_theta": 1e6}, "base of 10000, but model has 1e"),
+        ({"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}, "scaling of 1, but"),
+    ],
+)
+def test_a_template_with_other_rope_settings_is_refused(rope, message, export):
+    quantized = prepared(language_model(rope_parameters=rope))
+    with pytest.raises(ValueError, match=f"template has a RoPE {message}"):
+        export(quantized, language_model(), edit=lambda writer: writer.add_rope_freq_base(1e4))
+
+
+@pytest.mark.parametrize("role", ["weight", "input"])
+def test_a_quantizer_that_is_switched_off_is_refused(role, export):
+    quantized = prepared(model := language_model(), activations=8)
+    quantized.model.layers[1].mlp.down_proj.quantizers()[role].enabled = False
+    with pytest.raises(ValueError, match=r"1\.mlp\.down_proj' that was changed or switched off"):
+        export(quantized, model)
 
 
 def test_unusable_templates(tmp_path):

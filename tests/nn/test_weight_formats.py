@@ -112,6 +112,12 @@ def test_compiled_layer_has_the_same_weight(format, fresh_compiler):
     assert_same_bits(compiled()[0], layer.simulated_parameters()[0])
 
 
+def test_q8_0_goes_to_onnx_too(tmp_path):
+    pytest.importorskip("onnxruntime", reason="needs the onnx extra")
+    model, x = qdq.prepare(nn.Sequential(nn.Linear(64, 8)), target="gguf"), torch.randn(3, 64)
+    assert qdq.export_onnx(model, x, tmp_path / "model.onnx").from_float < 0.02
+
+
 def test_a_bare_override_keeps_the_blocks_and_the_activations():
     inputs = qdq.ActivationSpec(per_token=True)
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from torch_qdq.integrations import adapters, offloading, transformers
-from torch_qdq.integrations.pretrained.description import quantizer_keys
+from torch_qdq.integrations.pretrained.description import changed_by_hand, quantizer_keys
 from torch_qdq.nn import QuantizedTensor, model_tree
 from torch_qdq.nn.place import Place
+from torch_qdq.nn.uses import listening
 from torch_qdq.readers.parts import as_rows, from_rows
+from torch_qdq.run.dataflow import watching
 from torch_qdq.run.folds import Fold, folds_in, scaled_norm
 from torch_qdq.run.runner import Runner
 
@@ -50,13 +52,13 @@ class Checkpoint:
         _check(runner, target, caller)
         ours = quantizer_keys(self.model)
         self.names = [key for key in self.model.state_dict() if key not in ours]
-        folds = _run_once(runner, caller)
+        folds, bypassed = _run_once(runner)
         self._norms = _factors_of_norms(runner, folds, caller)
         self._placed = model_tree.placed_weights(self.model)
         quantized = {
             (id(placed.host), placed.sources[0]): place
             for place, placed in self._placed.items()
-            if _is_on(place) and (place.is_whole_layer or place.read_along)
+            if place not in bypassed and (place.is_whole_layer or place.read_along)
         }
         self.places: dict[str, Place] = {}
         for prefix, module in self.model.named_modules(remove_duplicate=False):
@@ -67,6 +69,12 @@ class Checkpoint:
         if names := [repr(k) for k, v in runner.places.items() if v in missed and v.alias]:
             message = "These weights stay in float, as no run has multiplied by them: "
             warnings.warn(message + ", ".join(names), stacklevel=3)
+        if names := [repr(name) for name, place in runner.places.items() if place in bypassed]:
+            warnings.warn(
+                "These layers stay in float, as they do in the simulation, since a module reads "
+                f"their weights and does not call them; see all_weights: {', '.join(names)}",
+                stacklevel=3,
+            )
 
     @torch.no_grad()
     def original(self, name: str) -> Tensor:
@@ -121,12 +129,11 @@ def _row_axes(place: Any) -> tuple[int, ...]:
     return place.read_along[0] if place.alias else (1 - place.layer_type.channel_axis % 2,)
 
 
-def _is_on(place: Place) -> bool:
-    return place.weight_quantizer is not None and place.weight_quantizer.enabled
-
-
 def _check(runner: Runner, target: str, caller: str) -> None:
     model_tree.require_quantizers(runner.places)
+    if transformers.dummy_inputs_of(runner.model) is None:
+        kind = type(runner.model).__name__
+        raise TypeError(f"{caller} needs a model of transformers, but got a {kind}")
     if name := next(iter(adapters.adapters_of(runner.model)), None):
         raise ValueError(f"model has an adapter on {name!r}; merge_and_unload before {caller}")
     for name, place in runner.places.items():
@@ -136,26 +143,36 @@ def _check(runner: Runner, target: str, caller: str) -> None:
                 f"{caller} needs a model from prepare(target={target!r}), but {name!r} "
                 + (f"has the target {own!r}" if own else "was placed by hand")
             )
+        if changed_by_hand(place):
+            raise ValueError(
+                f"model has a quantizer of {name!r} that was changed or switched off by hand, "
+                f"which {caller} cannot write; use the overrides of prepare"
+            )
         if "weight" in vars(place):
             raise ValueError(f"{name!r} has a weight that a hook computes; remove that first")
         if nn.utils.parametrize.is_parametrized(place):
             raise ValueError(f"{name!r} has a parametrized weight; remove that first")
 
 
-def _run_once(runner: Runner, caller: str) -> list[Fold]:
-    """That also shows along which axes modules multiply by their own weights."""
-    inputs = transformers.dummy_inputs_of(runner.model)
-    if inputs is None:
-        kind = type(runner.model).__name__
-        raise TypeError(f"{caller} needs a model of transformers, but got a {kind}")
-    places = runner.places.items()
-    if not any(each.alias or (each.refinement and each.refinement.parts()) for _, each in places):
-        return []
+def _run_once(runner: Runner) -> tuple[list[Fold], set[Place]]:
+    """With the layers whose float weight is read in place of a call.
+
+    It also shows along which axes modules multiply by their own weights.
+    """
+    places, used, read = runner.places.items(), set[Any](), set[int]()
     with runner:
-        folds = folds_in(runner, runner.batch(inputs, None))
+        example = runner.batch(transformers.dummy_inputs_of(runner.model), None)
+        with (
+            listening(lambda use: used.add(use.place)),
+            watching(runner.model, lambda call: read.update(map(id, call.tensors))),
+        ):
+            runner.run(example)
+        is_refined = any(each.refinement and each.refinement.parts() for _, each in places)
+        folds = folds_in(runner, example) if is_refined else []
     if name := next((name for name, each in places if len(each.read_along) > 1), None):
         raise ValueError(f"model multiplies by {name!r} along two axes; leave it in float")
-    return folds
+    unused = (each for _, each in places if each.is_whole_layer and each not in used)
+    return folds, {each for each in unused if id(each.weight) in read}
 
 
 def _factors_of_norms(runner: Runner, folds: list[Fold], caller: str) -> dict[Any, Any]:

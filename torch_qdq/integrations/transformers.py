@@ -77,6 +77,12 @@ def model_type_of(model: Any) -> str | None:
     return getattr(getattr(model, "config", None), "model_type", None)
 
 
+def rope_parameters_of(model: Any) -> list[dict[str, Any]]:
+    """Those of its rotary embedding, for each kind of layer."""
+    found = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return [found] if "rope_theta" in found else [*filter(None, found.values())]
+
+
 def dummy_inputs_of(model: Any) -> dict[str, Any] | None:
     """The keyword arguments that a model offers for a trial run."""
     inputs = getattr(model, "dummy_inputs", None)

@@ -200,7 +200,8 @@ class FakeQuantize(Quantizer):
             self.symmetric and self.quant_min == -self.quant_max
         )  # fit_grid is not for these.
         if is_balanced or self._has_our_fit():
-            return torch.atleast_1d(self._fit(input, None, None)[1:])
+            _, scale, zero_point = self._fit(input, None, None)
+            return torch.atleast_1d(scale), torch.atleast_1d(zero_point)
         return self.fit_grid(*finite_range(input, **self.grouping(input)))
 
     def _fit(

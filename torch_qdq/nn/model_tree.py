@@ -1,5 +1,6 @@
 """Finds the modules, places and weights in a model."""
 
+import collections
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -27,6 +28,15 @@ def names_by_module(model: nn.Module) -> dict[nn.Module, list[str]]:
     for name, module in model.named_modules(remove_duplicate=False):
         names.setdefault(module, []).append(name)
     return names
+
+
+def with_tied_weights(model: nn.Module) -> set[nn.Module]:
+    """The modules whose parameter `weight` is also that of another."""
+    holders = collections.defaultdict(list)
+    for module in model.modules():
+        if (weight := dict(module.named_parameters(recurse=False)).get("weight")) is not None:
+            holders[weight].append(module)
+    return {module for each in holders.values() if len(each) > 1 for module in each}
 
 
 class LoneQuantizer(Place):

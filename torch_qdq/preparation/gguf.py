@@ -1,6 +1,5 @@
 """What a GGUF file can hold, and what llama.cpp does with it."""
 
-import collections
 import re
 import warnings
 from collections.abc import Mapping
@@ -35,7 +34,8 @@ class GgufRules(Rules):
         has_experts = bool(transformers.routers(model))
         super().__init__(model, embeddings=True, all_weights=all_weights or has_experts)
         self._ends = transformers.embedding_and_head(model)
-        self._tied = _tied_layers(model, self._ends)
+        tied = self._ends & model_tree.with_tied_weights(model)
+        self._tied = {name: each for name, each in model.named_modules() if each in tied}
         self._elsewhere = transformers.beside_the_language_model(model)
 
     def defaults_of(self, candidate: Any, defaults: Settings) -> Settings:
@@ -92,14 +92,6 @@ class GgufRules(Rules):
         if transformers.model_type_of(self.model) in _ALWAYS_TIED:
             raise ValueError(f"{problem}, and llama.cpp has one tensor for both; {advice}")
         warnings.warn(f"{problem}, so a GGUF file needs both tensors; {advice}", stacklevel=5)
-
-
-def _tied_layers(model: nn.Module, ends: set[nn.Module]) -> dict[str, nn.Module]:
-    """Those of `ends` that share their weight, by name."""
-    layers = {k: v for k, v in model.named_modules() if v in ends and registered_base(type(v))}
-    weights = {name: weight_of(each) for name, each in layers.items()}
-    counts = collections.Counter(map(id, weights.values()))
-    return {name: each for name, each in layers.items() if counts[id(weights[name])] > 1}
 
 
 def _fitted(candidate: Any, name: str, settings: Settings) -> Settings:

@@ -1,6 +1,5 @@
 """What a compressed-tensors folder can hold, and what vLLM does with it."""
 
-import collections
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -52,7 +51,7 @@ class VllmRules(Rules):
         group = max(sizes, default=min(vllm_schemes.GROUPS))
         wanted = {each: vllm_schemes.usual(settings, group) for each, settings in wanted.items()}
 
-        tied = _tied_layers(self.model)
+        tied = model_tree.with_tied_weights(self.model)
         for each, settings in wanted.items():
             if obstacle := _obstacle(each, settings, each in tied):
                 raise _refusal(names[each], *obstacle)
@@ -138,15 +137,6 @@ def _has_rows(candidate: Any) -> bool:
 
 def _row_length(candidate: Any) -> int:
     return (candidate.tensor if _is_own(candidate) else weight_of(candidate)).size(-1)
-
-
-def _tied_layers(model: nn.Module) -> set[nn.Module]:
-    holders = collections.defaultdict(list)
-    for module in model.modules():
-        for name, each in module.named_parameters(recurse=False):
-            if name == "weight":
-                holders[each].append(module)
-    return {module for each in holders.values() if len(each) > 1 for module in each}
 
 
 def _use_our_quantizers(place: Any, dtype: torch.dtype, is_fused: bool) -> None:

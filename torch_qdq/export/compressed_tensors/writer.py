@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import json
 import os
 import shutil
 import warnings
@@ -15,7 +16,6 @@ from torch_qdq._checks import check_flags
 from torch_qdq.export.checkpoint import Checkpoint
 from torch_qdq.export.files import replacing
 from torch_qdq.integrations import fused_layers
-from torch_qdq.integrations.pretrained import description
 from torch_qdq.nn import model_tree
 from torch_qdq.run import models
 from torch_qdq.run.modes import plain_settings
@@ -36,8 +36,8 @@ def export_compressed_tensors(
     Args:
         quantized: A model of transformers from `prepare(target="vllm")`, in the dtype that it is
             to be served in. It may be offloaded.
-        folder: Made if need be. Its configs and safetensors weights are replaced, and its other
-            files stay. Save the tokenizer there yourself.
+        folder: Made if need be. An earlier export in it is replaced, and its other files stay.
+            It must hold no other model or adapter. Save the tokenizer there yourself.
         verify: Reads the files back, and raises unless they give the simulation's weights and
             round inputs as it does.
         progress: As for `calibrate`.
@@ -46,7 +46,7 @@ def export_compressed_tensors(
         raise TypeError(f"quantized must be an nn.Module, but got {type(quantized).__name__}")
     check_flags(verify=verify)
     is_shown, model = shows_progress(progress), models.unwrapped(quantized)
-    destination = _checked_folder(folder, model)
+    destination = _checked_folder(folder)
     if importlib.util.find_spec("compressed_tensors") is None:
         raise ImportError(
             "export_compressed_tensors needs the compressed-tensors extra: "
@@ -55,7 +55,7 @@ def export_compressed_tensors(
     with plain_settings():
         _check_ranges(model)
         checkpoint = Checkpoint(model, "vllm", "export_compressed_tensors")
-        _check_model(checkpoint)
+        _warn_of_dtype(checkpoint)
         is_new = not destination.exists()
         destination.mkdir(exist_ok=True)
         try:
@@ -90,7 +90,7 @@ def _write(checkpoint: Checkpoint, destination: Path, verify: bool, is_shown: bo
         (destination / name).unlink()
 
 
-def _checked_folder(folder: object, model: nn.Module) -> Path:
+def _checked_folder(folder: object) -> Path:
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder must be a str or a path, but got {type(folder).__name__}")
     destination = Path(folder).expanduser().resolve()
@@ -98,12 +98,25 @@ def _checked_folder(folder: object, model: nn.Module) -> Path:
         raise ValueError(
             f"folder must name a folder, or a new one in one that exists, but got {str(folder)!r}"
         )
-    if (source := getattr(model, "name_or_path", None)) and Path(source).resolve() == destination:
+    if (destination / "adapter_config.json").exists():
         raise ValueError(
-            f"folder is the one that the model was loaded from, {str(folder)!r}, whose float "
-            "weights would be lost; pass another"
+            f"folder {str(folder)!r} holds an adapter, which transformers would apply again as it "
+            "loads the export; pass another"
+        )
+    config = destination / "config.json"
+    if config.is_file() and any(destination.glob("model*.safetensors")) and not _is_export(config):
+        raise ValueError(
+            f"folder {str(folder)!r} holds a model whose float weights would be lost; pass another"
         )
     return destination
+
+
+def _is_export(config: Path) -> bool:
+    try:
+        method = json.loads(config.read_bytes())["quantization_config"]["quant_method"]
+    except (KeyError, TypeError, ValueError):
+        return False
+    return method == "compressed-tensors"
 
 
 def _check_ranges(model: nn.Module) -> None:
@@ -120,10 +133,8 @@ def _check_ranges(model: nn.Module) -> None:
             )
 
 
-def _check_model(checkpoint: Checkpoint) -> None:
+def _warn_of_dtype(checkpoint: Checkpoint) -> None:
     model: Any = checkpoint.model
-    if obstacle := description.obstacle(model):
-        raise ValueError(f"quantized cannot be exported, as {obstacle}")
     places: Any = checkpoint.places.values()
     formats = {each.prepared_with.weights.format for each in places}
     if formats & {"nvfp4", "mxfp4"} and model.dtype != torch.bfloat16:

@@ -23,6 +23,8 @@ from torch_qdq.run.progress import progress_bar
 # The converter computes these from the configuration.
 CONSTANTS = {"rope_freqs", "rope_factors_long", "rope_factors_short"}
 
+_PLAIN_ROPES = "default", "linear", "yarn", "llama3"  # The converter copies their numbers.
+_ROPE_KEYS = "freq_base", "scaling.factor"
 _SAMPLED_ROWS = 256
 _MOST_DISTANCE = 0.5  # Of a row. Equal rows have 0, and unrelated ones about 1.
 _MOST_ASTRAY = 0.1  # The share of a matrix's squares that may be in rows further off than that.
@@ -50,6 +52,7 @@ def match_tensors(checkpoint: Checkpoint, template: Template, shows: bool) -> di
     """By the template's names. A head that it lacks is laid out as its embedding is."""
     origins = origins_of(checkpoint.names, template)
     _check_names(checkpoint, template, origins)
+    _check_rope(checkpoint, template)
     entries = [each for each in template.entries.values() if each.name in origins]
 
     def order_of(entry: Entry, transform: Transform) -> Tensor | None:
@@ -97,6 +100,22 @@ def _check_names(checkpoint: Checkpoint, template: Template, origins: dict[str, 
         is_ours = model.get_submodule(name.rpartition(".")[0]) not in elsewhere
         if name in checkpoint.names and name not in used and (is_ours or name in checkpoint.places):
             raise ValueError(f"model has {name!r}, but template has no such tensor. {ADVICE}")
+
+
+def _check_rope(checkpoint: Checkpoint, template: Template) -> None:
+    """Fine-tuning for a longer context changes it, and no tensor would show that."""
+    kinds = transformers.rope_parameters_of(checkpoint.model)
+    if not kinds or any(each.get("rope_type") not in _PLAIN_ROPES for each in kinds):
+        return
+    base, factor = (template.value(f"{template.architecture}.rope.{k}") for k in _ROPE_KEYS)
+    bases = [each["rope_theta"] for each in kinds]
+    factors = [each["factor"] if each["rope_type"] in ("linear", "yarn") else 1 for each in kinds]
+    for what, theirs, ours in ("base", base, bases), ("scaling", factor or 1, [max(factors)]):
+        if theirs is not None and not any(math.isclose(theirs, v, rel_tol=1e-6) for v in ours):
+            raise ValueError(
+                f"template has a RoPE {what} of {theirs:g}, but model has {max(ours):g}. Make the "
+                "template from a model with these settings"
+            )
 
 
 def _check_finite(origin: Origin, tensors: list[Tensor]) -> None:

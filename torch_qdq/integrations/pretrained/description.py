@@ -108,7 +108,7 @@ def obstacle(model: nn.Module) -> str | None:
             return f"its BatchNorm {name!r} is folded; store it with torch.save"
     layers: dict[str, Any] = model_tree.places_of(model)
     for name, layer in layers.items():
-        if vars(layer).get("prepared_quantizers") != _quantizer_options(layer):
+        if changed_by_hand(layer):
             return (
                 f"a quantizer of {name!r} was placed, changed or switched off by hand; use the "
                 "overrides of prepare, or store it with torch.save"
@@ -116,6 +116,10 @@ def obstacle(model: nn.Module) -> str | None:
     if len({layer.prepared_with.target_name for layer in layers.values()}) > 1:
         return "its parts have different targets; store it with torch.save"
     return None
+
+
+def changed_by_hand(layer: Place) -> bool:
+    return vars(layer).get("prepared_quantizers") != _quantizer_options(layer)
 
 
 def _quantizer_options(layer: Place) -> dict[str, list[Any]]:
