@@ -112,6 +112,19 @@ def test_zeros_stay_zero(weights):
     assert not model.simulated_parameters()[0][is_pruned].any()
 
 
+def test_gptq_drops_scales_that_clip_what_it_cannot_make_up_for():
+    layer, mixing = nn.Linear(64, 64), torch.randn(4, 63)
+    # The first input is like no other, and has the greatest weights.
+    x = torch.cat([0.2 * torch.randn(2048, 1), torch.randn(2048, 4) @ mixing], 1)
+    layer.weight.data[:, 0] = 0.4
+    models = [qdq.prepare(layer, weights=4, activations=None) for _ in range(2)]
+    qdq.refine(models[0], x.split(256), methods="scale_search")
+    assert refinements(models[0]) == {"gains"}
+    first, second = (qdq.refine(each, x.split(256), methods="gptq") for each in models)
+    assert refinements(first) == {"offsets"}
+    assert first(x).equal(second(x))
+
+
 def test_other_float_weights_drop_the_scales():
     _, plain, better, _ = refined("linear", "iq4_nl", "scale_search")
     better.load_state_dict(nn.Linear(64, 48).state_dict())

@@ -5,6 +5,7 @@ It takes the form of LDLQ (Chee et al., 2023), which gives the same codes and ne
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -14,9 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_qdq.algorithms.refinement.method import MOST_COARSE_BITS, Change, Method
+from torch_qdq.algorithms.refinement.scale_search import may_clip
 from torch_qdq.nn.nonuniform import NonUniformQuantizer
 from torch_qdq.nn.parameters import grids
-from torch_qdq.nn.refinement import Rounding
 from torch_qdq.run.products import Geometry, Product
 
 # Shares of each input's own variance and mean square. The paper's share of the mean diagonal would
@@ -46,6 +47,7 @@ class Moments:
         self.counts = like.new_zeros(geometry.groups, dtype=torch.int64)
         self.sums = like.new_zeros(shape, dtype=torch.float32)
         self.products = like.new_zeros(*shape, self.width, dtype=torch.float32)
+        self.keeps_gains: bool | None = None
         # For each damping, the errors of the tried rows, and their damage on the fitted data.
         self.trials: dict[float, tuple[Tensor, float]] = {}
 
@@ -119,10 +121,17 @@ class Gptq(Method):
     def changes(self, statistics: dict[Any, Moments]) -> Iterator[Change]:
         for place, moments in statistics.items():
             self.suits_a_layer = True
-            weight, bias, rounding = place.refined(*self.floats(place, moments.geometry))
-            rows = _Rows(place, weight, bias, rounding, moments)
+            weight, bias, (_, gains) = place.refined(*self.floats(place, moments.geometry))
+            rows = _Rows(place, weight, bias, gains, moments)
+            if gains is not None and may_clip(place.weight_quantizer, weight):
+                # Alike inputs let it make up for rounding far better than for clipping.
+                unclipped = _Rows(place, weight, bias, None, moments)
+                if moments.keeps_gains is None:
+                    errors = (each.errors_of_some(_DAMPING) for each in (rows, unclipped))
+                    moments.keeps_gains = operator.le(*map(moments.damage, errors))
+                rows, gains = (rows, gains) if moments.keeps_gains else (unclipped, None)
             offsets = self.kept(place, rows.offsets(_damping_for(rows, moments)))
-            yield partial(place.refinement.change, offsets=offsets, bias_shift=None)
+            yield partial(place.refinement.change, offsets=offsets, gains=gains, bias_shift=None)
 
 
 def _damping_for(rows: "_Rows", moments: Moments) -> float:
@@ -153,13 +162,16 @@ class _Rows:
     """Rounds those of one weight."""
 
     def __init__(
-        self, place: Any, weight: Tensor, bias: Tensor | None, rounding: Rounding, moments: Moments
+        self,
+        place: Any,
+        weight: Tensor,
+        bias: Tensor | None,
+        gains: Tensor | None,
+        moments: Moments,
     ) -> None:
         self.quantizer, self._moments, self._shape = place.weight_quantizer, moments, weight.shape
         geometry, block_size = moments.geometry, self.quantizer.grouping(weight)["block_size"]
-        (scale, zero), _ = grids(
-            weight, bias, self.quantizer, place.input_quantizer, rounding.gains
-        )
+        (scale, zero), _ = grids(weight, bias, self.quantizer, place.input_quantizer, gains)
         # Each with a value for each block of each row.
         grid = [scale, torch.zeros_like(scale) if zero is None else zero]
         if block_size is None:

@@ -79,7 +79,7 @@ def _gains(quantizer: Any, weight: Tensor, powers: Powers) -> Tensor:
             return grid.float().view(1, 1, 1, 1, 1)
         return geometry.as_matrices(grid.float()).unflatten(2, (-1, 1, taps))
 
-    importance, multiples = in_blocks(powers.importance()[:, None]), _multiples(quantizer, size)
+    importance, multiples = in_blocks(powers.importance()[:, None]), _multiples(quantizer, weight)
     count = max(_MOST_WEIGHTS // importance.numel(), 1)
     count = geometry.outputs if grouping["axis"] is None else count
     zero_point = torch.zeros_like(scale) if zero_point is None else zero_point
@@ -93,9 +93,13 @@ def _gains(quantizer: Any, weight: Tensor, powers: Powers) -> Tensor:
     return geometry.as_weight(gains, scale.shape) if scale.dim() > 1 else gains.flatten()
 
 
-def _multiples(quantizer: Any, group_size: int) -> list[float]:
-    clips = group_size > 32 or quantizer.num_bits < 4
-    multiples = [*_NEAR, *(_CLIPPING if clips else ())]
+def may_clip(quantizer: Any, weight: Tensor) -> bool:
+    """Whether the search tries scales that cut off a group's greatest values."""
+    return quantizer.num_bits < 4 or (quantizer.grouping(weight)["block_size"] or math.inf) > 32
+
+
+def _multiples(quantizer: Any, weight: Tensor) -> list[float]:
+    multiples = [*_NEAR, *(_CLIPPING if may_clip(quantizer, weight) else ())]
     if quantizer.has_signed_scales:
         return [*multiples, *(-each for each in multiples)]
     return [*multiples, *(_OF_SMALL_FLOATS if isinstance(quantizer, NonUniformQuantizer) else ())]
