@@ -21,6 +21,8 @@ def test_same_bits_as_a_small_input(op, dtype, columns, grouping):
     for small in op.samples(dtype, (16, columns), **grouping):
 
         def repeated(tensor):
+            if op.name == "fake_quantize_codebook" and tensor is small.args[1]:  # noqa: B023
+                return tensor
             goes_by_row = tensor.dim() == 2 or (tensor.dim() == 1 and grouping["axis"] == 0)
             return torch.cat([tensor] * repeats) if goes_by_row else tensor
 

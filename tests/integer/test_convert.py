@@ -26,7 +26,7 @@ from torch_qdq.targets import TARGETS
 
 RESIZES = "bilinear", "aligned"  # The kernels also round their positions.
 
-each_target = pytest.mark.parametrize("target", list(TARGETS))
+each_target = pytest.mark.parametrize("target", [k for k, v in TARGETS.items() if v.arithmetic])
 
 
 def residual(target="litert", **options):

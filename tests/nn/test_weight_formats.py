@@ -105,11 +105,20 @@ def test_scales_stay_within_their_dtype():
     assert scale.tolist() == [2**-24, 65504, 1]
 
 
-@pytest.mark.parametrize("format", ["q8_0", "iq4_nl"])
-def test_compiled_layer_has_the_same_weight(format, fresh_compiler):
-    layer = layer_with(format)
-    compiled = torch.compile(layer.simulated_parameters, fullgraph=True)
-    assert_same_bits(compiled()[0], layer.simulated_parameters()[0])
+@pytest.mark.parametrize(
+    ("target", "weights", "activations", "dtype"),
+    [("gguf", "iq4_nl", 8, torch.float32), ("vllm", 4, None, torch.bfloat16)],
+)
+def test_a_compiler_keeps_the_rounding_of_scales(
+    target, weights, activations, dtype, fresh_compiler
+):
+    sizes, x = torch.logspace(-9, 2, 6)[:, None], torch.randn(6, 64)
+    layer = layer_with(weights, x * sizes, dtype, target=target, activations=activations)
+
+    def rounded(x):
+        return layer.simulated_parameters()[0], layer.simulated_input(x * sizes)
+
+    assert_same_bits(torch.compile(rounded, fullgraph=True)(x), rounded(x))
 
 
 def test_q8_0_goes_to_onnx_too(tmp_path):

@@ -26,7 +26,7 @@ def test_common_settings_stand_once(tmp_path):
     weights = {"num_bits": 4, "block_size": 16}
     assert description_in(tmp_path) == {
         "quant_method": "torch_qdq",
-        "version": 2,
+        "version": 3,
         "target": "onnxruntime",
         "all_weights": False,
         "groups": [

@@ -107,7 +107,7 @@ def test_gptq_goes_by_each_experts_own_tokens_and_leaves_a_starved_one():
 
     model, unseen = Routed(), inputs(500, 500, 500)
     plain = qdq.prepare(model, all_weights=True, weights=3, activations=None)
-    refined = qdq.refine(copy.deepcopy(plain), [inputs(400, 400, 23)], metric="mse")
+    refined = qdq.refine(copy.deepcopy(plain), [inputs(400, 400, 23)], methods="gptq", metric="mse")
     before, after = (
         (m(*unseen) - model(*unseen)).square().view(3, -1).mean(1) for m in (plain, refined)
     )

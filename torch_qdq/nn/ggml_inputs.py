@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq.nn.fake_quantize import FakeQuantize, ScaleAndZero
+from torch_qdq.nn.quantizer import rounded_to
 from torch_qdq.ops.affine import dequantize_affine
 
 
@@ -18,8 +19,8 @@ class GgmlInputQuantizer(FakeQuantize):
         if not self.enabled:
             return input
         grid, constant = grid or self.grid(input), input.detach()
-        # The op takes no scale of zero, and these values are as good as that.
-        stored = grid[0].half().float().clamp(2.0**-100, torch.finfo(torch.float16).max)
+        stored = rounded_to(grid[0].clamp(max=torch.finfo(torch.float16).max), torch.float16)
+        stored = stored.clamp(min=2.0**-100)  # The op takes no zero, and this is as good.
         codes, grouping = self.quantize(constant, grid), self.grouping(input)
         values = dequantize_affine(codes, stored, dtype=input.dtype, **grouping)
         return values + (input - constant)  # For the gradient, and so that NaN stays NaN.

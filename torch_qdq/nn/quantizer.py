@@ -13,6 +13,7 @@ from torch_qdq._compat import assert_on_device, is_func_transform_active, is_tra
 from torch_qdq.nn.gradients import with_gradient_of
 from torch_qdq.ops.affine.dynamic import LEAST_SCALE
 from torch_qdq.ops.arguments import Reals, as_reals
+from torch_qdq.ops.small_floats.scales import power_of_two_below
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -182,7 +183,7 @@ class Quantizer(nn.Module):
         least = (
             -limits.max if self.has_signed_scales else max(limits.tiny * limits.eps, LEAST_SCALE)
         )
-        rounded = scale.detach().clamp(least, limits.max).to(self.scale_dtype).float()
+        rounded = rounded_to(scale.detach().clamp(least, limits.max), self.scale_dtype)
         return with_gradient_of(scale, rounded)
 
     def tensor_scale(self, input: Tensor) -> Tensor | None:
@@ -361,6 +362,16 @@ def _bad_range(stored: dict[str, Any]) -> str | None:
     ):
         return "zero_point is none of the codes"
     return None
+
+
+def rounded_to(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """From float32 to the nearest values of a narrower type, which they must not overflow."""
+    if not torch.compiler.is_compiling() or torch.onnx.is_in_onnx_export():
+        return values.to(dtype).float()
+    # Inductor would leave out a cast there and back.
+    limits = torch.finfo(dtype)
+    step = power_of_two_below(values).clamp(min=limits.tiny) * limits.eps
+    return (values / step).round() * step
 
 
 def keeping_dtype(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
