@@ -101,10 +101,11 @@ class Place(nn.Module):
             refinement is not None
             and not (is_traced() or has_listeners())
             and (factors := refinement.kernel_factors(weight, self.is_transposed))
-            and parameters.fits_one_pass(weight, quantizers[0], refinement.rounding(weight))
+            and parameters.fits_one_pass(
+                weight, quantizers[0], rounding := refinement.rounding(weight)
+            )
         ):
             bias = refinement.shifted_bias(refinement.scaled_bias(bias))
-            rounding = refinement.rounding(weight)
             return parameters.in_one_pass(weight, bias, *quantizers, rounding, factors)
         weight, bias, rounding = self.refined(weight, bias)
         if refinement is not None:

@@ -17,7 +17,7 @@ class Ranks:
         self, model: nn.Module, group: "dist.ProcessGroup | None", is_wanted: bool
     ) -> None:
         self._group = group
-        self._has_others = is_wanted and dist.is_available() and dist.is_initialized()
+        self.has_others = is_wanted and dist.is_available() and dist.is_initialized()
         devices = (
             each.device for each in (*model.parameters(), *model.buffers()) if not each.is_meta
         )
@@ -31,7 +31,7 @@ class Ranks:
 
     def pooled(self, items: list[Any], task: str) -> list[Any]:
         """Those of all ranks, in the ranks' order."""
-        if not self._has_others:
+        if not self.has_others:
             return items
         with self.failing_together(task):
             ours = _pickled(items)
@@ -41,8 +41,6 @@ class Ranks:
 
     def of_first(self, value: Any) -> Any:
         """The first rank's. None on that rank itself, which has nothing to take."""
-        if not self._has_others:
-            return None
         is_first = dist.get_rank(self._group) == 0
         box: list[Any] = [_pickled(value) if is_first else None]
         dist.broadcast_object_list(box, group=self._group, group_src=0)
@@ -69,7 +67,7 @@ class Ranks:
             raise RuntimeError(f"{task} failed on another rank")
 
     def _reduced(self, tensor: Tensor, op: str) -> Tensor:
-        if not (self._has_others and tensor.numel()):
+        if not (self.has_others and tensor.numel()):
             return tensor
         reduced = tensor.to(self._device, copy=True)
         dist.all_reduce(reduced, getattr(dist.ReduceOp, op), self._group)

@@ -103,7 +103,8 @@ def refine(
         try:
             with ranks.failing_together("refine"):
                 unsuited = _try_methods(runner, names, given)
-            _follow_first(runner, ranks)
+            if ranks.has_others:
+                _follow_first(runner, ranks)
         except BaseException:
             undo()
             raise
@@ -149,6 +150,8 @@ def _try_methods(runner: Runner, names: list[str], given: list[Any]) -> list[str
                 proposals[part][variant].append(change)
             del statistics
         unsuited += [] if method.suits_a_layer else [name]
+        if not proposals[0]:
+            continue
         undo, leader, chosen = _undoing(runner), best, None
         for variant, fitted in sorted(proposals[0].items()):
             outcome = _outcome_with(fitted, runner, judge)
