@@ -34,7 +34,7 @@ print(status("VmHWM:") - before)
 
 
 def converted(model: Any, activations: Any) -> Any:
-    weights = qdq.WeightSpec(4, block_size=32, full_range=True)
+    weights = qdq.WeightSpec(4, block_size=32)
     options = {"activations": activations, "embeddings": True, "overrides": ENDS}
     return qdq.convert(qdq.prepare(model, weights=weights, **options))
 
