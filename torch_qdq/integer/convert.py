@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from torch_qdq._checks import check_flags
+from torch_qdq._checks import check_choice, check_flags
 from torch_qdq._compat import has_hooks
 from torch_qdq.graph import QuantizedGraph
 from torch_qdq.graph.nodes import op_of
 from torch_qdq.graph.ops import is_apart
 from torch_qdq.graph.program import NAME, SUBPROGRAM, Program, fetch
-from torch_qdq.integer.arithmetic import ARITHMETIC
+from torch_qdq.integer.arithmetic import ARITHMETIC, CPUS, arithmetic_on, this_cpu
 from torch_qdq.integer.coded_graph import STEP
 from torch_qdq.integer.freeze import StoredParameters, freeze
 from torch_qdq.integer.layers import convert_layers
@@ -25,7 +25,7 @@ from torch_qdq.targets import TARGETS
 from torch_qdq.targets.families import aten
 
 
-def convert(model: nn.Module, *, inplace: bool = False) -> Any:
+def convert(model: nn.Module, *, cpu: str | None = None, inplace: bool = False) -> Any:
     """Returns a model that has integer weights, and no float copy of them.
 
     A model from `prepare` keeps its class, and its layers compute with `packed_linear`. One from
@@ -34,25 +34,29 @@ def convert(model: nn.Module, *, inplace: bool = False) -> Any:
 
     Args:
         model: Calibrated, if it has static ranges. A graph must be in float32.
+        cpu: "x86_64" or "arm64": the build of the runtime whose bits a graph is to give, on any
+            host. The default is this machine's. Packed layers give the same bits on both.
         inplace: For a model from `prepare`, changes it a layer at a time, and makes no copy.
     """
     check_flags(inplace=inplace)
+    check_choice("cpu", this_cpu() if cpu is None else cpu, CPUS)
     if not isinstance(models.unwrapped(model), QuantizedGraph):
         return convert_layers(models.unwrapped(model), inplace)
     if inplace:
         raise ValueError("inplace must be False for a model from prepare_graph")
-    result = convert_on_cpu(model)
+    result = convert_on_cpu(model, cpu)
     # Not the first buffer, which may be a constant that the model's code makes on the CPU.
     return result.to([result.anchor, *model.buffers(), *model.parameters()][-1].device)
 
 
-def convert_on_cpu(model: nn.Module) -> IntegerModel:
+def convert_on_cpu(model: nn.Module, cpu: str | None = None) -> IntegerModel:
     model = models.unwrapped(model)
     if not isinstance(model, QuantizedGraph):
         raise TypeError(
             f"model must be the result of prepare_graph, but got a {type(model).__name__}"
         )
-    arithmetic = ARITHMETIC[arithmetic_name(model.target_name)]
+    cpu = cpu or this_cpu()
+    arithmetic = arithmetic_on(cpu, arithmetic_name(model.target_name))
     check_has_no_hooks(model)
     model_tree.refuse_small_floats(model, "convert")
     _check_quantizers(model)
@@ -61,7 +65,7 @@ def convert_on_cpu(model: nn.Module) -> IntegerModel:
         graph = frozen.eval_trace.program.graph()
         rewriter = IntegerRewriter(frozen, graph, arithmetic)
         rewriter.run()
-        result = IntegerModel(model.traced_signature, model.target_name)
+        result = IntegerModel(model.traced_signature, model.target_name, cpu)
         result.float_ops = [*frozen.float_ops, *rewriter.float_ops]
         _move_state(graph, frozen, result)
         result.trace = replace(frozen.eval_trace, program=Program(graph))

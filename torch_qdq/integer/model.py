@@ -25,15 +25,17 @@ class IntegerModel(nn.Module):
 
     Attributes:
         target_name: That given to `prepare_graph`.
+        cpu_name: That of the runtime whose bits it gives, "x86_64" or "arm64".
         float_ops: The name of each op that runs in float, and why.
     """
 
     trace: Trace
     anchor: Tensor
+    cpu_name = "x86_64"  # Format 0.2 knows no other.
 
-    def __init__(self, signature: Signature, target_name: str) -> None:
+    def __init__(self, signature: Signature, target_name: str, cpu_name: str) -> None:
         super().__init__()
-        self.traced_signature, self.target_name = signature, target_name
+        self.traced_signature, self.target_name, self.cpu_name = signature, target_name, cpu_name
         self.float_ops: list[tuple[str, str]] = []
         self.step_paths: dict[str, str] = {}
         # Float ops that make a tensor take its device and dtype from here.
