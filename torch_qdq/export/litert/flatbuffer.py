@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 from torch_qdq.export.litert.graph import Graph, Operator, Value
-from torch_qdq.export.litert.versions import version_of
+from torch_qdq.export.litert.versions import min_runtime_version, version_of
 
 _SCHEMA_VERSION = 3
 _ALIGNMENT = 16  # Of constants, which the kernels read in place.
 _LAST_BYTE_CODE = 127  # Older runtimes read an op's code from one byte.
+_RELEASE_BYTES = 16  # LiteRT's tools write another release over it in place.
 
 # The tables of options whose names do not follow from their op's.
 _OPTIONS = {
@@ -19,6 +20,11 @@ _OPTIONS = {
     "BATCH_MATMUL": "BatchMatMul",
     **dict.fromkeys(["MEAN", "SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN"], "Reducer"),
     **dict.fromkeys(["REDUCE_ANY", "REDUCE_ALL"], "Reducer"),
+}
+# The converter crashes on reading these without a table. The runtime would take the same values.
+_IMPLIED: dict[str, dict[str, Any]] = {
+    **{code: {"potScaleInt16": False} for code in ("ADD", "SUB")},
+    **{code: {"fusedActivationFunction": "NONE"} for code in ("MUL", "DIV")},
 }
 _ENUMS = {
     "padding": "Padding",
@@ -53,13 +59,15 @@ def serialized(graph: Graph) -> bytes:
         return [_table("TensorMap", name=n, tensorIndex=indices[v]) for n, v in values.items()]
 
     ends = {"inputs": mapped(graph.inputs), "outputs": mapped(graph.outputs)}
+    release = min_runtime_version(graph).encode().ljust(_RELEASE_BYTES, b"\0")
     model = _table(
         "Model",
         version=_SCHEMA_VERSION,
         description="torch_qdq",
         subgraphs=[subgraph],
         operatorCodes=[_operator_code(*each) for each in codes],
-        buffers=[_AlignedBuffer(each) for each in buffers],
+        buffers=[_AlignedBuffer(each) for each in (*buffers, release)],
+        metadata=[_table("Metadata", name="min_runtime_version", buffer=len(buffers))],
         signatureDefs=[_table("SignatureDef", signatureKey="serving_default", **ends)],
     )
     builder = flatbuffers.Builder(sum(map(len, buffers)) + 1024)
@@ -137,11 +145,11 @@ def _operator(
         inputs=[indices[each] for each in operator.inputs],
         outputs=[indices[each] for each in operator.outputs],
     )
-    if operator.options:
+    if given := operator.options or _IMPLIED.get(operator.code):
         kind = _OPTIONS.get(operator.code, operator.code.title().replace("_", "")) + "Options"
         options = {
             name: getattr(_schema(_ENUMS[name]), each) if name in _ENUMS else each
-            for name, each in operator.options.items()
+            for name, each in given.items()
         }
         table.builtinOptions = _table(kind, **options)
         table.builtinOptionsType = getattr(_schema("BuiltinOptions"), kind)
