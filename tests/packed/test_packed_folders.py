@@ -57,6 +57,19 @@ def test_round_trip(tmp_path, kind, model_options, options):
     assert_same_model(load(tmp_path / "second", config=loaded.config, device_map="cpu"), converted)
 
 
+@pytest.mark.filterwarnings("ignore:These layers saw no data")
+@pytest.mark.parametrize("activations", [None, 8], ids=str)
+def test_layers_that_are_read_and_not_called(tmp_path, activations):
+    quantized = qdq.prepare(language_model("mamba"), weights=4, activations=activations)
+    batch = tokens(1, 3)
+    quantized = qdq.calibrate(quantized, [batch]) if activations else quantized
+    with pytest.warns(UserWarning, match=r"not packed.*conv1d', '[\w.]*dt_proj'$"):
+        converted = qdq.convert(quantized)
+    torch.testing.assert_close(converted(batch).logits, quantized(batch).logits)
+    converted.save_pretrained(tmp_path)
+    assert_same_model(load(tmp_path), converted)
+
+
 def test_gpt2_with_refined_factors(tmp_path):
     config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=64)
     quantized = trained(transformers.GPT2LMHeadModel(config).eval(), embeddings=True)
@@ -162,6 +175,7 @@ def test_damaged_tensors(tmp_path, name, damage, message):
     [
         (lambda d: d.update(tied={"lm_head": "model.norm"}), "'model.norm' cannot be tied"),
         (lambda d: d.update(tied=[]), "damaged: tied"),
+        (lambda d: d.update(simulated=[1]), "damaged: a simulated"),
         (lambda d: d["groups"][0]["weights"].update(num_bits=8), "do not fit"),
         (lambda d: d["groups"][0].update(axes=[0]), "does not fit the model"),
         (lambda d: d["groups"][1].update(axes=[7]), "do not fit"),

@@ -294,12 +294,36 @@ def test_every_read_of_the_weight_gives_its_values():
     other.weight.detach().zero_()
 
 
-def test_a_product_that_was_not_simulated_is_told_of(fresh_compiler):
-    converted = qdq.convert(qdq.prepare(language_model("mamba"), activations=None))
-    with pytest.warns(UserWarning, match="all_weights=True"):
-        expected = converted(batch := tokens(1, 3)).logits
+def _reading(self, x):
+    x = self.called(x.to(self.called.weight)) + self.called.weight.new_ones(4)
+    x = functional.linear(self.twin(x), weight=self.read.weight) @ self.normed.weight
+    return self.both(x) + torch.cat([self.both.weight]).sum(0)
+
+
+def reader():
+    names = "called", "read", "normed", "both", "twin", "unreached"
+    model = Forward(_reading, **{name: nn.Linear(4, 4) for name in names})
+    model.twin.weight = model.called.weight
+    parametrizations.weight_norm(model.normed)
+    return qdq.prepare(model, weights=4, overrides={"twin": None}, activations=None)
+
+
+@pytest.mark.filterwarnings("ignore:These layers saw no data")
+def test_a_layer_that_calibrate_saw_read_is_not_packed():
+    x = torch.randn(3, 4)
+    quantized = qdq.calibrate(reader(), [x])
+    with pytest.warns(UserWarning, match="not packed.*: 'read', 'normed', 'both'$"):
+        converted = qdq.convert(quantized)
+    assert all(hasattr(each, "packed_weight") for each in (converted.called, converted.unreached))
+    torch.testing.assert_close(converted(x), quantized(x))
+
+
+def test_a_product_that_no_run_has_shown_is_told_of(fresh_compiler):
+    converted, x = qdq.convert(reader()), torch.randn(3, 4)
+    with pytest.warns(UserWarning, match="calibrate.*all_weights=True"):
+        expected = converted(x)
     compiled = torch.compile(converted, fullgraph=True, backend="eager")
-    torch.testing.assert_close(compiled(batch).logits, expected)
+    torch.testing.assert_close(compiled(x), expected)
 
 
 def test_modules_to_save_become_float_and_train():

@@ -1,5 +1,6 @@
 """`convert` for a model from `prepare`: the same model, with packed weights."""
 
+import contextlib
 import warnings
 from typing import Any, TypeVar
 
@@ -15,9 +16,11 @@ from torch_qdq.nn.host import PlacedWeight
 from torch_qdq.nn.place import Place
 from torch_qdq.packed.layers import refuse_packed
 from torch_qdq.packed.packing import SummedAxes, pack_in_place
+from torch_qdq.packed.reads import layers_without_readers, noting_reads
 from torch_qdq.readers.modules import WeightReader
 from torch_qdq.run import models
 from torch_qdq.run.modes import plain_settings
+from torch_qdq.run.runner import Batch, Runner
 
 M = TypeVar("M", bound=nn.Module)
 _NO_RANGE = (
@@ -38,8 +41,11 @@ def convert_layers(model: M, inplace: bool) -> M:
     with plain_settings(), torch.inference_mode(False):
         result = model if inplace else models.copy_of(model, shares_parameters=True)
         _see_own_weights(result)
-        weights, stated_ties = _weights_to_pack(result), ties.stated_in(result)
+        read = _read_in_float(result)
+        weights, stated_ties = _weights_to_pack(result, read), ties.stated_in(result)
         pack_in_place(result, weights)
+        for quantizer in (each for layer in read for each in layer.quantizers().values()):
+            quantizer.freeze()
         ties.keep_those_of_floats(stated_ties)
         return result if inplace else models.copy_of(result)
 
@@ -65,19 +71,36 @@ def _see_own_weights(model: nn.Module) -> None:
             module.training = is_training
 
 
-def _weights_to_pack(model: nn.Module) -> SummedAxes:
+def _read_in_float(model: nn.Module) -> set[Place]:
+    """As `calibrate` has seen, and as a run on the model's own dummy inputs shows."""
+    layers = layers_without_readers(model)
+    found: set[Place] = {each for each in layers if each.is_read_in_float}
+    if layers:
+        # A model for images or sound has dummy inputs too, but they are tokens.
+        with contextlib.suppress(Exception):
+            if inputs := dummy_inputs_of(model):
+                with Runner(model, [], forward=None) as runner, noting_reads(model, found):
+                    runner.run(Batch(inputs, None))
+    return found
+
+
+def _weights_to_pack(model: nn.Module, read: set[Place]) -> SummedAxes:
     """Makes every check, so that a conversion in place cannot fail half way."""
     placed_weights, weights = model_tree.placed_weights(model), SummedAxes()
     places: dict[str, Any] = model_tree.places_of(model)
     for name, place in places.items():
-        if place not in placed_weights or (place.alias and not place.read_along):
+        if place not in placed_weights or place in read or (place.alias and not place.read_along):
             continue
         if problem := _problem(placed_weights[place]):
             raise ValueError(f"model cannot be converted, as {name!r} {problem}")
         if place.weight_quantizer is not None and place.weight_quantizer.enabled:
             weights[place] = min(place.read_along) if place.alias else None
+    left = ", ".join(repr(name) for name, place in places.items() if place in read)
+    why = f"a module reads their float weights without calling them; see all_weights: {left}"
     if not weights:
-        raise ValueError("model has no quantized weights to pack")
+        raise ValueError("model has no quantized weights to pack" + f", as {why}" * bool(read))
+    if read:
+        warnings.warn(f"These layers are not packed, as {why}", stacklevel=4)
     missed = model_tree.missed_weights(
         model, [*weights, *(p for p in placed_weights if not p.alias)]
     )

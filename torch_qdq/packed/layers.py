@@ -112,7 +112,9 @@ def _lazy_weight_after_break(*arguments: Any) -> Tensor:
 def _warn_of_unsimulated_product() -> None:
     warnings.warn(
         "A module multiplies by the packed weight of a layer without calling it. The simulation "
-        "gave it the float weight there; to simulate this too, prepare with all_weights=True",
+        "gave it the float weight there. To keep that, call torch_qdq.calibrate(model, batches) "
+        "before convert, with batches that reach it. To simulate the packed one, prepare with "
+        "all_weights=True",
         stacklevel=4,
     )
 

@@ -15,6 +15,7 @@ from torch_qdq.graph.model import channel_groups
 from torch_qdq.nn import Quantizer
 from torch_qdq.nn.place import Place
 from torch_qdq.nn.uses import listening
+from torch_qdq.packed.reads import layers_without_readers, noting_reads
 from torch_qdq.run.clipping import hull, static_outputs, watch_outputs
 from torch_qdq.run.dataflow import hooked
 from torch_qdq.run.ranks import Ranks
@@ -33,6 +34,9 @@ class RangeCollector:
             each: new_observer(each) for each in runner.quantizers if not each.per_call
         }
         self.used: set[Place] = set()
+        self.read_in_float: set[Any] = set()
+        # FSDP reads every weight to gather it.
+        self._watched = set() if runner.is_sharded else set(layers_without_readers(runner.model))
         self.parts = PartWidths(runner.model)
         self._runner, self._is_training = runner, is_training
         self._outputs = static_outputs(runner.places.values())
@@ -56,7 +60,14 @@ class RangeCollector:
 
         run = partial(runner.run, batch, is_training=is_training)
         parts = contextlib.nullcontext() if is_training else self.parts.watching()
-        with hooked(self.observers, see), listening(lambda use: self.used.add(use.place)), parts:
+        # Watching is slow, so it ends once each layer has been called or read.
+        is_open = self._watched - self.used - self.read_in_float
+        with (
+            hooked(self.observers, see),
+            listening(lambda use: self.used.add(use.place)),
+            parts,
+            noting_reads(runner.model, self.read_in_float) if is_open else contextlib.nullcontext(),
+        ):
             _, limits = watch_outputs(runner.model, self._outputs, run)
         for quantizer, each in limits.items():
             self._limits[quantizer] = hull(self._limits[quantizer], each)
@@ -65,12 +76,13 @@ class RangeCollector:
         """Takes in what the other ranks saw. Returns the observers that have seen data."""
         places = self._runner.places.values()
         # All of these merge by maximum.
-        facts = [(each in self.used, 0) for each in places]
+        facts = [(each in self.used, each in self.read_in_float) for each in places]
         reaches = [(-low, high) for low, high in self._limits.values()]
         rows = iter(
             ranks.max(torch.tensor([*facts, *reaches], dtype=torch.float64, device="cpu")).tolist()
         )
-        self.used = {each for each in places if next(rows)[0]}
+        seen = {each: next(rows) for each in places}
+        self.used, self.read_in_float = ({k for k, v in seen.items() if v[i]} for i in (0, 1))
         for observer in self.observers.values():
             observer.combine(ranks)
         for quantizer, (under, over) in zip(self._limits, rows, strict=True):

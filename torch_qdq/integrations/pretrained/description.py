@@ -52,6 +52,10 @@ def describe(model: nn.Module) -> dict[str, Any]:
             options["axes"] = layer.packed_weight.layout.axes
         groups[json.dumps(options)].append(_WRAPPERS.sub("", name))
     has_readers = any(each.has_reader for each in packed.values())
+    simulated = [name for name, each in layers.items() if each.weight_quantizer is not None]
+    of_packed = {"packed": True, "tied": _tied(packed)} | (
+        {"simulated": simulated} if simulated else {}
+    )
     return {
         "quant_method": METHOD,
         "version": VERSION,
@@ -62,7 +66,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
             for options, members in groups.items()
         ],
         "tensors": len(quantizer_keys(model)),
-    } | ({"packed": True, "tied": _tied(packed)} if packed else {})
+    } | (of_packed if packed else {})
 
 
 def _tied(places: dict[str, PackedPlace]) -> dict[str, str]:

@@ -39,11 +39,13 @@ def description_beside(files: list[str]) -> Description | None:
 
 def with_tied_heads(model: Any, description: Description, files: Iterable[str]) -> Description:
     """A head that the folder lacks shares the codes of the embedding that it is tied to."""
-    layers = _layers_of(description, _OwnNames(model))
+    own_names = _OwnNames(model)
+    layers = _layers_of(description, own_names)
+    packed = layers.keys() - map(own_names.of, description.simulated)
     stored, groups, tied = _keys_in(files), [*description.groups], dict(description.tied)
     for keys_of_tie in getattr(model, "all_tied_weights_keys", {}).items():
         head, embedding = (each.removesuffix(".weight") for each in keys_of_tie)
-        if embedding in layers and head not in layers and keys_of_tie[0] not in stored:
+        if embedding in packed and head not in layers and keys_of_tie[0] not in stored:
             groups.append(([head], layers[embedding][0] | {"activations": None}, None))
             tied[head] = embedding
     return replace(description, groups=groups, tied=tied)
@@ -53,10 +55,11 @@ def withhold_packed_weights(model: Any, description: Description) -> WithheldWei
     """Before transformers loads the model's other weights."""
     own_names = _OwnNames(model)
     layers = _layers_of(description, own_names)
+    packed = layers.keys() - map(own_names.of, description.simulated)
     axes = {
         name: layers[name][1]
         for name in own_names.known
-        if name in layers and layers[name][0]["weights"] and own_names.has_weight(name)
+        if name in packed and layers[name][0]["weights"] and own_names.has_weight(name)
     }
     tied = {own_names.of(name): own_names.of(first) for name, first in description.tied.items()}
     kept = {name: first for name, first in tied.items() if name and first}

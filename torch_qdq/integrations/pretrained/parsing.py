@@ -22,6 +22,7 @@ class Description:
             For modules' own weights that are packed, also the axes that their rows run along.
         tensors: How many the quantizers have in the weights files.
         tied: For a layer that shares its packed weight, the one under whose name that is stored.
+        simulated: The layers of a converted model that have kept their float weights.
     """
 
     version: int
@@ -31,6 +32,7 @@ class Description:
     tensors: int
     is_packed: bool
     tied: dict[str, str]
+    simulated: list[str]
 
 
 def parse(stored: dict[str, Any]) -> Description:
@@ -42,11 +44,14 @@ def parse(stored: dict[str, Any]) -> Description:
         )
     try:
         required = "quant_method", "version", "target", "all_weights", "groups", "tensors"
-        of_packed = {"packed": False, "tied": {}}
+        of_packed = {"packed": False, "tied": {}, "simulated": []}
         stored = _with_defaults("it", stored, dict.fromkeys(required, ...) | of_packed)
         check_type("tied", stored["tied"], dict)
         for name in stored["tied"].values():
             check_type("a tied layer's name", name, str)
+        check_type("simulated", stored["simulated"], list)
+        for name in stored["simulated"]:
+            check_type("a simulated layer's name", name, str)
         check_integer("version", version, 1)
         check_type("target", stored["target"], str)
         check_flags(all_weights=stored["all_weights"], packed=stored["packed"])
@@ -60,7 +65,8 @@ def parse(stored: dict[str, Any]) -> Description:
             "register_target before loading"
         )
     header = stored["version"], stored["target"], stored["all_weights"]
-    return Description(*header, groups, tensors, stored["packed"], stored["tied"])
+    conversion = stored["packed"], stored["tied"], stored["simulated"]
+    return Description(*header, groups, tensors, *conversion)
 
 
 def _group(stored: Any) -> Group:
