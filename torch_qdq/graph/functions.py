@@ -10,6 +10,7 @@ Function = Callable[[Tensor], Tensor]
 
 # Each is its input times a gate, which is shut from this far under zero.
 GATED = {"silu": 6.25, "hardswish": 3.0}
+_GELUS = "none", "tanh"
 _POINTS = 257
 # A change is negligible under both of these. The second holds if the output's range is narrowed.
 _OF_A_STEP, _OF_ITS_SIDE = 0.25, 0.02
@@ -27,13 +28,17 @@ def form_of(function: Function) -> str | None:
         float((values[-1] - values[_POINTS - 1]) / 2e4),
     )
     if (
-        gain > 0
-        and (values - (points * gain + shift))
+        (values - (points * gain + shift))
         .abs()
-        .le(1e-5 * (points.abs() * gain + abs(shift)))
+        .le(1e-5 * ((points * gain).abs() + abs(shift)))
         .all()
     ):
-        return "affine" if shift else "scaling"
+        return "falling" if gain <= 0 else "affine" if shift else "scaling"
+    if any(
+        functional.gelu(points, approximate=a).allclose(values.float(), 1e-5, 1e-6) for a in _GELUS
+    ):
+        return "gelu"
+    forms |= {"clamp": points.clamp(values[_POINTS - 1].float(), values[-1].float())}
     forms |= {"leaky_relu": functional.leaky_relu(points, slope)} if 0 < slope < 1 else {}
     return next((n for n, each in forms.items() if each.allclose(values.float(), 1e-5, 1e-6)), None)
 

@@ -18,6 +18,8 @@ LINE = "line"  # Where in that forward.
 FOLDED = "folded"  # How many ops have been folded into it.
 FOLDED_NORM = "folded norm"  # The module of a BatchNorm that has been folded through a reshape.
 LABEL = "label"  # What to call it, if not by its op.
+WIDE = "wide"  # Whether 8 bits would lose too much of its result, for a target without floats.
+STEP_OF = "step of"  # Equal for the nodes that are one op of a recurrent cell, at different times.
 
 
 def op_of(node: Node) -> str:

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torch_qdq.graph import gates
 from torch_qdq.graph.program import Program
 from torch_qdq.nn import FakeQuantize
+from torch_qdq.nn.gradients import with_gradient_of
 from torch_qdq.nn.place import Place
 
 
@@ -17,11 +19,13 @@ class ElementwiseOp(Place):
     Attributes:
         form: Its name, if runtimes can make it of their integer ops.
         source: A layer whose factors both its input and its output have.
+        rounds_its_gate: Whether it simulates the integer ops of its gate, if it has one.
     """
 
     function: Program
     form: str | None = None
     source: Place | None = None
+    rounds_its_gate = False
 
     def factors(self) -> Tensor | None:
         """What the input of its gate is to be multiplied by."""
@@ -34,6 +38,18 @@ class ElementwiseOp(Place):
         return source.refinement.row_factors.reciprocal().view(-1, *ones)
 
     def forward(self, input: Tensor, *constants: Any) -> Tensor:
+        exact = self.exact(input, *constants)
+        if not self.rounds_its_gate:
+            return exact
+        ends = self.quantizers().values()
+        bits, factors = 16 if max(each.num_bits for each in ends) > 8 else 8, self.factors()
+        if not (all(each.enabled for each in ends) and gates.is_gated(self.form, factors, bits)):
+            return exact
+        with torch.no_grad():
+            rounded = gates.simulated(str(self.form), factors, bits, input)
+        return with_gradient_of(exact, rounded)
+
+    def exact(self, input: Tensor, *constants: Any) -> Tensor:
         if (factors := self.factors()) is None:
             return self.function.run(self, input, *constants)
         # Not f(x * factors) / factors. OpenVINO can fold such a division wrongly.

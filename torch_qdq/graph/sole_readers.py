@@ -26,7 +26,7 @@ class SoleReader:
     num_bits: int
 
     def __call__(self, values: Tensor) -> Tensor:
-        return self.function(values, *self.constants)
+        return getattr(self.function, "exact", self.function)(values, *self.constants)
 
     def needed(self, reach: Tensor) -> Tensor:
         """How much of each channel's reach makes a difference to the function."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq.graph.functions import GATED
+from torch_qdq.graph.gates import gate_of
 from torch_qdq.integer.arithmetic import Arithmetic
 from torch_qdq.integer.grid import Grid
 
@@ -68,18 +69,16 @@ def chain_for(
             link = replace(link, other=other, constant=other.codes_of(operand))
         links.append(link)
 
-    if factors is not None:
-        append("mul", grid(2 * GATED[form] / 255, 128), factors)
-    if form in ("hardswish", "hardsigmoid"):
-        append("add", grid(6 / 255, 0), torch.tensor(6 / 255 * 128), 128)
-        append("mul", grid(1 / 255, 0) if form in GATED else output, torch.tensor(1 / 6), 1)
+    if form in (*GATED, "hardsigmoid"):
+        *stages, last = gate_of(form, factors, 8)
+        for each in stages:
+            append(each.op, grid(each.scale, -each.lowest), each.constant, each.steps)
+        append(last.op, grid(last.scale, 0) if form in GATED else output, last.constant, last.steps)
     elif form in ("scaling", "affine"):
         if (steps := abs(shift) / output.scale) > 0.01:
             result = grid(output.scale / slope, output.zero_point - output.lowest)
             append("add", result, torch.tensor(shift / slope), min(math.ceil(steps), 255))
         append("mul", output, torch.tensor(slope), 1)
-    elif form == "silu":
-        append("sigmoid", grid(1 / 256, 0))
     else:
         append(form, output)
     if form in GATED:

@@ -12,10 +12,12 @@ from torch_qdq.graph.nodes import op_of
 from torch_qdq.graph.ops import is_apart
 from torch_qdq.graph.program import NAME, SUBPROGRAM, Program, fetch
 from torch_qdq.integer.arithmetic import ARITHMETIC, CPUS, arithmetic_on, this_cpu
+from torch_qdq.integer.arithmetic.micro import Micro
 from torch_qdq.integer.coded_graph import STEP
 from torch_qdq.integer.freeze import StoredParameters, freeze
 from torch_qdq.integer.layers import convert_layers
 from torch_qdq.integer.lowering import IntegerRewriter
+from torch_qdq.integer.micro.lowering import MicroRewriter
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Parameters
 from torch_qdq.nn import model_tree
@@ -63,7 +65,9 @@ def convert_on_cpu(model: nn.Module, cpu: str | None = None) -> IntegerModel:
     with plain_settings():
         frozen = freeze(models.float32_copy_on_cpu(model))
         graph = frozen.eval_trace.program.graph()
-        rewriter = IntegerRewriter(frozen, graph, arithmetic)
+        rewriter = (MicroRewriter if isinstance(arithmetic, Micro) else IntegerRewriter)(
+            frozen, graph, arithmetic
+        )
         rewriter.run()
         result = IntegerModel(model.traced_signature, model.target_name, cpu)
         result.float_ops = [*frozen.float_ops, *rewriter.float_ops]

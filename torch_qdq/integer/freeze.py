@@ -48,8 +48,8 @@ class FrozenElementwiseOp(Mixin, ElementwiseOp):
     def factors(self) -> Tensor | None:
         return self.stored_factors
 
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input, *self.constants)
+    def exact(self, input: Tensor, *_: Any) -> Tensor:
+        return super().exact(input, *self.constants)
 
 
 class FrozenTable(Mixin, Table):

@@ -39,10 +39,10 @@ class KernelStep(Step):
         return self.output
 
     def refusal(self) -> str | None:
-        ratios = [each / self.output.scale for each in self._sum_scales()] if self.output else []
+        ratios = [each / self.output.scale for each in self.sum_scales()] if self.output else []
         return self.arithmetic.refusal(self.kind, self.inputs, self.output, ratios)
 
-    def _sum_scales(self) -> list[float]:
+    def sum_scales(self) -> list[float]:
         return [grid.scale for grid in self.inputs]
 
     def _float_op(self, *args: Any, **options: Any) -> Tensor:
@@ -96,7 +96,7 @@ class Linear(KernelStep, WeightedStep):
     def _rows(self, weight: Tensor) -> Tensor:
         return weight.flatten(1)
 
-    def _sum_scales(self) -> list[float]:
+    def sum_scales(self) -> list[float]:
         return [self.inputs[0].scale * each for each in self.scale.tolist()]
 
     def _load_from_state_dict(self, *args: Any) -> None:
@@ -130,8 +130,8 @@ class Mul(KernelStep):
     def compute(self, a: Tensor, b: Tensor) -> Tensor:
         return self.arithmetic.mul([a, b], self.inputs, self.grid)
 
-    def _sum_scales(self) -> list[float]:
-        return [math.prod(super()._sum_scales())]
+    def sum_scales(self) -> list[float]:
+        return [math.prod(super().sum_scales())]
 
 
 class MatMul(Mul):

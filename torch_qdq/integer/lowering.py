@@ -1,7 +1,7 @@
 """Rewrites the graph of a frozen model to run on codes, as its target does."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch_qdq.integer.arithmetic import Arithmetic
 from torch_qdq.integer.coded_graph import CodedGraph, Codes
 from torch_qdq.integer.freeze import APART, FrozenElementwiseOp, StoredParameters
 from torch_qdq.integer.grid import Grid
-from torch_qdq.integer.kernels import KERNELS, Linear
+from torch_qdq.integer.kernels import KERNELS, KernelStep, Linear
 from torch_qdq.integer.lookup import Form
 from torch_qdq.integer.steps import Constant, Embedding, Lookup, Quantize, ordered_topk
 from torch_qdq.nn import FakeQuantize
@@ -45,24 +45,30 @@ class IntegerRewriter:
         # A result that nothing reads, such as the indices of a pooling, would keep its float op.
         erase_unused(graph.graph.find_nodes(op="call_function", target=operator.getitem))
         for node in list(graph.graph.nodes):
-            role, first = node.meta.get(ROLE), next(iter(node.all_input_nodes), None)
-            if not node.users:
-                continue
-            if (grid := self._grid_of(node)) is not None:
-                graph.replace(node, self._quantized(node, grid))
-            elif role == "kernel":
-                try:
-                    self._lower_kernel(node)
-                except _NoKernel as reason:
-                    self.float_ops.append((node.meta[NAME], str(reason)))
-            elif role == "move" and first in graph.codes:
-                graph.carry(node)
-            elif op_of(node) == "aten.sym_size" and first in graph.codes:
-                node.update_arg(0, graph.codes[first].node)
-            elif op_of(node) == "aten.topk":
-                node.args, node.kwargs = tuple(arguments_of(node).values())[:4], {}
-                node.target = ordered_topk
+            if node.users:
+                self._visit(node)
         erase_unused(graph.replaced)
+
+    def _visit(self, node: Node) -> None:
+        graph, role, first = (
+            self._graph,
+            node.meta.get(ROLE),
+            next(iter(node.all_input_nodes), None),
+        )
+        if (grid := self._grid_of(node)) is not None:
+            graph.replace(node, self._quantized(node, grid))
+        elif role == "kernel":
+            try:
+                self._lower_kernel(node)
+            except _NoKernel as reason:
+                self.float_ops.append((node.meta[NAME], str(reason)))
+        elif role == "move" and first in graph.codes:
+            graph.carry(node)
+        elif op_of(node) == "aten.sym_size" and first in graph.codes:
+            node.update_arg(0, graph.codes[first].node)
+        elif op_of(node) == "aten.topk":
+            node.args, node.kwargs = tuple(arguments_of(node).values())[:4], {}
+            node.target = ordered_topk
 
     def _module_of(self, node: Any) -> Any:
         is_call = isinstance(node, Node) and node.op == "call_module"
@@ -160,11 +166,25 @@ class IntegerRewriter:
         options.pop("bias", None)
         names = [name for name in options if name in ("self", "input", "other", "mat2")]
         operands = [self._codes_of(options.pop(name)) for name in names]
-        kernel = cls(str(node.target), self._arithmetic, [each.grid for each in operands], output)
-        if isinstance(kernel, Linear) and stored is not None:
-            if stored.stored_weight.num_bits > 8:
-                raise _NoKernel("the runtime has no integer kernel for weights past 8 bits")
-            kernel.store(stored.stored_weight, stored.stored_bias, options.get("groups", 1))
+        if stored is not None and stored.stored_weight.num_bits > 8:
+            raise _NoKernel("the runtime has no integer kernel for weights past 8 bits")
+
+        def store(kernel: KernelStep) -> None:
+            if isinstance(kernel, Linear) and stored is not None:
+                kernel.store(stored.stored_weight, stored.stored_bias, options.get("groups", 1))
+
+        return self._add_kernel(node, operands, output, options, store)
+
+    def _add_kernel(
+        self,
+        node: Node,
+        operands: Sequence[Codes],
+        output: Grid | None,
+        options: dict[str, Any],
+        finish: Callable[[KernelStep], None],
+    ) -> Node:
+        grids = [each.grid for each in operands]
+        finish(kernel := KERNELS[op_of(node)](str(node.target), self._arithmetic, grids, output))
         if reason := kernel.refusal():
             raise _NoKernel(reason)
         return self._graph.add(node, kernel, *(each.node for each in operands), **options)

@@ -28,6 +28,7 @@ class Place(nn.Module):
         is_transposed: Whether its weight is a matrix that has the outputs last.
         is_whole_layer: Whether it is all that touches its input and output, and so can scale them.
         takes_factors: Whether its product is known to be a plain linear or convolution.
+        reads_fixed_codes: Whether its input arrives as codes, which no factors can come before.
         read_along: The axes of the weight that a reader's products have summed over so far.
         summed_axes: Those of a module's own weight, which an export finds on its copy of the model.
         prepared_with: Its settings. None if it was placed by hand.
@@ -41,7 +42,7 @@ class Place(nn.Module):
     roles: tuple[str, ...] = "input", "weight", "output"
     alias: str | None = None
     activation_axis: int | None = None
-    is_transposed = is_whole_layer = takes_factors = False
+    is_transposed = is_whole_layer = takes_factors = reads_fixed_codes = False
     read_along: tuple[tuple[int, ...], ...] = ()
     summed_axes: tuple[int, ...] | None = None
     prepared_with: Settings | None = None

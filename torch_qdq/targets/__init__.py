@@ -10,7 +10,7 @@ from torch_qdq._checks import check_choice, check_type
 from torch_qdq._compat import schema_of
 from torch_qdq.targets.families import CLAMPS
 from torch_qdq.targets.language_models import GGUF, VLLM
-from torch_qdq.targets.litert import LITERT, LITERT_REFERENCE
+from torch_qdq.targets.litert import LITERT, LITERT_MICRO, LITERT_REFERENCE
 from torch_qdq.targets.onnxruntime import ONNXRUNTIME
 from torch_qdq.targets.target import Kernel, Target, Weight
 
@@ -28,6 +28,7 @@ TARGETS = {
     "onnxruntime": ONNXRUNTIME,
     "litert": LITERT,
     "litert-reference": LITERT_REFERENCE,
+    "litert-micro": LITERT_MICRO,
     "gguf": GGUF,
     "vllm": VLLM,
 }

@@ -23,6 +23,7 @@ CONCATENATIONS = aten("cat concat concatenate stack")
 AVERAGE_POOLS = aten("", "avg_pool", "adaptive_avg_pool")
 LINEAR_RESIZES = aten("upsample_linear1d upsample_bilinear2d")
 CLAMPS = aten("relu relu6 hardtanh clamp clip clamp_min clamp_max")
+NORMS = aten("layer_norm rms_norm")
 RECURRENT = aten("lstm gru rnn_tanh rnn_relu")
 DROPOUTS = aten("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 

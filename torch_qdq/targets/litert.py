@@ -1,9 +1,9 @@
-"""LiteRT's integer kernels, with its default delegate and without."""
+"""LiteRT's integer kernels, with its default delegate, without it, and in LiteRT Micro."""
 
 from dataclasses import replace
 
 from torch_qdq.targets import families
-from torch_qdq.targets.families import CLAMPS, aten, kernels
+from torch_qdq.targets.families import CLAMPS, NORMS, aten, kernels
 from torch_qdq.targets.target import Arguments, Kernel, Target, Weight
 
 
@@ -28,7 +28,7 @@ def refuse_resize(arguments: Arguments) -> str | None:
     return "the integer kernel takes sizes, and no fractional scale_factor" if is_off else None
 
 
-def _refuse_long_rows(arguments: Arguments) -> str | None:
+def refuse_long_rows(arguments: Arguments) -> str | None:
     size = arguments["self"].size(arguments["dim"])
     is_short = type(size) is int and size < 512
     return None if is_short else "the reference kernel can abort on a row of 512 values or more"
@@ -54,7 +54,7 @@ LITERT_REFERENCE = Target(
     per_tensor_rounding={"round_mode": "HALF_AWAY_FROM_ZERO"},
     signed_activations=True,
     symmetric_past_8_bits=True,
-    kernels={**_KERNELS, ("aten.softmax",): Kernel((0, 1), refusal=_refuse_long_rows)},
+    kernels={**_KERNELS, ("aten.softmax",): Kernel((0, 1), refusal=refuse_long_rows)},
     table=Kernel(),
     arithmetic="litert-reference",
 )
@@ -63,4 +63,18 @@ LITERT = replace(
     per_tensor_rounding={"round_mode": "HALF_TO_EVEN", "reciprocal": True},
     kernels=_KERNELS,
     arithmetic="xnnpack",
+)
+LITERT_MICRO = replace(
+    LITERT_REFERENCE,
+    kernels={
+        **_KERNELS,
+        **kernels(NORMS, Kernel("readers", can_return_floats=True)),
+        **kernels(aten("abs rsqrt"), Kernel()),
+        **kernels(families.LINEAR_RESIZES, Kernel("tied", refusal=refuse_resize, has_int16=False)),
+        ("aten.embedding",): replace(
+            _KERNELS["aten.embedding",], can_return_floats=False, has_int16=False
+        ),
+    },
+    arithmetic="litert-micro",
+    integer_only=True,
 )

@@ -38,23 +38,27 @@ class Kernel:
     Attributes:
         grid: The output's. "own" is calibrated, and "tied" is one grid for inputs and output.
             "kept" is for an op that only moves the values of its first input, and needs no
-            quantizer. A pair `(low, high)` is fixed, with all codes spread from low to under high.
+            quantizer. With "readers", each reader quantizes the output, and only the first input
+            is quantized. A pair `(low, high)` is fixed, with all codes spread from low to under
+            high.
         weight: Says which argument is a weight, if any.
         fuses: Ops that may follow, and then run before the output is quantized.
         can_return_floats: Whether the output may stay in float, if nothing needs its codes.
         refusal: Takes the first op's arguments, and returns why the kernel cannot run, or None.
+        has_int16: Whether it takes codes of over 8 bits. It counts if the target is `integer_only`.
     """
 
-    grid: Literal["own", "tied", "kept"] | tuple[float, float] = "own"
+    grid: Literal["own", "tied", "kept", "readers"] | tuple[float, float] = "own"
     weight: Weight | None = None
     fuses: Collection[str] = ()
     can_return_floats: bool = False
     refusal: Callable[[Arguments], str | None] | None = None
+    has_int16: bool = True
 
     def __post_init__(self) -> None:
-        check_flags(can_return_floats=self.can_return_floats)
+        check_flags(can_return_floats=self.can_return_floats, has_int16=self.has_int16)
         if not isinstance(self.grid, tuple):
-            check_choice("grid", self.grid, ["own", "tied", "kept"])
+            check_choice("grid", self.grid, ["own", "tied", "kept", "readers"])
         elif not (len(self.grid) == 2 and self.grid[0] <= 0 < self.grid[1]):
             raise ValueError(f"grid must be (low, high) with low <= 0 < high, but got {self.grid}")
         if not isinstance(self.weight, Weight | None):
@@ -77,12 +81,14 @@ class Target:
         symmetric_past_8_bits: Whether wider activations must have a zero point of 0.
         kernels: The runtime's integer kernels.
         table: The kernel for any other function of one element, if the runtime has one.
-        arithmetic: How its kernels round, for `convert`: as those of "onnxruntime", "xnnpack" or
-            "litert-reference". None if that is not known.
+        arithmetic: How its kernels round, for `convert`: as those of "onnxruntime", "xnnpack",
+            "litert-reference" or "litert-micro". None if that is not known.
         asymmetric_weights: Whether a weight may have zero points other than 0.
         factors: What its files do with the factors that `refine` gives a layer's input. They are
             "multiplied" in, or must be "folded" into the weights before, or else "folded exactly",
             as they can be in any dtype.
+        integer_only: Whether it has no float ops. `prepare_graph` then rewrites what it can into
+            the kernels, and refuses the rest.
     """
 
     round_mode: str
@@ -94,3 +100,4 @@ class Target:
     arithmetic: str | None = None
     asymmetric_weights: bool = False
     factors: Literal["multiplied", "folded", "folded exactly"] = "multiplied"
+    integer_only: bool = False

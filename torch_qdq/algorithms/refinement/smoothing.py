@@ -68,7 +68,7 @@ class Smoothing(Method):
                     yield from ((variant, each) for each in _changes(group, fold, reaches, best))
 
     def _can_scale_input(self, place: Any) -> bool:
-        if not (place.takes_factors and place.activation_axis == -1):
+        if place.reads_fixed_codes or not (place.takes_factors and place.activation_axis == -1):
             return False
         if place.input_quantizer is not None:
             return place.input_quantizer in self.runner.as_given

@@ -13,7 +13,8 @@ from torch_qdq.export.float_distance import described
 from torch_qdq.export.litert.flatbuffer import serialized
 from torch_qdq.export.litert.graph import Graph
 from torch_qdq.export.litert.interpreter import run_file, undelegated
-from torch_qdq.export.litert.signature import CHOICE, TAP, graph_of, is_delegated
+from torch_qdq.export.litert.micro_interpreter import arena_bytes, run_in_micro
+from torch_qdq.export.litert.signature import CHOICE, TAP, graph_of, is_delegated, is_for_micro
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Quantize, Step
 from torch_qdq.ops.numeric_verify import numeric_verify
@@ -30,6 +31,8 @@ class Agreement:
         outside_delegate: For "litert", the layer and the builtin of each op that XNNPACK leaves to
             LiteRT's slower kernels. None if this release of LiteRT does not tell.
         from_float: The model's error on the example, as a share of the float output's spread.
+        operators: The builtins in the file, which firmware must register.
+        arena_bytes: For "litert-micro", the size of the arena, as Micro measures it on this machine.
     """
 
     equal: int
@@ -37,6 +40,8 @@ class Agreement:
     max_difference: float
     outside_delegate: tuple[tuple[str, str], ...] | None = ()
     from_float: float | None = None
+    operators: tuple[str, ...] = ()
+    arena_bytes: int | None = None
 
     def __str__(self) -> str:
         lines = [f"All {self.total} output values are equal"]
@@ -50,6 +55,8 @@ class Agreement:
         elif counts := collections.Counter(code for _, code in self.outside_delegate):
             listed = ", ".join(f"{count} {code}" for code, count in counts.most_common())
             lines.append(f"Outside the delegate: {listed}")
+        if self.arena_bytes is not None:
+            lines += [f"Operators: {', '.join(self.operators)}", f"Arena: {self.arena_bytes} bytes"]
         return "\n".join(lines + described(self.from_float))
 
 
@@ -74,7 +81,14 @@ class Check:
         indices = undelegated(file) if is_delegated(self._model) else []
         names = [(each.output.name, each.code) for each in graph.operators]
         outside = None if indices is None else tuple(names[at] for at in indices)
-        return Agreement(int((distances == 0).sum()), len(distances), largest(distances), outside)
+        return Agreement(
+            int((distances == 0).sum()),
+            len(distances),
+            largest(distances),
+            outside,
+            operators=tuple(sorted({code for _, code in names})),
+            arena_bytes=arena_bytes(graph, file) if is_for_micro(self._model) else None,
+        )
 
     def _after_floats(self, steps: list[Quantize]) -> list[Quantize]:
         """Not those of the model's inputs, whose ties fall alike in any file."""
@@ -88,7 +102,9 @@ class Check:
         A tensor within a delegate can be read only if it is an output, so this takes a twin file.
         """
         graph = graph_of(self._model, self._inputs, integer_io=False, has_taps=True)
-        taps = self._run(serialized(graph), dict(zip(graph.inputs, self._inputs, strict=True)))
+        taps = self._run(
+            graph, serialized(graph), dict(zip(graph.inputs, self._inputs, strict=True))
+        )
 
         def go_on(name: str, step: Step, operands: Any, ours: Tensor) -> Tensor | None:
             theirs, grid = taps.get(TAP + name), step.output
@@ -125,13 +141,15 @@ class Check:
             name: tensor if value.grid is None else value.grid.codes_of(tensor)
             for (name, value), tensor in zip(graph.inputs.items(), self._inputs, strict=True)
         }
-        outputs = self._run(file, inputs)
+        outputs = self._run(graph, file, inputs)
         return {
             name: outputs[name] if value.grid is None else value.grid.values_of(outputs[name])
             for name, value in graph.outputs.items()
         }
 
-    def _run(self, file: bytes, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _run(self, graph: Graph, file: bytes, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        if is_for_micro(self._model):
+            return run_in_micro(graph, file, inputs)
         return run_file(file, inputs, is_delegated=is_delegated(self._model))
 
 

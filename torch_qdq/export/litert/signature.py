@@ -7,6 +7,7 @@ from torch import Tensor
 from torch_qdq.export.litert.builder import Builder, Operand, in_order
 from torch_qdq.export.litert.graph import DTYPES, Graph, Unsupported, Value
 from torch_qdq.export.litert.lowering import Recorder, Result
+from torch_qdq.export.litert.micro_ops import for_micro
 from torch_qdq.graph import structure
 from torch_qdq.graph.nodes import op_of
 from torch_qdq.integer.freeze import FACTORS
@@ -21,6 +22,10 @@ TAP, CHOICE = "tensor ", "choice "  # These start the names of outputs that are 
 
 def is_delegated(model: IntegerModel) -> bool:
     return TARGETS[model.target_name].arithmetic == "xnnpack"
+
+
+def is_for_micro(model: IntegerModel) -> bool:
+    return TARGETS[model.target_name].arithmetic == "litert-micro"
 
 
 def input_names(model: IntegerModel) -> list[str]:
@@ -69,7 +74,7 @@ def graph_of(
     for count, indices in enumerate(recorder.choices if has_taps else ()):
         _add_output(add, f"{CHOICE}{count}", add.as_in_torch(indices))
     add.graph.remove_unused()
-    return add.graph
+    return for_micro(add.graph) if is_for_micro(model) else add.graph
 
 
 def _only_grid(model: IntegerModel, name: str, placeholder: Any) -> Grid:

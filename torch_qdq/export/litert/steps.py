@@ -5,10 +5,11 @@ from typing import Any
 import torch
 
 from torch_qdq.export.litert.builder import Builder, Operand
-from torch_qdq.export.litert.elementwise import broadcast
+from torch_qdq.export.litert.elementwise import broadcast, builtin_for
 from torch_qdq.export.litert.moves import gathered, padded, pairs_of
 from torch_qdq.export.litert.tables import looked_up
 from torch_qdq.integer.grid import Grid
+from torch_qdq.integer.micro.steps import Builtin, Rescale
 from torch_qdq.integer.steps import Clamp, Dequantize, Embedding, Lookup, Pad, Quantize, Step
 
 
@@ -20,6 +21,11 @@ def write_step(add: Builder, step: Step, x: Operand, *others: Any) -> Operand:
         return add.unary("DEQUANTIZE", x, dtype=torch.float32)
     if isinstance(step, Lookup):
         return looked_up(add, x, step)
+    if isinstance(step, Rescale):
+        return add.unary("QUANTIZE", x, grid=step.output)
+    if isinstance(step, Builtin):
+        code, options = builtin_for(f"aten.{step.op}", {"negative_slope": step.slope})  # type: ignore[misc]
+        return add.unary(code, x, grid=step.output, **options)
     if isinstance(step, Pad):
         return padded(add, x, pairs_of(*others))
     if isinstance(step, Embedding):

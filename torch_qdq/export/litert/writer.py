@@ -16,7 +16,7 @@ from torch_qdq.export.input_grids import add_input_grids
 from torch_qdq.export.litert.batch import with_free_batch
 from torch_qdq.export.litert.check import Agreement, Check
 from torch_qdq.export.litert.flatbuffer import serialized
-from torch_qdq.export.litert.signature import check_inputs, graph_of
+from torch_qdq.export.litert.signature import check_inputs, graph_of, is_for_micro
 from torch_qdq.export.simulation import Simulation
 from torch_qdq.graph import QuantizedGraph
 from torch_qdq.integer.convert import arithmetic_name, check_has_no_hooks, convert_on_cpu
@@ -41,13 +41,14 @@ def export_litert(
     is far from the float one on the example.
 
     Args:
-        model: From `prepare_graph` with the target "litert" or "litert-reference", and calibrated.
-            Or what `convert` has made of that.
+        model: From `prepare_graph` with the target "litert", "litert-reference" or "litert-micro", and
+            calibrated. Or what `convert` has made of that.
         example_args: One batch, which gives the file its shapes. Real data makes the check mean
             more.
         path: Where to write.
         verify: Runs the file in LiteRT's interpreter, and returns how many outputs are equal, what
-            runs outside the delegate, and the error from float.
+            runs outside the delegate, and the error from float. For "litert-micro" it runs in
+            Micro's, and also returns the size of the arena.
         integer_io: Has the file take and return codes in place of floats.
 
     Raises:
@@ -68,10 +69,15 @@ def export_litert(
             integer = models.copy_of(model, on_cpu=True)
         else:
             integer = convert_on_cpu(model if simulation is None else simulation.model)
-        if arithmetic_name(integer.target_name) not in ("xnnpack", "litert-reference"):
+        if arithmetic_name(integer.target_name) == "onnxruntime":
             raise ValueError(
-                "model must be prepared with target='litert' or target='litert-reference', "
-                f"but its target is {integer.target_name!r}"
+                "model must be prepared with target='litert', 'litert-reference' or "
+                f"'litert-micro', but its target is {integer.target_name!r}"
+            )
+        if verify and is_for_micro(integer) and importlib.util.find_spec("tflite_micro") is None:
+            raise ImportError(
+                "export_litert needs the litert-micro extra to check this file: pip install "
+                "tflite-micro. Where that has no wheel, pass verify=False"
             )
         if any(getattr(step, "zero_point", None) is not None for step in integer.modules()):
             raise ValueError("model has asymmetric weights, which LiteRT cannot run")
@@ -80,7 +86,9 @@ def export_litert(
         inputs = integer.traced_signature.inputs(*arguments)
         check_inputs(integer, inputs)
         build = functools.partial(graph_of, integer, integer_io=integer_io)
-        graph = with_free_batch(build, integer, inputs) or build(inputs)
+        # Micro plans its memory once, for fixed shapes.
+        graph = None if is_for_micro(integer) else with_free_batch(build, integer, inputs)
+        graph = graph or build(inputs)
         file = serialized(graph)
         agreement = Check(integer, arguments).verify(graph, file) if verify else None
         from_float = None if simulation is None else distance_from_float(simulation)

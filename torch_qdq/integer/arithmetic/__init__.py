@@ -4,6 +4,7 @@ import platform
 
 from torch_qdq.integer.arithmetic.arm import ArmOnnxRuntime, ArmXnnpack
 from torch_qdq.integer.arithmetic.base import Arithmetic
+from torch_qdq.integer.arithmetic.micro import Micro
 from torch_qdq.integer.arithmetic.onnxruntime import OnnxRuntime
 from torch_qdq.integer.arithmetic.reference import Reference
 from torch_qdq.integer.arithmetic.xnnpack import Xnnpack
@@ -15,6 +16,7 @@ ARITHMETIC: dict[str, Arithmetic] = {
     "onnxruntime": OnnxRuntime(),
     "xnnpack": Xnnpack(),
     "litert-reference": Reference(),
+    "litert-micro": Micro(),
 }
 _ON_ARM: dict[str, Arithmetic] = {"onnxruntime": ArmOnnxRuntime(), "xnnpack": ArmXnnpack()}
 

@@ -1,4 +1,4 @@
-"""LiteRT's reference kernels, which LiteRT for Microcontrollers also has."""
+"""LiteRT's reference kernels."""
 
 from collections.abc import Callable, Sequence
 

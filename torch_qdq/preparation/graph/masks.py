@@ -44,12 +44,12 @@ class Masks:
         self._activations, self._of_parameters = self._made_from(products), self._made_from(held)
         self._learned = self._made_from(n for n in held if parameters[n.target].requires_grad)
 
-        self._before_softmax: set[Node] = set()
+        self.before_softmax: set[Node] = set()
         multiplied: set[Node] = set()  # On its way to a first product, as a mask is not.
         for node in reversed(graph.nodes):
             passes_on = _op(node) in _BEFORE_SOFTMAX or nodes.has_tag(node, torch.Tag.pointwise)
-            if op_of(node) in _SOFTMAXES or (passes_on and node in self._before_softmax):
-                self._before_softmax.update(_sources(node))
+            if op_of(node) in _SOFTMAXES or (passes_on and node in self.before_softmax):
+                self.before_softmax.update(_sources(node))
             if is_product(node) or node in multiplied:
                 multiplied.update(set(_sources(node)) - self._activations)
         inputs = set(graph.find_nodes(op="placeholder"))
@@ -66,13 +66,13 @@ class Masks:
             names = ["value", "values", "src", "source", "fill_value"]
             names += ["self", "other"] if op_of(node) == "aten.where" else []
             values = [arguments[name] for name in names if arguments.get(name) is not None]
-            if node in self._before_softmax:
+            if node in self.before_softmax:
                 return not self._activations.issuperset(values)
             return any(each not in self._varying and not self._is_zero(each) for each in values)
         if _op(node) not in _SUMS or len(_sources(node)) < 2:
             return False
         return any(
-            (node in self._before_softmax and not (is_foldable and each in self._of_parameters))
+            (node in self.before_softmax and not (is_foldable and each in self._of_parameters))
             or (node in self._activations and self._is_mask_to_add(each))
             for each in set(_sources(node)) - self._activations
         )

@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -9,6 +10,7 @@ from torch.fx import Node
 
 from torch_qdq._groups import has_axis
 from torch_qdq.graph import nodes
+from torch_qdq.graph.functions import form_of
 from torch_qdq.graph.nodes import arguments_of, example, is_volatile, op_of
 from torch_qdq.targets import Kernel, Target, families
 
@@ -71,6 +73,10 @@ class Matching:
             node = node.args[0]  # type: ignore[assignment]
         return node
 
+    def is_input(self, node: Node) -> bool:
+        """Whether it is an input of the model, or has the first floats that are made of one."""
+        return node in self._data and not any(map(nodes.is_float, node.all_input_nodes))
+
     def readers_of(self, node: Node) -> list[Node]:
         """Those that do more than move its values."""
         found = []
@@ -129,10 +135,25 @@ class Matching:
             region.append(node)
             operands = (operands - {node}) | set(self._variable_operands(node))
             if len(operands) == 1 and all(self._is_like(each, last) for each in operands):
-                best = len(region)
+                best = len(region) if self._can_tabulate(region, *operands) else best
         if best > 1:
             self._free.difference_update(region[:best])
         return (last, region[best - 1 :: -1]) if best else None
+
+    def _can_tabulate(self, region: list[Node], source: Node) -> bool:
+        """A target without floats has no lookup either, and only the functions that it can chain."""
+        if not self._target.integer_only:
+            return True
+
+        def function(points: Tensor) -> Tensor:
+            values: dict[Any, Any] = {source: points}
+            for node in reversed(region):
+                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+            return values[region[0]]
+
+        reads_state = any(not self._fixed.isdisjoint(each.all_input_nodes) for each in region)
+        return not reads_state and form_of(function) is not None
 
     def _is_elementwise(self, node: Node) -> bool:
         is_pointwise = (
@@ -191,6 +212,8 @@ class Matching:
             parameters = [
                 arguments_of(members[0]).get(name) for name in (kernel.weight.name, "bias")
             ]
+        elif kernel.grid == "readers":
+            parameters = list(members[0].all_input_nodes[1:])
         inputs = [
             (node, operand)
             for node in members

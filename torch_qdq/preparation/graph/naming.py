@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch.fx import Node
 
-from torch_qdq.graph.nodes import LABEL, MODULE, op_of
+from torch_qdq.graph.nodes import LABEL, MODULE, STEP_OF, op_of
 from torch_qdq.nn.model_tree import joined, names_by_module
 
 
@@ -39,7 +39,11 @@ def name_ops(model: nn.Module, ops: dict[Node, Node | None]) -> dict[Node, OpNam
     """`ops` has the weight of each op, if any. Those that have one come first for a name."""
     names, found = names_by_module(model), {}
     taken: dict[nn.Module, set[str]] = collections.defaultdict(set)
+    first_steps: dict[object, Node] = {}
     for node in sorted(ops, key=lambda each: ops[each] is None):
+        if (first := first_steps.setdefault(node.meta.get(STEP_OF, node), node)) is not node:
+            found[node] = found[first]
+            continue
         module = model.get_submodule(_module_of(node, ops[node]))
         stem = attribute = node.meta.get(LABEL, op_of(node)).rpartition(".")[2].strip("_")
         count = 0

@@ -12,12 +12,17 @@ from torch_qdq.targets.families import CONCATENATIONS, aten
 _SOURCES = CONCATENATIONS + aten("sigmoid softmax")
 
 
+def leading_to_products(graph: fx.Graph) -> set[Node]:
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if is_product(node) or node in found:
+            found.update([node, *node.all_input_nodes])
+    return found
+
+
 def may_hold_scores(graph: fx.Graph) -> set[Node]:
     """The nodes that come of a probability or a concatenation, and lead to no product."""
-    before_products: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if is_product(node) or node in before_products:
-            before_products.update([node, *node.all_input_nodes])
+    before_products = leading_to_products(graph)
     found: set[Node] = set()
     for node in graph.nodes:
         operands = [each for each in node.all_input_nodes if each not in before_products]

@@ -26,7 +26,7 @@ from torch_qdq.nn.settings import (
     WeightSpec,
     checked_settings,
 )
-from torch_qdq.preparation.graph import editing, following, recurrent, sizes, training
+from torch_qdq.preparation.graph import editing, following, integer_only, recurrent, sizes, training
 from torch_qdq.preparation.graph.channels import link_channels
 from torch_qdq.preparation.graph.matching import Group, Matching
 from torch_qdq.preparation.graph.mutation import remove_mutation
@@ -63,7 +63,7 @@ def prepare_graph(
     Args:
         model: A float model, which is left as it was.
         example_args: One batch, as for `calibrate`. Later calls must pass the same arguments.
-        target: "onnxruntime", "litert", "litert-reference" or a registered one.
+        target: "onnxruntime", "litert", "litert-reference", "litert-micro" or a registered one.
         weights: A bit width, a format such as "e4m3" or "mxfp4", a `WeightSpec`, or None for float.
         activations: The same, with an `ActivationSpec`.
         learn_ranges: Gives each range a parameter for the optimizer.
@@ -74,6 +74,7 @@ def prepare_graph(
 
     Raises:
         RuntimeError: If the model cannot be traced. `prepare` takes such models.
+        ValueError: If the target has no floats and an op would need them. It names each such op.
     """
     models.check_float_model(model, "prepare_graph")
     if placed := model_tree.modules_of(model, Quantizer):
@@ -90,6 +91,9 @@ def prepare_graph(
     with torch.inference_mode(False):
         result: Any = models.copy_of(model)
         signature, in_eval, trace_again = _trace_in_eval_mode(result, arguments, dynamic_shapes)
+        is_fixable = defaults.target.integer_only and dynamic_shapes is None
+        if is_fixable and integer_only.has_free_length(in_eval.graph):
+            signature, in_eval, trace_again = _trace_in_eval_mode(result, arguments, ())
         in_training = _trace_in_train_mode(result, trace_again, in_eval)
         traces = list(filter(None, [in_eval, in_training]))
         following.observe_dtypes(result, [each.graph for each in traces], trace_again)
@@ -97,6 +101,8 @@ def prepare_graph(
             for name, constant in traced.constants.items():
                 result.register_buffer(name, constant, persistent=False)
             remove_mutation(traced.graph)
+            if defaults.target.integer_only:
+                integer_only.rewrite(traced.graph, result)
             rewrite(traced.graph, result, overrides)
         insertions, float_ops = _plan(result, in_eval, defaults, overrides)
         float_ops += _layers_not_reached(model, in_eval)
@@ -189,7 +195,9 @@ def _plan(
     target = defaults.target
     matching = Matching(traced.graph, target, needing_floats(traced.graph, model, target))
     matrices = recurrent.matrices_of(traced.graph)
-    if not (matching.groups or matrices):
+    if target.integer_only:
+        matching.refused |= integer_only.others_in_float(traced.graph, matching)
+    if not (matching.groups or matrices or (target.integer_only and matching.refused)):
         raise ValueError("model has no op that the target can run on codes")
     weights = {group.main: group.weight for group in matching.groups}
     ops = [node for node in traced.graph.nodes if node in weights or node in matching.refused]
@@ -216,9 +224,14 @@ def _plan(
     for group, reason in left_in_float(matching, settings).items():
         reasons[group.main] = reason
         del settings[group]
+    wide: set[Group] = set()
+    if target.integer_only:
+        wide = integer_only.wide_groups(traced.graph, settings, changes)
+        reasons = integer_only.true_reasons(reasons, matching, settings, wide)
+        integer_only.refuse(reasons, names, defaults.target_name)
     float_ops = [(str(names[node]), reasons[node]) for node in ops if node in reasons]
     editing.annotate(traced.graph, settings, matching.moves, names)
-    insertions = Placement(matching, settings, names).carry_out(model)
+    insertions = Placement(matching, settings, names, wide).carry_out(model)
     own = {each: overridden(defaults, changes[each]) for each in matrices}
     insertions.matrices = recurrent.add_places(model, own)
     return insertions, float_ops

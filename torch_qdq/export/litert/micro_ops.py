@@ -1,0 +1,199 @@
+"""Rewrites a file's graph into the forms of its ops that both LiteRT Micro and Vela take."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_qdq.export.litert.builder import Builder, Operand, in_order
+from torch_qdq.export.litert.elementwise import broadcast
+from torch_qdq.export.litert.graph import Graph, Operator, Value
+from torch_qdq.integer.micro.circuit import grid_of
+
+_MOST_PARTS = 10  # Of a concatenation.
+_ENDS = "QUANTIZE", "DEQUANTIZE", "RESHAPE"  # The ops that may have floats, at the file's ends.
+
+
+def for_micro(graph: Graph) -> Graph:
+    add = Builder(is_delegated=False)
+    add.graph = Graph(graph.inputs, graph.outputs)
+    producers = {each.output: each for each in graph.operators}
+    for value in graph.values():
+        value.is_int4 = False  # Vela takes only bytes, and compresses them itself.
+        if value.dtype == torch.int64 and value.scales is None:
+            value.dtype = torch.int32
+            value.data = None if value.data is None else value.data.int()
+    for operator in graph.operators:
+        add.name = operator.output.name
+        _skip_floats_of_bytes(add, operator, producers)
+        result = _REWRITES[operator.code](add, operator) if operator.code in _REWRITES else None
+        if result is None:
+            add.graph.operators.append(operator)
+        else:
+            _end_in(add, result, operator.output)
+    add.graph.remove_unused()
+    for operator in add.graph.operators:
+        has_floats = any(
+            each.dtype.is_floating_point for each in (*operator.inputs, operator.output)
+        )
+        if has_floats and operator.code not in _ENDS:
+            raise NotImplementedError(
+                f"model has an op that LiteRT Micro would run in float, at {operator.output.name!r}"
+            )
+    return add.graph
+
+
+def _end_in(add: Builder, result: Value, output: Value) -> None:
+    last = add.graph.operators[-1] if add.graph.operators else None
+    if (
+        last is None
+        or last.output is not result
+        or result.shape != output.shape
+        or last.code == "RESHAPE"
+    ):
+        add.op("RESHAPE", [result, output.shape], in_order(output))
+    add.graph.operators[-1].output = output
+
+
+def _skip_floats_of_bytes(
+    add: Builder, operator: Operator, producers: dict[Value, Operator]
+) -> None:
+    before = producers.get(operator.inputs[0]) if operator.code == "QUANTIZE" else None
+    if before and before.code == "DEQUANTIZE" and before.inputs[0].dtype == torch.uint8:
+        x = in_order(before.inputs[0])
+        if operator.output.dtype == torch.int16:
+            x = add.unary("QUANTIZE", x, grid=grid_of(torch.int8, 1, -128))
+        operator.inputs[0] = x.value
+
+
+def _viewed(add: Builder, value: Value, shape: Sequence[int]) -> Operand:
+    return in_order(add.stored(Operand(value, tuple(shape), tuple(range(len(shape))))))
+
+
+def _as_row(add: Builder, value: Value, first: int, last: int | None = None) -> Operand:
+    """As an image whose width has those axes, along which Vela can stride and reduce."""
+    shape, end = value.shape, (first if last is None else last) + 1
+    return _viewed(add, value, [1, *map(math.prod, (shape[:first], shape[first:end], shape[end:]))])
+
+
+def _joined(add: Builder, parts: list[Value], axis: int) -> Value:
+    while parts[1:]:
+        batches = [parts[at : at + _MOST_PARTS] for at in range(0, len(parts), _MOST_PARTS)]
+        parts = []
+        for each in batches:
+            like = in_order(each[0]).resized(axis, sum(part.shape[axis] for part in each))
+            parts.append(
+                add.op("CONCATENATION", each, like, axis=axis).value if each[1:] else each[0]
+            )
+    return parts[0]
+
+
+def _concatenation(add: Builder, operator: Operator) -> Value | None:
+    is_long = len(operator.inputs) > _MOST_PARTS
+    return _joined(add, operator.inputs, operator.options["axis"]) if is_long else None
+
+
+def _gather(add: Builder, operator: Operator) -> Value | None:
+    """With constant indices, as slices. Micro's GATHER has no int16, and an Ethos-U55 has none."""
+    x, indices = operator.inputs
+    if indices.data is None:
+        return None
+    row, runs = _as_row(add, x, operator.options["axis"]), list[range]()
+    for index in indices.data.flatten().tolist():
+        if runs and runs[-1].stop == index:
+            runs[-1] = range(runs[-1].start, index + 1)
+        else:
+            runs.append(range(index, index + 1))
+    slices = {run: add.take(row, 2, run).value for run in dict.fromkeys(runs)}
+    return _joined(add, [slices[run] for run in runs], 2)
+
+
+def _slice(add: Builder, operator: Operator) -> Value | None:
+    x, *limits = operator.inputs
+    (axis,) = (at for at, size in enumerate(x.shape) if size != operator.output.shape[at])
+    start, end, step = (int(each.data[axis]) for each in limits)  # type: ignore[index]
+    if step == 1 and len(x.shape) <= 4:
+        return None
+    return add.take(_as_row(add, x, axis), 2, range(start, end, step)).value
+
+
+def _transpose(add: Builder, operator: Operator) -> Value | None:
+    """Of more than four axes, as swaps of two neighbouring stretches of them."""
+    x, wanted = operator.inputs[0], operator.inputs[1].data.tolist()  # type: ignore[union-attr]
+    if len(wanted) <= 4:
+        return None
+    sizes, wanted = x.shape, [axis for axis in wanted if x.shape[axis] != 1]
+    order, done = sorted(wanted), 0
+    while done < len(order):
+        start = end = order.index(wanted[done])
+        while end < len(order) and order[end] == wanted[done + end - start]:
+            end += 1
+        before, passed, moved, after = (
+            order[:done],
+            order[done:start],
+            order[start:end],
+            order[end:],
+        )
+        if passed:
+            shape = [
+                math.prod(sizes[axis] for axis in each) for each in (before, passed, moved, after)
+            ]
+            x = add.stored(_viewed(add, x, shape), [0, 2, 1, 3])
+        order, done = before + moved + passed + after, done + len(moved)
+    return x
+
+
+def _padding(add: Builder, operator: Operator) -> Value | None:
+    x, pads, *fill = operator.inputs
+    if len(x.shape) <= 4:
+        return None
+    shape = list(x.shape)
+    for axis, pair in enumerate(pads.data.tolist()):  # type: ignore[union-attr]
+        if any(pair):
+            row = _as_row(add, _viewed(add, x, shape).value, axis)
+            shape[axis] += sum(pair)
+            inputs: Any = [row.value, [[0, 0], [0, 0], pair, [0, 0]], *fill]
+            x = add.op(operator.code, inputs, row.resized(2, shape[axis])).value
+    return x
+
+
+def _extreme(add: Builder, operator: Operator) -> Value | None:
+    """Micro has that of int8 alone. Another is found by halving."""
+    x, code = in_order(operator.inputs[0]), operator.code.removeprefix("REDUCE_") + "IMUM"
+    if x.value.dtype == torch.int8:
+        return None
+    for axis in operator.inputs[1].data.tolist():  # type: ignore[union-attr]
+        shape, row = x.resized(axis, 1).shape, _as_row(add, x.value, axis)
+        while (size := row.shape[2]) > 1:
+            halves = range(math.ceil(size / 2)), range(size // 2, size)
+            row = broadcast(add, code, *(add.take(row, 2, each) for each in halves))
+        x = _viewed(add, add.stored(row), shape)
+    return x.value
+
+
+def _mean(add: Builder, operator: Operator) -> Value | None:
+    """Vela takes it over the height and the width of one image."""
+    x, axes = operator.inputs[0], operator.inputs[1].data.tolist()  # type: ignore[union-attr]
+    is_image = len(x.shape) == 4 and x.shape[0] == 1 and set(axes) <= {1, 2}
+    if is_image or axes != [*range(axes[0], axes[-1] + 1)]:
+        return None
+    row = _as_row(add, x, axes[0], axes[-1])
+    grid = operator.output.grid
+    return add.op("MEAN", [row.value, [2]], row.resized(2, 1), grid=grid, keepDims=True).value
+
+
+def _position(add: Builder, operator: Operator) -> None:
+    operator.options["outputType"] = "INT32"
+
+
+_REWRITES: dict[str, Callable[[Builder, Operator], Value | None]] = {
+    "CONCATENATION": _concatenation,
+    "GATHER": _gather,
+    "STRIDED_SLICE": _slice,
+    "TRANSPOSE": _transpose,
+    "MEAN": _mean,
+    "ARG_MAX": _position,
+    **dict.fromkeys(["PAD", "PADV2"], _padding),
+    **dict.fromkeys(["REDUCE_MAX", "REDUCE_MIN"], _extreme),
+}

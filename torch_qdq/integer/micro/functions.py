@@ -1,0 +1,80 @@
+"""Functions of one element, and scaling by constants, as Micro's kernels."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torch_qdq.graph import gates
+from torch_qdq.integer.coded_graph import Codes
+from torch_qdq.integer.freeze import FrozenElementwiseOp
+from torch_qdq.integer.grid import Grid
+from torch_qdq.integer.micro.circuit import Circuit, end_of, grid_of, wide_grid
+
+
+def function(add: Circuit, op: FrozenElementwiseOp, x: Codes, output: Grid) -> Codes:
+    bits = 16 if torch.int16 in (x.grid.dtype, output.dtype) else 8
+    form, factors = str(op.form), op.factors()
+    if gates.is_gated(form, factors, bits):
+        x = add.widened(x) if bits == 16 else x
+        return add.arithmetic("mul", x, _gate(add, gates.gate_of(form, factors, bits), x), output)
+    if form == "hardsigmoid":
+        x = add.widened(x) if bits == 16 else x
+        return _gate(add, gates.gate_of(form, None, bits), x, output)
+    if form == "hardswish":
+        return add.builtin(form, x, output)
+    if form == "clamp":
+        limits = output.within(op(torch.tensor([-torch.inf, torch.inf])).flatten())
+        return add.rescaled(x, limits)
+    far = 1024 * max(end_of(output), end_of(x.grid))  # So that a shift does not drown the slope.
+    before, shift = op(torch.tensor([-far, 0], dtype=torch.float64)).flatten().tolist()
+    slope = (shift - before) / far
+    if form == "leaky_relu":
+        return add.builtin(form, x, output, slope)
+    if not shift:
+        return add.arithmetic("mul", x, slope, output)
+    return add.arithmetic("add", _times(add, x, slope), shift, output)
+
+
+def affine(add: Circuit, x: Codes, gains: Tensor | None, shifts: Tensor | None) -> Codes:
+    """In int16, on a grid that holds every result."""
+    for op, constant in ("mul", gains), ("add", shifts):
+        if constant is not None:
+            end, most = end_of(x.grid), float(constant.abs().max())
+            x = add.arithmetic(
+                op, x, constant, wide_grid(end * most if op == "mul" else end + most)
+            )
+    return x
+
+
+def _times(add: Circuit, x: Codes, slope: float) -> Codes:
+    """Exactly, as the codes stay or are mirrored."""
+    if slope == 1:
+        return x
+    is_mirrored = slope < 0 and x.grid.dtype == torch.int8
+    zero_point = -1 - x.grid.zero_point if is_mirrored else x.grid.zero_point
+    grid = grid_of(x.grid.dtype, x.grid.scale * (abs(slope) or 1), zero_point)
+    return add.arithmetic("mul", x, slope, grid)
+
+
+def _gate(
+    add: Circuit, stages: list[gates.Stage], first: Codes, output: Grid | None = None
+) -> Codes:
+    x, dtype = first, first.grid.dtype
+
+    def grid(scale: float, lowest: int) -> Grid:
+        if dtype == torch.int8:
+            return grid_of(dtype, scale, -128 - lowest)
+        return replace(grid_of(dtype, scale), lowest=lowest)
+
+    for stage in stages:
+        result = output if output and stage is stages[-1] else grid(stage.scale, stage.lowest)
+        other = first
+        if stage.constant is not None:
+            step = float(stage.constant.max()) / stage.steps
+            other = add.constant(stage.constant, grid(step, 0))
+        if stage.op == "sigmoid":
+            x = add.builtin(stage.op, x, result.whole)
+        else:
+            x = add.arithmetic(stage.op, x, other, result)
+    return x

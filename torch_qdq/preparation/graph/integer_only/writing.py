@@ -1,0 +1,68 @@
+"""Writes the ops that take the place of a node."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torch_qdq.graph import nodes
+from torch_qdq.graph.nodes import LINE, MODULE, add_call, example
+from torch_qdq.graph.program import VOLATILE, erase_unused, fetch
+
+# Takes an `Ops` and the node's arguments by name. Returns its results, or None to leave it.
+Rule = Callable[["Ops", dict[str, Any]], Any]
+
+_OVERLOADS = {
+    **dict.fromkeys(["add", "sub", "mul", "slice"], "Tensor"),
+    **dict.fromkeys(["select", "transpose", "unflatten", "movedim", "softmax"], "int"),
+    "flatten": "using_ints",
+    "mean": "dim",
+    "to": "dtype",
+}
+
+
+class Ops:
+    """`ops.add(a, b)` puts a call of `aten.add` before `node`, with `notes` in its meta."""
+
+    def __init__(self, node: Node, data: set[Node]) -> None:
+        self.node, self._data = node, data
+        self.notes: Callable[[], dict[str, Any]] = dict
+
+    def __getattr__(self, name: str) -> Callable[..., Node]:
+        return partial(
+            self._call, fetch(torch.ops.aten, f"{name}.{_OVERLOADS.get(name, 'default')}")
+        )
+
+    def is_data(self, value: Any) -> bool:
+        """Whether it depends on the values of the model's inputs."""
+        return isinstance(value, Node) and value in self._data
+
+    def full(self, shape: list[int], value: float) -> Node:
+        like, graph = example(self.node), self.node.graph
+        with graph.inserting_before(self.node):
+            options = {"dtype": like.dtype, "device": like.device}
+            node = graph.call_function(torch.ops.aten.full.default, (shape, value), options)
+        node.meta = {key: self.node.meta[key] for key in (MODULE, LINE)}
+        node.meta["val"] = like.new_full(shape, value)
+        return node
+
+    def apply(self, rule: Rule) -> None:
+        result = rule(self, nodes.arguments_of(self.node))
+        if result is None:
+            return
+        olds = list(self.node.users) if isinstance(result, list) else [self.node]
+        for old in olds:
+            new = result[old.args[1]] if old.target is operator.getitem else result
+            new.meta[VOLATILE] = nodes.is_volatile(old)
+            old.replace_all_uses_with(new)
+        erase_unused([*(result if isinstance(result, list) else ()), *olds])
+
+    def _call(self, op: Any, *args: Any) -> Node:
+        node = add_call(self.node, op, *args)
+        node.meta |= self.notes()
+        if not self._data.isdisjoint(node.all_input_nodes):
+            self._data.add(node)
+        return node
