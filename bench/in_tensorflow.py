@@ -43,6 +43,7 @@ _OPS: dict[str, Any] = {
     "hardswish": lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
     "sigmoid": tf.sigmoid,
     "silu": lambda x: x * tf.sigmoid(x),
+    "softmax": lambda x, _: tf.nn.softmax(x),
     "add": tf.add,
     "mul": tf.multiply,
     "max_pool2d": lambda x, size, stride, pad: tf.nn.max_pool2d(
@@ -67,13 +68,19 @@ class _Rebuilder(fx.Interpreter):
         """The graph's only module checks its input."""
 
 
-def write_with_tensorflow(model: nn.Module, images: Tensor, path: Path, *, as_int8: bool) -> None:
+def write_with_tensorflow(
+    model: nn.Module, images: Tensor, path: Path, *, as_int8: bool, integer_io: bool = False
+) -> None:
     """Its converter calibrates on the images, which are in PyTorch's layout."""
-    graph, samples = torch.export.export(model, (images[:1],)).module(), images.permute(0, 2, 3, 1)
+    graph = torch.export.export(model, (images[:1],)).module()
+    samples = images.movedim(1, -1)
     function = tf.function(lambda x: _Rebuilder(graph).run(x), autograph=False)
     traced = function.get_concrete_function(tf.TensorSpec(samples[:1].shape))
     converter = tf.lite.TFLiteConverter.from_concrete_functions([traced], function)
     if as_int8:
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         converter.representative_dataset = lambda: ([x.numpy()] for x in samples.split(1))
+    if integer_io:
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+        converter.inference_input_type = converter.inference_output_type = tf.int8
     path.write_bytes(converter.convert())

@@ -12,6 +12,7 @@ import zipfile
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -52,6 +53,12 @@ def read_images(path: Path, folder: str) -> tuple[Tensor, Tensor]:
         pixels = [np.array(PIL.Image.open(each.open("rb")).convert("RGB")) for each in files]
     classes = [int(Path(each.name).stem) for each in files]
     return torch.from_numpy(np.stack(pixels)), torch.tensor(classes)
+
+
+def normalized(images: Tensor, model: Any) -> Tensor:
+    """As a model of timm takes them."""
+    mean, std = (torch.tensor(model.pretrained_cfg[key]) for key in ("mean", "std"))
+    return ((images / 255 - mean) / std).permute(0, 3, 1, 2).contiguous()
 
 
 def ours(
@@ -110,11 +117,8 @@ def compare(name: str, archive: Path, folder: Path) -> None:
     import timm
 
     model = timm.create_model(name, pretrained=True).eval()
-    mean, std = (torch.tensor(model.pretrained_cfg[key]) for key in ("mean", "std"))
     (images, _), (test, classes) = (read_images(archive, each) for each in ("calibration", "test"))
-    images, test = (
-        ((x / 255 - mean) / std).permute(0, 3, 1, 2).contiguous() for x in (images, test)
-    )
+    images, test = normalized(images, model), normalized(test, model)
     files = of_onnx_tools(model, images, folder)
     files |= {} if name.startswith("deit") else of_tensorflow(model, images, folder)
     for target in "litert", "onnxruntime":

@@ -26,7 +26,7 @@ class Ops(Protocol):
 def unrolled(
     ops: Ops, op: str, options: dict[str, Any], x: Any, starts: State, sizes: tuple[int, int]
 ) -> list[Any]:
-    """The output and the last states of the `aten` op. `sizes` has the length and a gate's width."""
+    """Returns the output and the last states. `sizes` has the length and a gate's width."""
     directions, parameters, ends = 1 + options["bidirectional"], options["params"], []
     count, (length, width) = len(parameters) // (options["num_layers"] * directions), sizes
 

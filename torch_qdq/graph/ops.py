@@ -41,7 +41,7 @@ class ElementwiseOp(Place):
         exact = self.exact(input, *constants)
         if not self.rounds_its_gate:
             return exact
-        ends = self.quantizers().values()
+        ends: Any = self.quantizers().values()
         bits, factors = 16 if max(each.num_bits for each in ends) > 8 else 8, self.factors()
         if not (all(each.enabled for each in ends) and gates.is_gated(self.form, factors, bits)):
             return exact

@@ -32,7 +32,7 @@ class Agreement:
             LiteRT's slower kernels. None if this release of LiteRT does not tell.
         from_float: The model's error on the example, as a share of the float output's spread.
         operators: The builtins in the file, which firmware must register.
-        arena_bytes: For "litert-micro", the size of the arena, as Micro measures it on this machine.
+        arena_bytes: For "litert-micro", the arena's size, as Micro measures it on this machine.
     """
 
     equal: int

@@ -41,8 +41,8 @@ def export_litert(
     is far from the float one on the example.
 
     Args:
-        model: From `prepare_graph` with the target "litert", "litert-reference" or "litert-micro", and
-            calibrated. Or what `convert` has made of that.
+        model: From `prepare_graph` with one of the LiteRT targets, and calibrated. Or what
+            `convert` has made of that.
         example_args: One batch, which gives the file its shapes. Real data makes the check mean
             more.
         path: Where to write.

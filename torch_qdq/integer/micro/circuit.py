@@ -138,7 +138,7 @@ class Circuit(CodedGraph):
     def _check(self, refusal: str | None) -> None:
         if refusal:
             raise ValueError(
-                f"model has an op that LiteRT Micro cannot run, {self.place.meta[NAME]!r}: {refusal}"
+                f"model has an op that Micro cannot run, {self.place.meta[NAME]!r}: {refusal}"
             )
 
 

@@ -141,7 +141,7 @@ class Matching:
         return (last, region[best - 1 :: -1]) if best else None
 
     def _can_tabulate(self, region: list[Node], source: Node) -> bool:
-        """A target without floats has no lookup either, and only the functions that it can chain."""
+        """A target without floats has no lookup either, but only some known functions."""
         if not self._target.integer_only:
             return True
 

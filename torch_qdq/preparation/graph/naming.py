@@ -37,7 +37,7 @@ def is_layer(module: nn.Module) -> bool:
 
 def name_ops(model: nn.Module, ops: dict[Node, Node | None]) -> dict[Node, OpName]:
     """`ops` has the weight of each op, if any. Those that have one come first for a name."""
-    names, found = names_by_module(model), {}
+    names, found = names_by_module(model), dict[Node, OpName]()
     taken: dict[nn.Module, set[str]] = collections.defaultdict(set)
     first_steps: dict[object, Node] = {}
     for node in sorted(ops, key=lambda each: ops[each] is None):

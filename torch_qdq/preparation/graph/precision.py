@@ -53,7 +53,7 @@ def readers_of(node: Node) -> list[Node]:
 
 
 def is_square(node: Node) -> bool:
-    return (
+    return bool(
         op_of(node) == "aten.square"
         or (op_of(node) == "aten.pow" and node.args[1] == 2)
         or (op_of(node) == "aten.mul" and node.args[0] is node.args[1])

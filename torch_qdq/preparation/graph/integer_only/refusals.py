@@ -48,7 +48,7 @@ def true_reasons(
     settings: Mapping[Group, Settings],
     wide: Collection[Group],
 ) -> dict[Node, str]:
-    """With the kernels that their settings do not suit, and without the ops that a file can have."""
+    """With the kernels that their settings do not suit, and without the ops that Micro has."""
     unfit = {group.main: _why_unfit(group, each, group in wide) for group, each in settings.items()}
     in_bytes = {
         group.result
