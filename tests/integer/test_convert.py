@@ -38,6 +38,8 @@ def residual(target="litert", **options):
 @each_target
 @pytest.mark.parametrize("name", [each for each in KERNEL_CASES if each not in RESIZES])
 def test_kernels_are_within_a_code_of_the_simulation(name, target, device):
+    if (name, target) == ("any_function", "litert-micro"):
+        pytest.skip("Micro has no lookup")
     quantized, inputs = kernel_case(name, target=target)
     integer, simulated = qdq.convert(quantized), quantized(*inputs).detach()
     expected, tensors = integer(*inputs), integer.tensors(*inputs)

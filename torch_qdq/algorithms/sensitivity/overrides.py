@@ -32,7 +32,14 @@ def overrides_for(model: nn.Module, widths: Mapping[Place, int]) -> dict[str, Op
                 del options["weights"]
             if not (place.is_whole_layer or settings.outputs):  # In a graph, the kernel decides.
                 del options["outputs"]
+            if settings.target.integer_only and _is_widened(place, settings):
+                del options["activations"]  # Naming them would take back the 16 bits.
     return {glob.escape(name): entries[name] for name in _outermost_first(model, entries)}
+
+
+def _is_widened(place: Any, settings: Any) -> bool:
+    output = place.output_quantizer
+    return output is not None and output.num_bits > settings.activations.num_bits
 
 
 def _left_in_float(model: nn.Module) -> Iterator[str]:

@@ -84,7 +84,7 @@ def _why_unfit(group: Group, settings: Settings, is_wide: bool) -> str | None:
 
 def refuse(reasons: Mapping[Node, str], names: Mapping[Node, OpName], target: str) -> None:
     lines = [
-        f"  {str(name)!r} ({op_of(node)}): {reasons[node]}"
+        f"  {str(name) or name.attribute!r} ({op_of(node)}): {reasons[node]}"
         for node, name in sorted(names.items())
         if node in reasons
     ]

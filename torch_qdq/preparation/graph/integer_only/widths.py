@@ -18,24 +18,27 @@ _LONGEST_NARROW_ROW = 64  # The mean of a softmax over that many has 4 steps of 
 def wide_groups(
     graph: fx.Graph, groups: Iterable[Group], changes: Mapping[Group, list[Change]]
 ) -> set[Group]:
-    """Not one whose activations an override has set."""
+    """A last override that sets the activations wins, but for a mask or a recurrent cell."""
     inner, scored = leading_to_products(graph), may_hold_scores(graph)
 
     def is_wide(node: Node) -> bool:
         op = op_of(node)
         return (
-            node.meta.get(WIDE)
-            or (op == "aten.add" and any(op_of(each) in NORMS for each in readers_of(node)))
+            (op == "aten.add" and any(op_of(each) in NORMS for each in readers_of(node)))
             or (op == "aten.softmax" and _has_long_rows(node))
             or node in scored  # Its parts may be as unlike as boxes and scores.
             or (op in CONCATENATIONS and node not in inner)
         )
 
+    def is_free(group: Group) -> bool:
+        return all(
+            isinstance(each, dict) and "activations" not in each for each in changes[group][-1:]
+        )
+
     return {
         group
         for group in groups
-        if any(map(is_wide, group.nodes))
-        if all(isinstance(each, dict) and "activations" not in each for each in changes[group])
+        if group.main.meta.get(WIDE) or (is_free(group) and any(map(is_wide, group.nodes)))
     }
 
 

@@ -1,0 +1,166 @@
+"""LiteRT Micro's interpreter gives the bits that `convert` does, and those are close to float."""
+
+import pytest
+import torch
+from torch import nn
+
+import ethos_u
+import mlperf_tiny
+import torch_qdq as qdq
+from kernel_cases import KERNEL_CASES, kernel_case
+from litert_support import model_in, tensor_types
+from micro_cases import FORMS, form_case
+from micro_support import assert_exact_in_micro, builtins_in, error_of, for_micro, run_in_micro
+from models import Forward, Residual, calibrate, with_random_statistics
+from networks import NETWORKS
+from random_graphs import random_graph
+
+slow = pytest.mark.slow
+each_width = pytest.mark.parametrize("bits", [8, pytest.param(16, marks=slow)])
+ONLY_INT8 = "embedding", "bilinear", "aligned"
+
+
+def some_of(names, *always):
+    return [pytest.param(each, marks=[slow] * (each not in always)) for each in names]
+
+
+@each_width
+@pytest.mark.parametrize(
+    "name", some_of([k for k in KERNEL_CASES if k != "any_function"], "linear")
+)
+def test_kernels(name, bits, tflite):
+    if bits == 16 and name in ONLY_INT8:
+        with pytest.raises(ValueError, match="it has no int16 kernel"):
+            kernel_case(name, target="litert-micro", activations=bits)
+        return
+    quantized, inputs = kernel_case(name, target="litert-micro", activations=bits)
+    assert_exact_in_micro(quantized, tflite, *inputs)
+
+
+@pytest.mark.long
+@each_width
+@pytest.mark.parametrize("name", some_of(FORMS, "pre_norm", "causal", "streaming", "camera"))
+def test_forms(name, bits, tflite):
+    model, inputs = form_case(name)
+    quantized = for_micro(model, inputs, activations=bits)
+    outputs = assert_exact_in_micro(quantized, tflite, *inputs)(*inputs)
+    assert error_of(outputs, model(*inputs)) < (0.03 if bits == 8 else 0.01)
+    assert error_of(outputs, quantized(*inputs)) < (0.015 if bits == 8 else 0.005)
+
+
+@slow
+@pytest.mark.parametrize("name", [*NETWORKS, *mlperf_tiny.NETWORKS])
+def test_networks(name, tflite):
+    pytest.importorskip("ethosu", reason="needs ethos-u-vela")
+    if name in NETWORKS:
+        model, shape = NETWORKS[name]()
+        x = torch.randn(16, *shape)
+    else:
+        model, x = mlperf_tiny.with_samples(name, 16)
+    quantized = qdq.refine(for_micro(model, x), [x], progress=False)
+    integer = assert_exact_in_micro(quantized, tflite, x[:4] * 1.1)
+    # With random weights, its 27 layers magnify any rounding.
+    assert error_of(integer(x), model(x)) < (0.5 if name == "visual wake words" else 0.15)
+    qdq.export_litert(integer, x[:1], tflite, integer_io=True, verify=False)
+    assert "FLOAT32" not in tensor_types(tflite)
+    assert ethos_u.compiled(tflite).on_cpu == 0
+
+
+@slow
+@pytest.mark.parametrize("name", ["pre_norm", "causal", "gru", "channels", "camera", "shuffled"])
+def test_forms_go_to_the_npu_whole(name, tflite):
+    pytest.importorskip("ethosu", reason="needs ethos-u-vela")
+    model, (x,) = form_case(name)
+    qdq.export_litert(for_micro(model, x), x[:1], tflite, integer_io=True, verify=False)
+    assert ethos_u.compiled(tflite).on_cpu == 0
+
+
+@slow
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(seed, marks=[pytest.mark.exhaustive] * (seed >= 80)) for seed in range(300)],
+)
+def test_random_graphs(seed, tflite):
+    """A graph is refused when it is prepared, or never."""
+    model, inputs = random_graph(seed)
+    try:
+        prepared = qdq.prepare_graph(model, inputs(1 + seed % 3), target="litert-micro")
+    except ValueError as error:
+        if "cannot run in integers" not in str(error):
+            raise
+        pytest.skip("it has an op that Micro lacks")
+    quantized, x = calibrate(prepared, inputs(16)), inputs(24)
+    assert error_of(assert_exact_in_micro(quantized, tflite, *x)(*x), quantized(*x)) < 0.08
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weights": 4, "overrides": {"0.branch": 16, "1": 12}},
+        pytest.param({"weights": 3, "activations": 4, "learn_ranges": True}, marks=slow),
+        pytest.param({"weights": qdq.WeightSpec(per_channel=False)}, marks=slow),
+        pytest.param({"activations": qdq.ActivationSpec(symmetric=True)}, marks=slow),
+    ],
+    ids=["mixed", "narrow", "per_tensor", "symmetric"],
+)
+def test_widths(options, tflite):
+    layers = Residual(), nn.SiLU(), nn.Linear(5, 3), nn.Tanh(), nn.Softmax(1)
+    model, x = with_random_statistics(nn.Sequential(*layers)), torch.randn(32, 3, 8, 8)
+    quantized = for_micro(model, x, **options)
+    integer = assert_exact_in_micro(quantized, tflite, x)
+    step = float(integer.tensors(x)["4"].scale)
+    assert (integer(x) - quantized(x)).abs().max() <= max(1.01 * step, 0.01)
+    assert "INT4" not in tensor_types(tflite)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        nn.Identity(),
+        *(pytest.param(f, marks=slow) for f in (nn.SiLU(), nn.Hardswish(), nn.LayerNorm(4))),
+    ],
+)
+def test_a_tensor_that_is_always_zero(function, tflite):
+    """It has the least scale there is, which other targets leave to a float op."""
+    model = Forward(lambda m, x: m.second(m.f(m.first(x).relu()) + x), f=function)
+    model.first, model.second = nn.Linear(4, 4), nn.Linear(4, 4)
+    nn.init.constant_(model.first.bias, -50)
+    x = torch.randn(32, 4)
+    integer = assert_exact_in_micro(for_micro(model, x), tflite, x)
+    torch.testing.assert_close(integer(x), model(x), atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("gain", "size"), [(1, 192), *(pytest.param(*c, marks=slow) for c in [(1e-3, 8), (1e4, 1024)])]
+)
+def test_a_norm_of_rows_that_differ_in_size(gain, size, tflite):
+    x = torch.randn(64, size) * torch.logspace(0, -2.5, 64)[:, None] * gain
+    x[::4, 0] *= 20
+    x[1] = x[1, 0]
+    quantized = for_micro(nn.LayerNorm(size), x / 20, activations=16)
+    x = x.clamp(-x.max() / 20, x.max() / 20)
+    integer = assert_exact_in_micro(quantized, tflite, x)
+    assert (integer(x) - quantized(x)).square().mean(1).sqrt().max() < 0.04
+
+
+def test_the_result_has_the_operators_and_the_arena(tflite):
+    model = Forward(lambda m, x: m.body(x).argmax(1), body=with_random_statistics(Residual()))
+    x = torch.randn(1, 3, 32, 32)
+    quantized = for_micro(model, x)
+    result = qdq.export_litert(quantized, x, tflite, integer_io=True)
+    assert (result.equal, result.total) == (1, 1)
+    assert result.operators == tuple(sorted(set(builtins_in(tflite))))
+    assert f"Arena: {result.arena_bytes} bytes" in str(result)
+    codes = qdq.convert(quantized).tensors(x)["body.stem.input"].codes
+    assert run_in_micro(tflite, codes, arena_bytes=result.arena_bytes) == [quantized(x)]
+    with pytest.raises(RuntimeError, match="failed to allocate"):
+        run_in_micro(tflite, codes, arena_bytes=result.arena_bytes * 9 // 10)
+
+
+@slow
+def test_the_steps_of_a_cell_share_its_weights(tflite):
+    x = torch.randn(1, 6, 8)
+    qdq.export_litert(for_micro(nn.GRU(8, 64, batch_first=True), x), x, tflite)
+    sizes = [len(each.data) for each in model_in(tflite).buffers if each.data is not None]
+    assert sizes.count(3 * 64 * 64) == 1
