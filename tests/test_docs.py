@@ -20,5 +20,7 @@ def test_examples(page, tmp_path, monkeypatch):
         pytest.importorskip("onnxruntime", reason="needs the onnx extra")
     if "ai_edge_litert" in "".join(PAGES[page]):
         pytest.importorskip("ai_edge_litert", reason="needs the litert extra")
+    if 'target="litert-micro"' in "".join(PAGES[page]):
+        pytest.importorskip("tflite_micro", reason="needs the litert-micro extra")
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(PAGES[page]), page, "exec"), {})

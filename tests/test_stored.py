@@ -82,6 +82,12 @@ def detector():
     return qdq.prepare_graph(Detecting(), torch.ones(2, 4, 4, 4), target="litert")
 
 
+def micro():
+    torch.manual_seed(0)
+    layers = nn.Linear(4, 4), nn.GELU(), nn.LayerNorm(4), nn.RNNCell(4, 4), nn.Softmax(1)
+    return qdq.prepare_graph(nn.Sequential(*layers), torch.ones(2, 4), target="litert-micro")
+
+
 def small_floats():
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
     formats = {"weights": "e4m3", "activations": "e5m2", "overrides": {"1": "nvfp4", "2": "mxfp4"}}
@@ -120,7 +126,7 @@ def refinable():
     }
 
 
-GRAPHS = {"graphs": graph, "detector": detector}
+GRAPHS = {"graphs": graph, "detector": detector, "micro": micro}
 SPECS = [qdq.WeightSpec(4, block_size=32), qdq.ActivationSpec(6, symmetric=True)]
 
 
@@ -420,6 +426,7 @@ def store_graphs(folder):
     x = torch.randn(256, 2, 8) / 4 + torch.randn(256, 1, 8) + torch.randn(256, 1, 1)
     store_graph(folder / "graphs.pt", x)
     store_graph(folder / "detector.pt", torch.randn(32, 4, 4, 4))
+    store_graph(folder / "micro.pt", torch.randn(32, 4))
 
 
 @torch.no_grad()

@@ -33,6 +33,7 @@ def for_micro(graph: Graph) -> Graph:
         else:
             _end_in(add, result, operator.output)
     add.graph.remove_unused()
+    _share_constants(add.graph)
     for operator in add.graph.operators:
         has_floats = any(
             each.dtype.is_floating_point for each in (*operator.inputs, operator.output)
@@ -42,6 +43,23 @@ def for_micro(graph: Graph) -> Graph:
                 f"model has an op that LiteRT Micro would run in float, at {operator.output.name!r}"
             )
     return add.graph
+
+
+def _share_constants(graph: Graph) -> None:
+    """Each tensor takes flash and RAM, and an unrolled cell has the same ones in every step."""
+    firsts: dict[object, Value] = {}
+
+    def shared(value: Value) -> Value:
+        if value.data is None:
+            return value
+        contents = (
+            each.numpy().tobytes() for each in (value.data, value.scales) if each is not None
+        )
+        key = value.shape, value.dtype, value.grid, value.scale_axis, *contents
+        return firsts.setdefault(key, value)
+
+    for operator in graph.operators:
+        operator.inputs = [*map(shared, operator.inputs)]
 
 
 def _end_in(add: Builder, result: Value, output: Value) -> None:
