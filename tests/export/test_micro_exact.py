@@ -1,5 +1,7 @@
 """LiteRT Micro's interpreter gives the bits that `convert` does, and those are close to float."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -11,7 +13,7 @@ from kernel_cases import KERNEL_CASES, kernel_case
 from litert_support import model_in, tensor_types
 from micro_cases import FORMS, form_case
 from micro_support import assert_exact_in_micro, builtins_in, error_of, for_micro, run_in_micro
-from models import Forward, Residual, calibrate, with_random_statistics
+from models import Forward, Residual, calibrate, switched_off, with_random_statistics
 from networks import NETWORKS
 from random_graphs import random_graph
 
@@ -90,6 +92,7 @@ def test_random_graphs(seed, tflite):
             raise
         pytest.skip("it has an op that Micro lacks")
     quantized, x = calibrate(prepared, inputs(16)), inputs(24)
+    assert error_of(switched_off(copy.deepcopy(quantized))(*x), model(*x)) < 1e-4
     assert error_of(assert_exact_in_micro(quantized, tflite, *x)(*x), quantized(*x)) < 0.08
 
 
@@ -142,6 +145,27 @@ def test_a_norm_of_rows_that_differ_in_size(gain, size, tflite):
     x = x.clamp(-x.max() / 20, x.max() / 20)
     integer = assert_exact_in_micro(quantized, tflite, x)
     assert (integer(x) - quantized(x)).square().mean(1).sqrt().max() < 0.04
+
+
+@slow
+@pytest.mark.parametrize("bits", [8, 16])
+def test_results_far_past_their_range_saturate(bits, tflite):
+    """The kernels would wrap around."""
+    model = Forward(lambda m, a, b: (a * b, m.linear(a + b)), linear=nn.Linear(64, 1, bias=False))
+    nn.init.ones_(model.linear.weight)
+    a = torch.randn(8, 32)
+    a = torch.cat([a, -a], 1)
+    quantized = for_micro(model, (a.relu(), 1e-5 - (-a).relu()), activations=bits)
+    assert_exact_in_micro(quantized, tflite, a.abs(), -a.abs() / 2)
+
+
+@slow
+def test_argmax_of_16_bits(tflite):
+    model = Forward(
+        lambda m, x: (y := m.linear(x).softmax(-1), y.argmax(-1)), linear=nn.Linear(8, 99)
+    )
+    x = torch.randn(64, 8)
+    assert_exact_in_micro(for_micro(model, x), tflite, x)
 
 
 def test_the_result_has_the_operators_and_the_arena(tflite):

@@ -44,7 +44,7 @@ def attention(heads=2, **options):
 
 def filled_scores(m, x):
     q, k, v = m.qkv(x).split(16, 2)
-    return (q @ k.mT / 4).masked_fill(m.allowed[:10, :10] == 0, -torch.inf).softmax(-1) @ v
+    return ((q @ k.mT).masked_fill(m.allowed[:10, :10] == 0, -1e20) / 32).softmax(-1) @ v
 
 
 def with_a_mask(m, x):
@@ -52,7 +52,8 @@ def with_a_mask(m, x):
 
 
 def camera(m, pixels):
-    return m.convolution((pixels.permute(0, 3, 1, 2).float() / 255 - m.mean) / m.spread)
+    cropped = pixels[:, 1:].flip(-1).permute(0, 3, 1, 2).float()[..., 1:]
+    return m.convolution((cropped / 255 - m.mean) / m.spread)
 
 
 def streaming(m, x, hidden, cell):
@@ -112,6 +113,12 @@ FORMS = {
         ),
         (torch.arange(768) * 37 % 256).to(torch.uint8).view(4, 8, 8, 3),
     ),
+    "queries": (
+        lambda: Forward(
+            lambda m, x: x + m.norm(m.queries), norm=nn.LayerNorm(16), queries=vector(16)
+        ),
+        TOKENS,
+    ),
     "prelu": (lambda: nn.PReLU(8), IMAGES),
     **{
         name: (lambda function=function: after_a_linear(function), TOKENS)
@@ -124,7 +131,9 @@ FORMS = {
             "shifted": lambda x: x * (x.abs() + 1).rsqrt(),
             "clamp": lambda x: x.clamp(-0.5, 1.0) + x.square(),
             "sum": lambda x: x.sum(1) + x.amax(1),
-            "fill": lambda x: F.pad(x, (1, 2), value=7.0),
+            "one_of_one": lambda x: x[:, :1].amax(1, True) + x[:, :1],
+            "low_scores": lambda x: (x + (torch.arange(16.0) / 8 - 300)).softmax(-1),
+            "fill": lambda x: F.pad(x, (1, 2), value=-100.0)[..., 1:-1].relu(),
             "shuffled": lambda x: (
                 x.view(-1, 2, 5, 2, 2, 4).permute(0, 3, 1, 5, 2, 4).flip(1)[..., ::2, :]
             ),

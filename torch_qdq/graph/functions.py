@@ -20,7 +20,10 @@ def form_of(function: Function) -> str | None:
     """Its name, if runtimes can make it of their integer ops. It may be written in any way."""
     sizes = torch.logspace(-2, 4, _POINTS, dtype=torch.float32, device="cpu")
     points = torch.cat([-sizes, sizes])
-    values = function(points.clone()).flatten()
+    try:
+        values = function(points.clone()).flatten()
+    except RuntimeError:  # It may need its own dtype or device.
+        return None
     slope = float(values[0] / points[0])
     forms = {name: getattr(functional, name)(points) for name in (*GATED, "hardsigmoid")}
     shift, gain = (

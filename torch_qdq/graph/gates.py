@@ -33,11 +33,13 @@ class Stage:
     constant: Tensor | None = None
     steps: int = 1
 
+    def rounded_constant(self) -> Tensor:
+        assert self.constant is not None
+        step = self.constant.max() / self.steps
+        return (self.constant / step).round() * step
+
     def simulated(self, values: Tensor, first: Tensor) -> Tensor:
-        other = first
-        if self.constant is not None:
-            step = self.constant.max() / self.steps
-            other = (self.constant / step).round() * step
+        other = first if self.constant is None else self.rounded_constant()
         values = values.sigmoid() if self.op == "sigmoid" else getattr(values, self.op)(other)
         return (values / self.scale).round().clamp(self.lowest, self.highest) * self.scale
 
@@ -68,7 +70,11 @@ def gate_of(form: str, factors: Tensor | None, bits: int) -> list[Stage]:
     if form == "silu":
         return [*first, sigmoid]
     middle = (most + 1) // 2  # A whole number of steps, which is a little over 3.
-    return [*first, positive("add", 6, 6 / most * middle, middle), positive("mul", 1, 1 / 6)]
+    return [
+        *first,
+        positive("add", 6, 6 / most * middle, middle),
+        positive("mul", 1, 1 / 6, 1 if bits == 8 else most),
+    ]
 
 
 def is_gated(form: str | None, factors: Tensor | None, bits: int) -> bool:

@@ -40,6 +40,11 @@ class Grid:
         return self == self.whole
 
     @property
+    def most_steps(self) -> int:
+        """From its zero point."""
+        return max(self.highest - self.zero_point, self.zero_point - self.lowest)
+
+    @property
     def whole(self) -> "Grid":
         """With every code of its dtype."""
         every = torch.iinfo(self.dtype)

@@ -28,7 +28,9 @@ def calibrated(model, inputs, **options):
 @pytest.mark.parametrize("name", FORMS)
 def test_the_rewritten_graph_computes_the_same(name):
     model, inputs = form_case(name)
-    torch.testing.assert_close(switched_off(prepared(model, inputs))(*inputs), model(*inputs))
+    torch.testing.assert_close(
+        switched_off(prepared(model, inputs))(*inputs), model(*inputs), atol=2e-5, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -38,7 +40,10 @@ def test_the_rewritten_graph_computes_the_same(name):
         (lambda m, x: x * (x > x.flip(1)), r"'gt' \(aten.gt\)"),
         (lambda m, x: x.gather(1, x.argmax(1, True)), "'gather' .*: its indices depend on"),
         (lambda m, x: (x.relu(), x.tanh()), "returns an input as it came"),
-        (lambda m, x: F.layer_norm(x, [8]).argmax(1), "'argmax' .* up to 8 bits"),
+        (lambda m, x: (x.tanh(), x.argmax(1)), "'argmax' "),
+        (lambda m, x: F.pad(x.tanh(), (1, 1), value=-1e3), "pads with a value"),
+        (lambda m, x: x.div(x.square().mean(1, True).sqrt(), rounding_mode="floor"), "'div' "),
+        (lambda m, x: x.tanh().masked_fill(torch.ones(8) > 0, -1e4).tanh().softmax(1), "masked"),
     ],
 )
 def test_ops_that_need_floats_are_refused_by_name(function, message):

@@ -3,7 +3,6 @@
 import torch
 
 from torch_qdq.export.litert.graph import Unsupported, Value
-from torch_qdq.integer.grid import Grid
 
 _ANY_RANK = "RESHAPE GATHER CAST DEQUANTIZE"
 _MOST_AXES = {"BATCH_MATMUL": 5, **dict.fromkeys(_ANY_RANK.split(), torch.inf)}
@@ -36,11 +35,9 @@ def working_dtype(code: str, x: Value) -> torch.dtype:
     return torch.int64 if is_wide else torch.int32
 
 
-def most_steps(grid: Grid) -> int:
-    return max(grid.highest - grid.zero_point, grid.zero_point - grid.lowest)
-
-
 def check_sums(bound: int) -> None:
     """For a kernel that adds in int32."""
     if bound >= 2**31:
-        raise Unsupported("with sums that can pass 32 bits; leave it in float with overrides")
+        raise Unsupported(
+            "with sums that can pass 32 bits; give it fewer bits, or leave it in float, with overrides"
+        )

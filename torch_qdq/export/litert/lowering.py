@@ -25,6 +25,7 @@ from torch_qdq.export.litert.writes import written_into
 from torch_qdq.graph.nodes import arguments_of, has_tag, is_torch_op, op_of, operands_of
 from torch_qdq.graph.program import NAME, SUBPROGRAM, fetch
 from torch_qdq.integer.kernels import KernelStep
+from torch_qdq.integer.micro.steps import PerChannel
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Parameters, Step
 from torch_qdq.targets.families import aten
@@ -181,7 +182,7 @@ class Recorder:
             self.codes_behind[result] = args[0]
             return result
         result = elementwise.clamped(
-            self._add, result, step.output, may_fuse=isinstance(step, KernelStep)
+            self._add, result, step.output, may_fuse=isinstance(step, KernelStep | PerChannel)
         )
         self.tensors[self._names[step]] = result
         return result

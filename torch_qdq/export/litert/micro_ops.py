@@ -18,7 +18,7 @@ _ENDS = "QUANTIZE", "DEQUANTIZE", "RESHAPE"  # The ops that may have floats, at 
 def for_micro(graph: Graph) -> Graph:
     add = Builder(is_delegated=False)
     add.graph = Graph(graph.inputs, graph.outputs)
-    producers = {each.output: each for each in graph.operators}
+    _as_codes_from_the_start(add, graph)
     for value in graph.values():
         value.is_int4 = False  # Vela takes only bytes, and compresses them itself.
         if value.dtype == torch.int64 and value.scales is None:
@@ -26,12 +26,15 @@ def for_micro(graph: Graph) -> Graph:
             value.data = None if value.data is None else value.data.int()
     for operator in graph.operators:
         add.name = operator.output.name
-        _skip_floats_of_bytes(add, operator, producers)
+        count = len(add.graph.operators)
         result = _REWRITES[operator.code](add, operator) if operator.code in _REWRITES else None
         if result is None:
             add.graph.operators.append(operator)
+        elif _is_new(result, operator.output, add.graph.operators[count:]):
+            add.graph.operators[-1].output = operator.output
         else:
-            _end_in(add, result, operator.output)
+            add.op("RESHAPE", [result, operator.output.shape], in_order(operator.output))
+            add.graph.operators[-1].output = operator.output
     add.graph.remove_unused()
     _share_constants(add.graph)
     for operator in add.graph.operators:
@@ -62,27 +65,35 @@ def _share_constants(graph: Graph) -> None:
         operator.inputs = [*map(shared, operator.inputs)]
 
 
-def _end_in(add: Builder, result: Value, output: Value) -> None:
-    last = add.graph.operators[-1] if add.graph.operators else None
-    if (
-        last is None
-        or last.output is not result
-        or result.shape != output.shape
-        or last.code == "RESHAPE"
-    ):
-        add.op("RESHAPE", [result, output.shape], in_order(output))
-    add.graph.operators[-1].output = output
+def _is_new(result: Value, output: Value, added: list[Operator]) -> bool:
+    """Whether nothing else knows it, so that `output` can take its place."""
+    is_last = bool(added) and added[-1].output is result
+    return is_last and result.shape == output.shape and added[-1].code != "RESHAPE"
 
 
-def _skip_floats_of_bytes(
-    add: Builder, operator: Operator, producers: dict[Value, Operator]
-) -> None:
-    before = producers.get(operator.inputs[0]) if operator.code == "QUANTIZE" else None
-    if before and before.code == "DEQUANTIZE" and before.inputs[0].dtype == torch.uint8:
-        x = in_order(before.inputs[0])
-        if operator.output.dtype == torch.int16:
-            x = add.unary("QUANTIZE", x, grid=grid_of(torch.int8, 1, -128))
-        operator.inputs[0] = x.value
+def _as_codes_from_the_start(add: Builder, graph: Graph) -> None:
+    """Micro moves no uint8, and an NPU no floats. So an input's bytes become int8 at once."""
+    grid, codes = grid_of(torch.int8, 1, -128), dict[Value, Value]()
+    for value in graph.inputs.values():
+        if value.dtype == torch.uint8:
+            codes[value] = add.unary("QUANTIZE", in_order(value), grid=grid).value
+    for operator in graph.operators:
+        is_reached = operator.inputs[0] in codes
+        operator.inputs = [codes.get(each, each) for each in operator.inputs]
+        if not is_reached or operator.code == "QUANTIZE":
+            continue
+        if operator.code == "DEQUANTIZE":
+            codes[operator.output] = operator.inputs[0]
+            continue
+        if operator.code == "PADV2":  # For a max pool.
+            operator.inputs[2] = add.constant(torch.tensor(-128, dtype=torch.int8), grid).value
+        codes[operator.output] = operator.output
+        operator.output.dtype, operator.output.grid = torch.int8, grid
+
+
+def _listed(constant: Value) -> Any:
+    assert constant.data is not None
+    return constant.data.tolist()
 
 
 def _viewed(add: Builder, value: Value, shape: Sequence[int]) -> Operand:
@@ -130,7 +141,7 @@ def _gather(add: Builder, operator: Operator) -> Value | None:
 def _slice(add: Builder, operator: Operator) -> Value | None:
     x, *limits = operator.inputs
     (axis,) = (at for at, size in enumerate(x.shape) if size != operator.output.shape[at])
-    start, end, step = (int(each.data[axis]) for each in limits)  # type: ignore[index]
+    start, end, step = (_listed(each)[axis] for each in limits)
     if step == 1 and len(x.shape) <= 4:
         return None
     return add.take(_as_row(add, x, axis), 2, range(start, end, step)).value
@@ -138,7 +149,7 @@ def _slice(add: Builder, operator: Operator) -> Value | None:
 
 def _transpose(add: Builder, operator: Operator) -> Value | None:
     """Of more than four axes, as swaps of two neighbouring stretches of them."""
-    x, wanted = operator.inputs[0], operator.inputs[1].data.tolist()  # type: ignore[union-attr]
+    x, wanted = operator.inputs[0], _listed(operator.inputs[1])
     if len(wanted) <= 4:
         return None
     sizes, wanted = x.shape, [axis for axis in wanted if x.shape[axis] != 1]
@@ -167,7 +178,7 @@ def _padding(add: Builder, operator: Operator) -> Value | None:
     if len(x.shape) <= 4:
         return None
     shape = list(x.shape)
-    for axis, pair in enumerate(pads.data.tolist()):  # type: ignore[union-attr]
+    for axis, pair in enumerate(_listed(pads)):
         if any(pair):
             row = _as_row(add, _viewed(add, x, shape).value, axis)
             shape[axis] += sum(pair)
@@ -177,11 +188,15 @@ def _padding(add: Builder, operator: Operator) -> Value | None:
 
 
 def _extreme(add: Builder, operator: Operator) -> Value | None:
-    """Micro has that of int8 alone. Another is found by halving."""
-    x, code = in_order(operator.inputs[0]), operator.code.removeprefix("REDUCE_") + "IMUM"
-    if x.value.dtype == torch.int8:
+    """Micro has that of int8 alone."""
+    (x, axes), code = operator.inputs, operator.code.removeprefix("REDUCE_") + "IMUM"
+    if x.dtype == torch.int8:
         return None
-    for axis in operator.inputs[1].data.tolist():  # type: ignore[union-attr]
+    return _halved(add, code, in_order(x), _listed(axes))
+
+
+def _halved(add: Builder, code: str, x: Operand, axes: list[int]) -> Value:
+    for axis in axes:
         shape, row = x.resized(axis, 1).shape, _as_row(add, x.value, axis)
         while (size := row.shape[2]) > 1:
             halves = range(math.ceil(size / 2)), range(size // 2, size)
@@ -192,7 +207,7 @@ def _extreme(add: Builder, operator: Operator) -> Value | None:
 
 def _mean(add: Builder, operator: Operator) -> Value | None:
     """Vela takes it over the height and the width of one image."""
-    x, axes = operator.inputs[0], operator.inputs[1].data.tolist()  # type: ignore[union-attr]
+    x, axes = operator.inputs[0], _listed(operator.inputs[1])
     is_image = len(x.shape) == 4 and x.shape[0] == 1 and set(axes) <= {1, 2}
     if is_image or axes != [*range(axes[0], axes[-1] + 1)]:
         return None
@@ -201,8 +216,15 @@ def _mean(add: Builder, operator: Operator) -> Value | None:
     return add.op("MEAN", [row.value, [2]], row.resized(2, 1), grid=grid, keepDims=True).value
 
 
-def _position(add: Builder, operator: Operator) -> None:
-    operator.options["outputType"] = "INT32"
+def _position(add: Builder, operator: Operator) -> Value:
+    """Micro has that of int8 alone. The distances from the maximum keep it in that type."""
+    x, axes = in_order(operator.inputs[0]), operator.inputs[1]
+    if (grid := x.value.grid) is not None and grid.dtype == torch.int16:
+        peaks = in_order(_halved(add, "MAXIMUM", x, _listed(axes)))
+        x = broadcast(add, "SUB", x, peaks, grid=grid.whole)
+        x = add.unary("QUANTIZE", x, grid=grid_of(torch.int8, grid.scale))
+    like = in_order(operator.output)
+    return add.op("ARG_MAX", [x.value, axes], like, dtype=torch.int32, outputType="INT32").value
 
 
 _REWRITES: dict[str, Callable[[Builder, Operator], Value | None]] = {

@@ -9,7 +9,7 @@ import torch
 from torch_qdq.export.litert.builder import Builder, Operand
 from torch_qdq.export.litert.call import OpToWrite, writers
 from torch_qdq.export.litert.elementwise import broadcast
-from torch_qdq.export.litert.limits import check_sums, most_steps
+from torch_qdq.export.litert.limits import check_sums
 from torch_qdq.export.litert.products import Weights, fully_connected
 from torch_qdq.export.litert.windows import (
     CHANNELS_LAST,
@@ -83,7 +83,7 @@ def _average_pool(add: Builder, call: OpToWrite) -> Operand:
     if windows is None or call.op not in POOLS or refuse_pool({"": call.args[0], **call.options}):
         return _separable(add, call)
     if call.kernel is not None:
-        check_sums(math.prod(each.kernel for each in windows) * most_steps(call.kernel.inputs[0]))
+        check_sums(math.prod(each.kernel for each in windows) * call.kernel.inputs[0].most_steps)
     counts_padding = any(each.before for each in windows) and call.options["count_include_pad"]
     pooled = _pooled(add, "AVERAGE_POOL_2D", call.args[0], windows, allows_same=not counts_padding)
     return add.reshape(pooled, call.shape)

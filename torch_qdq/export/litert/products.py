@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_qdq.export.litert.builder import Builder, Operand, in_order
 from torch_qdq.export.litert.call import OpToWrite, writers
 from torch_qdq.export.litert.graph import Unsupported, Value
-from torch_qdq.export.litert.limits import check_sums, most_steps
+from torch_qdq.export.litert.limits import check_sums
 from torch_qdq.export.litert.moves import padded
 from torch_qdq.export.litert.windows import (
     CHANNELS_LAST,
@@ -23,6 +23,7 @@ from torch_qdq.export.litert.windows import (
 )
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.kernels import Linear
+from torch_qdq.integer.micro.steps import PerChannel
 from torch_qdq.targets import families
 from torch_qdq.targets.families import aten
 
@@ -95,6 +96,15 @@ def fully_connected(add: Builder, x: Operand, weights: Weights, axis: int = -1) 
     return add.op("FULLY_CONNECTED", inputs, like, keepNumDims=True, **weights.options())
 
 
+def per_channel(add: Builder, x: Operand, step: PerChannel) -> Operand:
+    x = Operand(add.stored(x, order := x.ending_in(step.axis)), x.shape, order)
+    *outer, width, channels = 1, *x.stored_shape
+    image = Operand(x.value, (1, channels, math.prod(outer), width), CHANNELS_LAST)
+    weights = Weights(step.weight.view(-1, 1, 1, 1), step.bias, step.scale, 8, step.output)
+    windows = [Window(size, size) for size in image.shape[2:]]
+    return replace(x, value=_convolution_2d(add, image, weights, windows, channels).value)
+
+
 def _linear(add: Builder, call: OpToWrite) -> Any:
     weights, x = Weights.of(add, call), add.operand(call.args[0])
     if weights is None or weights.data.dim() != 2:
@@ -108,7 +118,7 @@ def _matmul(add: Builder, call: OpToWrite) -> Operand:
     a = a if a.rank > 1 else add.reshape(a, (1, *a.shape))
     b = b if b.rank > 1 else add.reshape(b, (*b.shape, 1))
     if call.kernel is not None and a.value.dtype == torch.int8:
-        check_sums(a.shape[-1] * math.prod(map(most_steps, call.kernel.inputs)))
+        check_sums(a.shape[-1] * math.prod(each.most_steps for each in call.kernel.inputs))
     shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     inputs = [add.as_in_torch(each) for each in (a, b)]
     like = in_order(replace(a.value, shape=shape))

@@ -9,7 +9,7 @@ import torch
 
 from torch_qdq.export.litert.builder import Builder, Operand, in_order
 from torch_qdq.export.litert.call import OpToWrite, writers
-from torch_qdq.export.litert.limits import check_sums, most_steps
+from torch_qdq.export.litert.limits import check_sums
 from torch_qdq.export.litert.moves import padded
 from torch_qdq.targets.families import aten
 
@@ -30,7 +30,7 @@ def _reduction(add: Builder, call: OpToWrite) -> Operand:
     x, dim = _with_an_axis(add, add.operand(call.args[0], dtype)), call.options.get("dim")
     axes = [each % x.rank for each in ([dim] if isinstance(dim, int) else dim or range(x.rank))]
     if call.kernel is not None:
-        check_sums(math.prod(x.shape[axis] for axis in axes) * most_steps(call.kernel.inputs[0]))
+        check_sums(math.prod(x.shape[axis] for axis in axes) * call.kernel.inputs[0].most_steps)
     needs_gaps = call.kernel is not None and add.is_delegated and _has_long_runs(x, axes)
     if needs_gaps:
         x = padded(add, Operand(x.value, (*x.shape, 1), (*x.order, x.rank)), [(0, 1)])

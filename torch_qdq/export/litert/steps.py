@@ -7,9 +7,10 @@ import torch
 from torch_qdq.export.litert.builder import Builder, Operand
 from torch_qdq.export.litert.elementwise import broadcast, builtin_for
 from torch_qdq.export.litert.moves import gathered, padded, pairs_of
+from torch_qdq.export.litert.products import per_channel
 from torch_qdq.export.litert.tables import looked_up
 from torch_qdq.integer.grid import Grid
-from torch_qdq.integer.micro.steps import Builtin, Rescale
+from torch_qdq.integer.micro.steps import Builtin, PerChannel, Rescale
 from torch_qdq.integer.steps import Clamp, Dequantize, Embedding, Lookup, Pad, Quantize, Step
 
 
@@ -23,6 +24,8 @@ def write_step(add: Builder, step: Step, x: Operand, *others: Any) -> Operand:
         return looked_up(add, x, step)
     if isinstance(step, Rescale):
         return add.unary("QUANTIZE", x, grid=step.output)
+    if isinstance(step, PerChannel):
+        return per_channel(add, x, step)
     if isinstance(step, Builtin):
         code, options = builtin_for(f"aten.{step.op}", {"negative_slope": step.slope})  # type: ignore[misc]
         return add.unary(code, x, grid=step.output, **options)

@@ -3,6 +3,7 @@
 A kernel needs one type on all sides, and has limits for its scales.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,13 +18,13 @@ from torch_qdq.integer.arithmetic import micro_functions
 from torch_qdq.integer.arithmetic.micro import Micro
 from torch_qdq.integer.coded_graph import CodedGraph, Codes
 from torch_qdq.integer.grid import Grid
-from torch_qdq.integer.kernels import KERNELS, KernelStep, Linear, Softmax
-from torch_qdq.integer.micro.steps import Builtin, Rescale
+from torch_qdq.integer.kernels import KERNELS, KernelStep, Linear, Mul, Softmax
+from torch_qdq.integer.micro.steps import Builtin, PerChannel, Rescale
 from torch_qdq.integer.steps import Constant, Step
 from torch_qdq.nn.model_tree import joined
 
 _FINER = 128  # Steps of int16 for one of int8, whose 255 steps then just fit.
-_MOST_RATIO = 64  # Of a kernel's unit to its output's. Past it, a shift to the left may overflow.
+_MOST_RATIO = 64  # Of a kernel's unit to its output's.
 _MOST_RESCALING = 2**14
 _LEAST_END = 2.0**-40
 _INPUT_SCALES = 2.0**-24, 4.0  # Those that the sigmoid, tanh and softmax take.
@@ -40,7 +41,7 @@ def wide_grid(end: float) -> Grid:
 
 
 def end_of(grid: Grid) -> float:
-    return max(grid.highest - grid.zero_point, grid.zero_point - grid.lowest) * grid.scale
+    return grid.most_steps * grid.scale
 
 
 def fixed_output(op: str, dtype: torch.dtype) -> Grid:
@@ -101,9 +102,16 @@ class Circuit(CodedGraph):
         kernel = cls(op, Micro(), [each.grid for each in operands], grid)
         finish(kernel)
         if cls is not Softmax:
-            kernel.output = _coarse_enough(grid, max(kernel.sum_scales()))
+            kernel.output = _coarse_enough(grid, max(kernel.sum_scales()), _reach_of(kernel))
         self._check(kernel.refusal())
         return self.rescaled(self._added(kernel, *operands, **options), output)
+
+    def per_channel(self, x: Codes, gains: Tensor, shifts: Tensor, output: Grid) -> Codes:
+        """For an output of the input's type."""
+        step = PerChannel(x.grid, output, gains, shifts)
+        reach = 127 * x.grid.most_steps + int(step.bias.abs().max())
+        step.output = _coarse_enough(output, x.grid.scale * float(step.scale.max()), reach)
+        return self.rescaled(self._added(step, x), output)
 
     def builtin(self, op: str, x: Codes, output: Grid, slope: float = 0) -> Codes:
         is_wide = torch.int16 in (x.grid.dtype, output.dtype)
@@ -147,9 +155,17 @@ def _of_width(output: Grid, is_wide: bool) -> Grid:
     return grid_of(torch.int16, output.scale / _FINER) if is_narrowed else output
 
 
-def _coarse_enough(grid: Grid, unit: float) -> Grid:
-    is_too_fine = unit > _MOST_RATIO * grid.scale
-    return replace(grid.whole, scale=float(float32(unit / _MOST_RATIO))) if is_too_fine else grid
+def _reach_of(kernel: KernelStep) -> int:
+    """How many of its units a kernel's result can have."""
+    if isinstance(kernel, Linear):
+        return kernel.bound + int(kernel.bias.abs().max())
+    return math.prod(each.most_steps for each in kernel.inputs) if isinstance(kernel, Mul) else 1
+
+
+def _coarse_enough(grid: Grid, unit: float, reach: int = 1) -> Grid:
+    """A kernel that scales up does so in 32 bits, and wraps around."""
+    least = unit / min(_MOST_RATIO, 0.99 * 2**30 / max(reach, 1))
+    return replace(grid.whole, scale=float(float32(least))) if grid.scale < least else grid
 
 
 def _or_as(grid: Grid, wanted: Grid) -> Grid:

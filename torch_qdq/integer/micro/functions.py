@@ -15,12 +15,11 @@ from torch_qdq.integer.micro.circuit import Circuit, end_of, grid_of, wide_grid
 def function(add: Circuit, op: FrozenElementwiseOp, x: Codes, output: Grid) -> Codes:
     bits = 16 if torch.int16 in (x.grid.dtype, output.dtype) else 8
     form, factors = str(op.form), op.factors()
-    if gates.is_gated(form, factors, bits):
-        x = add.widened(x) if bits == 16 else x
-        return add.arithmetic("mul", x, _gate(add, gates.gate_of(form, factors, bits), x), output)
-    if form == "hardsigmoid":
-        x = add.widened(x) if bits == 16 else x
-        return _gate(add, gates.gate_of(form, None, bits), x, output)
+    if form == "hardsigmoid" or gates.is_gated(form, factors, bits):
+        x, stages = add.widened(x) if bits == 16 else x, gates.gate_of(form, factors, bits)
+        if form == "hardsigmoid":
+            return _gate(add, stages, x, output)
+        return add.arithmetic("mul", x, _gate(add, stages, x), output)
     if form == "hardswish":
         return add.builtin(form, x, output)
     if form == "clamp":
@@ -37,14 +36,13 @@ def function(add: Circuit, op: FrozenElementwiseOp, x: Codes, output: Grid) -> C
 
 
 def affine(add: Circuit, x: Codes, gains: Tensor | None, shifts: Tensor | None) -> Codes:
-    """In int16, on a grid that holds every result."""
-    for op, constant in ("mul", gains), ("add", shifts):
-        if constant is not None:
-            end, most = end_of(x.grid), float(constant.abs().max())
-            x = add.arithmetic(
-                op, x, constant, wide_grid(end * most if op == "mul" else end + most)
-            )
-    return x
+    """For an int16 input and its last axis, on a grid that holds every result."""
+    if gains is None and shifts is None:
+        return x
+    gains = torch.ones_like(shifts) if gains is None else gains  # type: ignore[arg-type]
+    shifts = torch.zeros_like(gains) if shifts is None else shifts
+    end = float((gains.abs() * end_of(x.grid) + shifts.abs()).max())
+    return add.per_channel(x, gains, shifts, wide_grid(end))
 
 
 def _times(add: Circuit, x: Codes, slope: float) -> Codes:
@@ -67,6 +65,13 @@ def _gate(
             return grid_of(dtype, scale, -128 - lowest)
         return replace(grid_of(dtype, scale), lowest=lowest)
 
+    if (factors := stages[0].constant) is not None and factors.dim():
+        (scaling, *stages), shift = stages, torch.zeros(())
+        factors, result = scaling.rounded_constant(), grid(scaling.scale, scaling.lowest)
+        if stages[0].op == "add":  # The rest of a hardswish's gate fits into the same op.
+            shift, factors = stages[0].rounded_constant() / 6, factors / 6
+            result, stages = grid(stages[1].scale, 0), []
+        x = add.per_channel(x, factors, shift, result)
     for stage in stages:
         result = output if output and stage is stages[-1] else grid(stage.scale, stage.lowest)
         other = first

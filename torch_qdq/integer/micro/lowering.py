@@ -31,9 +31,9 @@ class MicroRewriter(IntegerRewriter):
     def _visit(self, node: Node) -> None:
         add, op, first = self._graph, op_of(node), next(iter(node.all_input_nodes), None)
         add.place = node
-        if op in NORMS:
+        if op in NORMS and first in add.codes:
             add.replace(node, self._norm(node))
-        elif op == "aten.argmax":
+        elif op == "aten.argmax" and first in add.codes:
             node.update_arg(0, add.codes[first].node)
         elif op == "aten.mul" and first in add.codes and ROLE not in node.meta:
             factors = evaluate(self._frozen, node.args[1])  # Those that no norm could take in.

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 from torch import fx, nn
 from torch.fx import Node
@@ -97,7 +98,7 @@ def outline_tables(
         op = fetch(model, path)
         op.function, operands = _as_program(group.nodes, fixed)
         if len(operands) == 1:
-            op.form = _form_of(op.function)
+            op.form = form_of(partial(op.function.run, None))
         twins = [in_training[node] for node in group.nodes if node in in_training]
         if op.form and len(twins) == len(group.nodes):
             program, read = _as_program(twins, set())
@@ -117,13 +118,6 @@ def _as_program(members: list[Node], fixed: set[Node]) -> tuple[Program, list[No
         copies[node] = function.node_copy(node, copies.__getitem__)
     function.output(copies[members[-1]])
     return Program(function), operands
-
-
-def _form_of(function: Program) -> str | None:
-    try:
-        return form_of(lambda values: function.run(None, values))
-    except RuntimeError:  # It may need its own dtype or device.
-        return None
 
 
 def _replace_by_call(members: list[Node], path: str, operands: list[Node]) -> None:

@@ -1,7 +1,7 @@
 """Decides which groups run on codes, and gives each tensor between them one quantizer."""
 
-from collections.abc import Collection, Hashable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch_qdq.graph.nodes import arguments_of, example, is_volatile, op_of
 from torch_qdq.graph.ops import FixedGrid, JoinedGrid
 from torch_qdq.nn import FakeQuantize
 from torch_qdq.nn.place import Place
-from torch_qdq.nn.settings import Settings, with_numbers
+from torch_qdq.nn.settings import Settings
 from torch_qdq.nn.small_floats import AnyFakeQuantize
 from torch_qdq.preparation import quantizers
 from torch_qdq.preparation.eligibility import BY_REQUEST, NEEDS_STATIC
@@ -21,7 +21,7 @@ from torch_qdq.preparation.graph.masks import is_product
 from torch_qdq.preparation.graph.matching import Group, Matching
 from torch_qdq.preparation.graph.naming import OpName
 from torch_qdq.preparation.graph.results import may_hold_scores
-from torch_qdq.targets.families import CONCATENATIONS, NORMS, REARRANGEMENTS, aten
+from torch_qdq.targets.families import CONCATENATIONS, REARRANGEMENTS, aten
 
 
 @dataclass
@@ -75,20 +75,14 @@ def left_in_float(matching: Matching, settings: dict[Group, Settings]) -> dict[G
 
 
 class Placement:
-    """Adds a `Place` to the model for each group of `settings`. Those of one name share it.
+    """Adds a `Place` to the model for each group of `settings`. Those of one name share it."""
 
-    The `wide` groups write 16 bits, and read them wherever no other op has decided that.
-    """
+    keeps_parts_apart = True
 
     def __init__(
-        self,
-        matching: Matching,
-        settings: dict[Group, Settings],
-        names: dict[Node, OpName],
-        wide: Collection[Group] = (),
+        self, matching: Matching, settings: dict[Group, Settings], names: dict[Node, OpName]
     ) -> None:
-        self._matching, self._settings, self._names, self._wide = matching, settings, names, wide
-        self._is_integer_only = any(each.target.integer_only for each in settings.values())
+        self._matching, self._settings, self._names = matching, settings, names
         self._producers = {
             group.result: group
             for group, each in settings.items()
@@ -123,28 +117,12 @@ class Placement:
         self._widest: dict[Hashable, Settings] = {}
         for group, each in sorted(settings.items(), key=lambda item: _bits(item[1])):
             self._widest |= dict.fromkeys(map(self._grid_of, self._tensors_of(group)), each)
-        if self._is_integer_only:
-            self._fit_widths()
 
     def _tensors_of(self, group: Group) -> list[Hashable]:
         return [*self._inputs[group].values(), *filter(None, [self._outputs.get(group)])]
 
     def _tie(self, tensor: Hashable, other: Hashable) -> None:
         self._ties[self._grid_of(tensor)] = self._ties[other] = self._grid_of(other)
-
-    def _fit_widths(self) -> None:
-        wide = [tensor for group in self._wide for tensor in self._own_tensors(group)]
-        narrow = [t for g in self._settings if not g.kernel.has_int16 for t in self._tensors_of(g)]
-        for tensors, bits in (wide, 16), (narrow, 8):
-            for grid in map(self._grid_of, tensors):
-                settings = self._widest[grid]
-                if settings.activations and (_bits(settings) > 8) != (bits > 8):
-                    spec = with_numbers(settings.activations, bits)
-                    self._widest[grid] = replace(settings, activations=spec)
-
-    def _own_tensors(self, group: Group) -> list[Hashable]:
-        read = (t for t in self._inputs[group].values() if isinstance(t, tuple) and "wide" in t)
-        return [*read, *filter(None, [self._outputs.get(group)])]
 
     def _tensors_with_scores(self) -> Iterator[Hashable]:
         """Those that may have them, and the constants that these are computed with."""
@@ -173,13 +151,11 @@ class Placement:
                     self._add_weight(group, op, insertions)
                 if group in self._outputs:
                     insertions.outputs[group.result] = self._add(group, op, "output", group.result)
-            if group in self._joins and not self._is_integer_only:
+            if group in self._joins and self.keeps_parts_apart:
                 *parts, joined = op.quantizers().values()
                 joined.parts += parts  # type: ignore[operator]
             if group.is_table:
                 insertions.tables[group] = name.path
-            if self._is_integer_only:
-                self._note_limits(group, op)
             parent = model.get_submodule(name.modules[0])
             parent.add_module(name.attribute, op.train(parent.training))
         return insertions
@@ -193,12 +169,6 @@ class Placement:
         if first in insertions.weighted:
             insertions.weighted[group] = insertions.weighted[first]
 
-    def _note_limits(self, group: Group, op: Place) -> None:
-        if isinstance(op, ElementwiseOp):
-            op.rounds_its_gate = True
-        sources = (self._matching.source_of(operand) for _, operand in group.inputs)
-        op.reads_fixed_codes = not any(op_of(each) in NORMS for each in sources)
-
     def _tensor(self, group: Group, reader: Node, operand: Node) -> Hashable:
         """What a group reads: another group's result, or a float that it has to quantize."""
         settings, source = self._settings[group], self._matching.source_of(operand)
@@ -211,10 +181,7 @@ class Placement:
             return source
         if not _is_static(settings):
             return operand, settings.activations, _channel_axis(group)
-        if self._is_integer_only and self._matching.is_input(source):
-            return source, "read"  # A file takes it on one grid.
-        is_wide = group in self._wide and producer is None
-        return self._matching.source_of(operand, REARRANGEMENTS), "wide" if is_wide else "read"
+        return self._matching.source_of(operand, REARRANGEMENTS), "read"
 
     def _grid_of(self, tensor: Hashable) -> Hashable:
         while self._ties.get(tensor, tensor) != tensor:
@@ -263,7 +230,7 @@ class Placement:
         if role == "output" and isinstance(group.kernel.grid, tuple):
             return FixedGrid(quantizer, *group.kernel.grid)
         has_parts = (grid := self._grid_of(tensor)) in (*self._joins.values(), *self._scored)
-        if has_parts and not self._is_integer_only:
+        if has_parts and self.keeps_parts_apart:
             joined = JoinedGrid(quantizer)
             joined.may_hold_scores = grid in self._scored
             return joined

@@ -224,14 +224,16 @@ def _plan(
     for group, reason in left_in_float(matching, settings).items():
         reasons[group.main] = reason
         del settings[group]
-    wide: set[Group] = set()
     if target.integer_only:
         wide = integer_only.wide_groups(traced.graph, settings, changes)
         reasons = integer_only.true_reasons(reasons, matching, settings, wide)
         integer_only.refuse(reasons, names, defaults.target_name)
+        placement: Placement = integer_only.IntegerPlacement(matching, settings, names, wide)
+    else:
+        placement = Placement(matching, settings, names)
     float_ops = [(str(names[node]), reasons[node]) for node in ops if node in reasons]
     editing.annotate(traced.graph, settings, matching.moves, names)
-    insertions = Placement(matching, settings, names, wide).carry_out(model)
+    insertions = placement.carry_out(model)
     own = {each: overridden(defaults, changes[each]) for each in matrices}
     insertions.matrices = recurrent.add_places(model, own)
     return insertions, float_ops

@@ -4,12 +4,21 @@ from torch import fx, nn
 
 from torch_qdq.graph.nodes import arguments_of, data_nodes, example, is_float, is_volatile, op_of
 from torch_qdq.preparation.graph.integer_only import attention, cells, elementwise, norms
+from torch_qdq.preparation.graph.integer_only.placement import IntegerPlacement
 from torch_qdq.preparation.graph.integer_only.refusals import others_in_float, refuse, true_reasons
 from torch_qdq.preparation.graph.integer_only.widths import wide_groups
 from torch_qdq.preparation.graph.integer_only.writing import Ops
 from torch_qdq.targets.families import RECURRENT
 
-__all__ = ["has_free_length", "others_in_float", "refuse", "rewrite", "true_reasons", "wide_groups"]
+__all__ = [
+    "IntegerPlacement",
+    "has_free_length",
+    "others_in_float",
+    "refuse",
+    "rewrite",
+    "true_reasons",
+    "wide_groups",
+]
 
 
 def has_free_length(graph: fx.Graph) -> bool:

@@ -1,22 +1,29 @@
 """Attention as two products and a softmax, with masks that a grid can hold."""
 
+import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.fx import Node
 
-from torch_qdq.graph.nodes import WIDE, data_nodes, example, is_volatile, op_of
+from torch_qdq.graph.nodes import WIDE, data_nodes, example, only_reader, op_of
 from torch_qdq.preparation.graph.integer_only.writing import Ops, Rule
 from torch_qdq.preparation.graph.masks import Masks
+from torch_qdq.targets.families import aten
 
 _DEPTH = 128.0  # Of a mask. On 16 bits, that leaves the scores steps of about 0.005.
+_KEEPING_ROWS = aten("view reshape flatten unflatten contiguous to type_as add masked_fill")
+_CHANGING = {"alpha", "rounding_mode"}
 
 
 def _attention(ops: Ops, given: dict[str, Any]) -> Node | None:
     query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
     sizes, width = [example(each).size(-2) for each in (query, key)], example(query).size(-1)
-    if not all(type(each) is int for each in [width, *sizes * given["is_causal"]]):
+    if type(width) is not int or (
+        given["is_causal"] and any(type(each) is not int for each in sizes)
+    ):
         return None
     if given["enable_gqa"]:
         shares = example(query).size(-3) // example(key).size(-3)
@@ -27,15 +34,15 @@ def _attention(ops: Ops, given: dict[str, Any]) -> Node | None:
     scale = width**-0.5 if given["scale"] is None else given["scale"]
     scores = ops.matmul(ops.mul(query, scale), ops.transpose(key, -1, -2))
     if given["is_causal"]:
-        mask = ops.triu(ops.full(sizes, -_DEPTH), 1)
+        mask = ops.triu(ops.full(sizes, -math.inf), 1)
     if mask is not None and example(mask).dtype == torch.bool:
-        mask = _added(ops, ops.logical_not(mask))
+        mask = _added(ops, ops.logical_not(mask), -_DEPTH)
     shares = ops.softmax(scores if mask is None else ops.add(scores, mask), -1)
     return ops.matmul(ops.dropout(shares, given["dropout_p"], given["dropout_p"] > 0), value)
 
 
-def _added(ops: Ops, is_masked: Node) -> Node:
-    return ops.mul(ops.to(is_masked, example(ops.node).dtype), -_DEPTH)
+def _added(ops: Ops, is_masked: Node, value: float) -> Node:
+    return ops.mul(ops.to(is_masked, example(ops.node).dtype), value)
 
 
 def _product_and_sum(ops: Ops, given: dict[str, Any]) -> Node | None:
@@ -48,34 +55,54 @@ def bound_masks(graph: fx.Graph, model: nn.Module) -> None:
     """Those before a softmax that do not depend on the input become sums on 16 bits."""
     masks, data = Masks(graph, model), data_nodes(graph)
     for node in [each for each in graph.nodes if each in masks.before_softmax and each in data]:
-        rule = _MASKINGS.get(op_of(node))
-        if rule and not is_volatile(node) and masks.begin_at(node):
-            Ops(node, data).apply(rule)
+        if op_of(node) not in aten("add sub masked_fill") or not masks.begin_at(node):
+            continue
+        if gain := _gain_to_softmax(node):
+            rule = _bound_fill if op_of(node) == "aten.masked_fill" else _bound_sum
+            Ops(node, data).apply(partial(rule, _DEPTH / gain))
+        elif not masks.begin_at(node, is_foldable=True):  # A bias, and no mask.
+            node.meta[WIDE] = True
 
 
-def _bound_sum(ops: Ops, given: dict[str, Any]) -> Node | None:
+def _gain_to_softmax(node: Node) -> float | None:
+    """What it is multiplied by, if its rows go to a softmax and nowhere else."""
+    gain, length = 1.0, example(node).shape[-1:]
+    while (reader := only_reader(node)) is not None and not reader.kwargs.keys() & _CHANGING:
+        op, number = op_of(reader), next(iter(reader.args[1:]), None)
+        if op == "aten.softmax":
+            return gain if number in (-1, example(reader).dim() - 1) else None
+        if op in aten("mul div") and isinstance(number, int | float) and number > 0:
+            gain = gain * number if op == "aten.mul" else gain / number
+            reader.meta[WIDE] = True  # It has the mask in it too.
+        elif op not in _KEEPING_ROWS or example(reader).shape[-1:] != length:
+            break
+        node = reader
+    return None
+
+
+def _bound_sum(depth: float, ops: Ops, given: dict[str, Any]) -> Node | None:
     if all(map(ops.is_data, operands := (given["self"], given["other"]))) or given["alpha"] != 1:
         return None
     scores, mask = operands if ops.is_data(operands[0]) else operands[::-1]
     if op_of(ops.node) == "aten.sub":
         scores, mask = (scores, ops.neg(mask)) if scores is operands[0] else (ops.neg(scores), mask)
-    return _masked(ops, scores, ops.clamp_min(mask, -_DEPTH))
+    # A softmax ignores what a whole row has in common.
+    mask = ops.clamp_min(mask, torch.finfo(example(ops.node).dtype).min / 2)
+    return _masked(ops, scores, ops.clamp_min(ops.sub(mask, ops.amax(mask, [-1], True)), -depth))
 
 
-def _bound_fill(ops: Ops, given: dict[str, Any]) -> Node | None:
-    is_deep = isinstance(given["value"], int | float) and given["value"] <= -_DEPTH
+def _bound_fill(depth: float, ops: Ops, given: dict[str, Any]) -> Node | None:
+    is_deep = isinstance(given["value"], int | float) and given["value"] <= -depth
     if ops.is_data(given["mask"]) or not is_deep:
         return None
-    return _masked(ops, given["self"], _added(ops, given["mask"]))
+    return _masked(ops, given["self"], _added(ops, given["mask"], -depth))
 
 
 def _masked(ops: Ops, scores: Node, mask: Node) -> Node:
-    node = ops.add(scores, mask)
-    node.meta[WIDE] = True
-    return node
+    ops.notes = lambda: {WIDE: True}
+    return ops.add(scores, mask)
 
 
-_MASKINGS = {"aten.add": _bound_sum, "aten.sub": _bound_sum, "aten.masked_fill": _bound_fill}
 RULES: dict[str, Rule] = {
     "aten.scaled_dot_product_attention": _attention,
     "aten.baddbmm": _product_and_sum,

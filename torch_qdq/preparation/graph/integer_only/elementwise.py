@@ -8,6 +8,8 @@ from torch.fx import Node
 from torch_qdq.graph.nodes import WIDE, example
 from torch_qdq.preparation.graph.integer_only.writing import Ops, Rule
 
+_MOST_FILL = 128  # It has to lie on the grid of the other values.
+
 
 def _division(ops: Ops, given: dict[str, Any]) -> Node | None:
     divisor = given["other"]
@@ -40,10 +42,10 @@ def _prelu(ops: Ops, given: dict[str, Any]) -> Node:
 def _padding(ops: Ops, given: dict[str, Any]) -> Node | None:
     """With a value other than zero."""
     value = given["value"]
-    if not (isinstance(value, int | float) and 0 < abs(value) < 1e4):
+    if not (isinstance(value, int | float) and 0 < abs(value) <= _MOST_FILL):
         return None
+    ops.notes = lambda: {WIDE: True}
     lowered = ops.sub(given["self"], value)
-    lowered.meta[WIDE] = True
     return ops.add(ops.constant_pad_nd(lowered, given["pad"]), value)
 
 

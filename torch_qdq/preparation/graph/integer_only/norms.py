@@ -50,8 +50,8 @@ def _group_norm(ops: Ops, given: dict[str, Any]) -> Node | None:
 def _written_out(ops: Ops, given: dict[str, Any]) -> Node | None:
     """`x * rsqrt(mean(x * x) + eps)`, or the same with a division. `x` may have been centred."""
     is_product = op_of(ops.node) == "aten.mul"
-    pairs = [(given["self"], given["other"]), *[(given["other"], given["self"])] * is_product]
-    for x, root in pairs:
+    pair = given["self"], given["other"]
+    for x, root in (pair, pair[::-1]) if is_product else (pair,):
         if _op(root) != ("aten.rsqrt" if is_product else "aten.sqrt"):
             continue
         total, eps = root.args[0], 0.0
@@ -130,10 +130,13 @@ def _is_same(a: Any, b: Any) -> bool:
     return a is b or (_op(a) == _op(b) == "aten.sub" and (a.args, a.kwargs) == (b.args, b.kwargs))
 
 
-WRITTEN_OUT: dict[str, Rule] = {
-    "aten.mul": _written_out,
-    "aten.div": lambda ops, given: _written_out(ops, given) or _unit_length(ops, given),
-}
+def _quotient(ops: Ops, given: dict[str, Any]) -> Node | None:
+    if given.get("rounding_mode"):
+        return None
+    return _written_out(ops, given) or _unit_length(ops, given)
+
+
+WRITTEN_OUT: dict[str, Rule] = {"aten.mul": _written_out, "aten.div": _quotient}
 RULES: dict[str, Rule] = {
     **dict.fromkeys(NORMS, _norm),
     **dict.fromkeys(aten("group_norm instance_norm"), _group_norm),

@@ -1,5 +1,6 @@
 """Finds all that would run in float, so that no one trains a model that cannot be shipped."""
 
+import math
 from collections.abc import Collection, Mapping
 
 import torch
@@ -10,11 +11,20 @@ from torch_qdq.graph.nodes import arguments_of, data_nodes, example, is_float, o
 from torch_qdq.nn.settings import Settings
 from torch_qdq.preparation.graph.matching import Group, Matching
 from torch_qdq.preparation.graph.naming import OpName
-from torch_qdq.targets.families import MATMULS, NORMS, REARRANGEMENTS, RECURRENT, SELECTIONS, aten
+from torch_qdq.targets.families import (
+    AVERAGE_POOLS,
+    MATMULS,
+    REARRANGEMENTS,
+    RECURRENT,
+    SELECTIONS,
+    aten,
+)
 from torch_qdq.targets.litert import refuse_long_rows
 
 _MOST_LISTED = 10
 _MOST_AXES = 6
+_MOST_WIDE_TERMS = 2**16 - 1  # Of a mean, which adds in 32 bits.
+_MOVES = (*REARRANGEMENTS, *SELECTIONS, "getitem")
 _READING_A_SHAPE = aten("view_as reshape_as expand_as type_as")
 
 
@@ -27,19 +37,24 @@ def others_in_float(graph: fx.Graph, matching: Matching) -> dict[Node, str]:
             continue
         op, operands = op_of(node), [each for each in node.all_input_nodes if each in data]
         reads_one = operands == [node.args[0]] or op in _READING_A_SHAPE
-        is_move = op in (*REARRANGEMENTS, *SELECTIONS, "getitem") and reads_one
+        is_on_floats = is_float(node) and any(map(is_float, operands))
+        moves_integers = op in _MOVES and reads_one and not any(map(is_float, [node, *operands]))
         if op in RECURRENT:
             found[node] = "it needs a fixed length, and sequences that are not packed"
         elif node in matching.moves and not reads_one:
             found[node] = "its indices depend on the input"
-        elif is_float(node) == any(map(is_float, operands)) and (is_float(node) or is_move):
-            continue
-        elif node not in matching.refused:
+        elif not (is_on_floats or moves_integers or node in matching.refused):
             found[node] = "the target has no integer kernel for it"
-    for node in map(matching.source_of, graph.output_node().all_input_nodes):
-        if matching.is_input(node) and is_float(node) and node not in kernels:
-            found[node] = "the model returns an input as it came"
+    for node in graph.output_node().all_input_nodes:
+        if (source := _before_moves(node)).op == "placeholder":
+            found[source] = "the model returns an input as it came"
     return found
+
+
+def _before_moves(node: Node) -> Node:
+    while op_of(node) in _MOVES:
+        node = node.all_input_nodes[0]
+    return node
 
 
 def true_reasons(
@@ -49,20 +64,16 @@ def true_reasons(
     wide: Collection[Group],
 ) -> dict[Node, str]:
     """With the kernels that their settings do not suit, and without the ops that Micro has."""
-    unfit = {group.main: _why_unfit(group, each, group in wide) for group, each in settings.items()}
-    in_bytes = {
-        group.result
-        for group, each in settings.items()
-        if each.activations and each.activations.num_bits <= 8
-        if group not in wide and op_of(group.main) not in NORMS
-    }
-    for node in reasons:
+    results = {group.result for group in settings}
+
+    def is_possible(node: Node) -> bool:
         if op_of(node) == "aten.argmax":
-            is_fit = matching.source_of(node.all_input_nodes[0]) in in_bytes
-            unfit[node] = None if is_fit else "it takes only codes of up to 8 bits"
-        elif op_of(node) in aten("to type_as") and example(node.args[0]).dtype == torch.uint8:
-            unfit[node] = reasons[node] if "returns" in reasons[node] else None
-    return {node: reason for node, reason in {**reasons, **unfit}.items() if reason}
+            return matching.source_of(node.all_input_nodes[0]) in results
+        is_cast = op_of(node) in aten("to type_as") and is_float(node)
+        return is_cast and example(node.args[0]).dtype == torch.uint8
+
+    unfit = {group.main: _why_unfit(group, each, group in wide) for group, each in settings.items()}
+    return {n: why for n, why in {**reasons, **unfit}.items() if why and not is_possible(n)}
 
 
 def _why_unfit(group: Group, settings: Settings, is_wide: bool) -> str | None:
@@ -75,9 +86,19 @@ def _why_unfit(group: Group, settings: Settings, is_wide: bool) -> str | None:
             return "its weights must be integers of up to 8 bits, without blocks"
     if activations.num_bits > 8 and not group.kernel.has_int16:
         return "it has no int16 kernel; give it 8 bits with overrides"
-    is_narrow_softmax = op_of(node) == "aten.softmax" and activations.num_bits <= 8 and not is_wide
-    if is_narrow_softmax and refuse_long_rows(example(arguments_of(node))):
+    is_wide = is_wide or activations.num_bits > 8
+    if (
+        op_of(node) == "aten.softmax"
+        and not is_wide
+        and refuse_long_rows(example(arguments_of(node)))
+    ):
         return "a row of 512 values or more needs 16 bits"
+    if op_of(node) in (*AVERAGE_POOLS, "aten.mean") and is_wide:
+        sizes = (
+            math.prod(s for s in x.shape if type(s) is int) for x in example((node.args[0], node))
+        )
+        if next(sizes) > _MOST_WIDE_TERMS * next(sizes):
+            return "its sums of int16 codes can pass 32 bits"
     has_too_many = example(node).dim() > _MOST_AXES - (op_of(node) in MATMULS)
     return "it has too many dimensions" if has_too_many else None
 
@@ -89,13 +110,8 @@ def refuse(reasons: Mapping[Node, str], names: Mapping[Node, OpName], target: st
         if node in reasons
     ]
     if lines := list(dict.fromkeys(lines)):
-        more = [f"  and {len(lines) - _MOST_LISTED} more"] * (len(lines) > _MOST_LISTED)
+        if len(lines) > _MOST_LISTED:
+            lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED} more"]
         raise ValueError(
-            "\n".join(
-                [
-                    f"model has ops that {target!r} cannot run in integers:",
-                    *lines[:_MOST_LISTED],
-                    *more,
-                ]
-            )
+            "\n".join([f"model has ops that {target!r} cannot run in integers:", *lines])
         )
