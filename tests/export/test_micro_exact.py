@@ -69,7 +69,10 @@ def test_networks(name, tflite):
 
 
 @slow
-@pytest.mark.parametrize("name", ["pre_norm", "causal", "gru", "channels", "camera", "shuffled"])
+@pytest.mark.parametrize(
+    "name",
+    ["pre_norm", "causal", "gru", "channels", "camera", "microphone", "long_stride", "shuffled"],
+)
 def test_forms_go_to_the_npu_whole(name, tflite):
     pytest.importorskip("ethosu", reason="needs ethos-u-vela")
     model, (x,) = form_case(name)
@@ -166,6 +169,29 @@ def test_argmax_of_16_bits(tflite):
     )
     x = torch.randn(64, 8)
     assert_exact_in_micro(for_micro(model, x), tflite, x)
+
+
+@slow
+@pytest.mark.parametrize("bits", [8, 16])
+def test_a_mask_and_a_softmax_on_huge_scores(bits, tflite):
+    mask, x = nn.Buffer(torch.ones(8, 8).triu(1) * -1e30), torch.randn(16, 8, 8) * 1e5
+    model = Forward(lambda m, x: ((x + m.mask).softmax(-1), x.softmax(1)), mask=mask)
+    quantized = for_micro(model, x, activations=bits)
+    outputs = assert_exact_in_micro(quantized, tflite, x)(x)
+    assert outputs[0].triu(1).max() <= 2 / 2**15  # The least that the int16 kernel gives.
+    torch.testing.assert_close(outputs, quantized(x), atol=0.01, rtol=0)
+
+
+@slow
+def test_a_state_goes_out_on_the_grid_that_it_came_in_on(tflite):
+    model, inputs = form_case("streaming")
+    qdq.export_litert(for_micro(model, inputs), inputs, tflite, integer_io=True)
+    graph = model_in(tflite).subgraphs[0]
+    given, returned = (
+        [(graph.tensors[at].type, *graph.tensors[at].quantization.scale) for at in ends[1:]]
+        for ends in (graph.inputs, graph.outputs)
+    )
+    assert given == returned
 
 
 def test_the_result_has_the_operators_and_the_arena(tflite):

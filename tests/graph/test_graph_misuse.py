@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import torch_qdq as qdq
-from models import perceptron, quantized_graph
+from models import Forward, perceptron, quantized_graph
 
 X = torch.randn(16, 8, generator=torch.Generator().manual_seed(0))
 
@@ -87,3 +87,14 @@ def test_outputs_says_whether_a_linear_returns_codes(outputs):
 def test_outputs_that_the_kernel_cannot_give(options, outputs):
     with pytest.raises(ValueError, match=f"overrides has outputs={outputs} for '2'"):
         qdq.prepare_graph(perceptron(), X, overrides={"2": {"outputs": outputs}}, **options)
+
+
+@pytest.mark.parametrize("hold", [nn.Buffer, torch.clone])
+def test_a_state_that_is_assigned_for_the_next_call(hold):
+    def forward(m, x):
+        m.last = m.linear(x) + m.last
+        return m.last
+
+    model = Forward(forward, linear=nn.Linear(4, 4), last=hold(torch.zeros(2, 4)))
+    with pytest.raises(RuntimeError, match="keeps a state in 'last'"):
+        qdq.prepare_graph(model, torch.randn(2, 4))

@@ -7,6 +7,9 @@ from torch import nn
 from models import Forward
 
 TOKENS, IMAGES = (6, 10, 16), (4, 8, 6, 6)
+SENSORS = (
+    torch.arange(256.0).view(64, 4).sin() * torch.tensor([1, 2, 9, 30]) + torch.eye(4)[3] * 1000
+)
 
 
 def trained(norm):
@@ -119,6 +122,31 @@ FORMS = {
         ),
         TOKENS,
     ),
+    "sensors": (
+        lambda: Forward(
+            lambda m, x: m.linear((x - m.mean) / m.spread),
+            linear=nn.Linear(4, 4),
+            mean=nn.Buffer(SENSORS.mean(0)),
+            spread=nn.Buffer(SENSORS.std(0)),
+        ),
+        SENSORS,
+    ),
+    "microphone": (
+        lambda: Forward(lambda m, x: m.stem(x[:, None] / 32768), stem=nn.Conv1d(1, 4, 9, 4, 4)),
+        (torch.arange(2000.0).sin() * 9000).short().view(4, 500),
+    ),
+    "long_stride": (lambda: nn.Conv2d(8, 4, 7, 4, 2), (4, 8, 16, 16)),
+    "own_state": (
+        lambda: Forward(
+            lambda m, x: m.gru(x, x.new_zeros(1, x.size(0), 5))[1],
+            gru=nn.GRU(16, 5, batch_first=True),
+        ),
+        (4, 2, 16),
+    ),
+    "anomaly": (
+        lambda: Forward(lambda m, x: (m.linear(x) - x).square().mean(1), linear=nn.Linear(16, 16)),
+        TOKENS,
+    ),
     "prelu": (lambda: nn.PReLU(8), IMAGES),
     **{
         name: (lambda function=function: after_a_linear(function), TOKENS)
@@ -133,6 +161,8 @@ FORMS = {
             "sum": lambda x: x.sum(1) + x.amax(1),
             "one_of_one": lambda x: x[:, :1].amax(1, True) + x[:, :1],
             "low_scores": lambda x: (x + (torch.arange(16.0) / 8 - 300)).softmax(-1),
+            "glu": lambda x: F.glu(x) + x.max(2, True).values + torch.zeros_like(x[..., 8:]),
+            "variance": lambda x: (x - x.mean(2, True)) / (x.var(2, keepdim=True) + 1e-5).sqrt(),
             "fill": lambda x: F.pad(x, (1, 2), value=-100.0)[..., 1:-1].relu(),
             "shuffled": lambda x: (
                 x.view(-1, 2, 5, 2, 2, 4).permute(0, 3, 1, 5, 2, 4).flip(1)[..., ::2, :]

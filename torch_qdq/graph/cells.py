@@ -7,7 +7,7 @@ State = list[Any]  # The hidden state, and an LSTM's cell.
 Layer = tuple[Any, Any]  # A weight and its bias.
 
 
-class Ops(Protocol):
+class CellOps(Protocol):
     """On tensors of `[time, batch, channels]`."""
 
     def linear(self, x: Any, layer: Layer) -> Any: ...
@@ -24,7 +24,7 @@ class Ops(Protocol):
 
 
 def unrolled(
-    ops: Ops, op: str, options: dict[str, Any], x: Any, starts: State, sizes: tuple[int, int]
+    ops: CellOps, op: str, options: dict[str, Any], x: Any, starts: State, sizes: tuple[int, int]
 ) -> list[Any]:
     """Returns the output and the last states. `sizes` has the length and a gate's width."""
     directions, parameters, ends = 1 + options["bidirectional"], options["params"], []

@@ -19,6 +19,8 @@ FOLDED = "folded"  # How many ops have been folded into it.
 FOLDED_NORM = "folded norm"  # The module of a BatchNorm that has been folded through a reshape.
 LABEL = "label"  # What to call it, if not by its op.
 WIDE = "wide"  # Whether 8 bits would lose too much of its result, for a target without floats.
+MARGIN = "margin"  # How far under all others its masked values must lie, if it has such.
+NEXT_STATE = "next state"  # For an input that is a state, the node that has it after the call.
 STEP_OF = "step of"  # Equal for the nodes that are one op of a recurrent cell, at different times.
 
 

@@ -77,6 +77,21 @@ class FixedGrid(FakeQuantize):
         pass
 
 
+class MaskedGrid(FakeQuantize):
+    """That of a mask and of the scores that it is added to, in which minus infinity is an end.
+
+    It is so wide that any score then lies `margin` under all that calibration has seen.
+    """
+
+    def __init__(self, like: FakeQuantize, margin: float) -> None:
+        super().__init__(**like_quantizer(like))
+        self.margin = margin
+
+    def _store_range(self, low: Tensor, high: Tensor) -> None:
+        end = high.clamp(min=0) - low.clamp(max=0) + self.margin
+        super()._store_range(-end, end)
+
+
 class JoinedGrid(FakeQuantize):
     """That of a tensor with parts. It lets floats pass if `calibrate` finds them too unlike.
 

@@ -41,7 +41,7 @@ def test_the_rewritten_graph_computes_the_same(name):
         (lambda m, x: x.gather(1, x.argmax(1, True)), "'gather' .*: its indices depend on"),
         (lambda m, x: (x.relu(), x.tanh()), "returns an input as it came"),
         (lambda m, x: (x.tanh(), x.argmax(1)), "'argmax' "),
-        (lambda m, x: F.pad(x.tanh(), (1, 1), value=-1e3), "pads with a value"),
+        (lambda m, x: F.pad(x.tanh(), (1, 1), value=-1e3), "'pad' "),
         (lambda m, x: x.div(x.square().mean(1, True).sqrt(), rounding_mode="floor"), "'div' "),
         (lambda m, x: x.tanh().masked_fill(torch.ones(8) > 0, -1e4).tanh().softmax(1), "masked"),
     ],

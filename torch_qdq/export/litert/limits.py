@@ -38,6 +38,4 @@ def working_dtype(code: str, x: Value) -> torch.dtype:
 def check_sums(bound: int) -> None:
     """For a kernel that adds in int32."""
     if bound >= 2**31:
-        raise Unsupported(
-            "with sums that can pass 32 bits; give it fewer bits, or leave it in float, with overrides"
-        )
+        raise Unsupported("with sums that can pass 32 bits; leave it in float with overrides")

@@ -12,6 +12,7 @@ from torch_qdq.export.litert.graph import Graph, Operator, Value
 from torch_qdq.integer.micro.circuit import grid_of
 
 _MOST_PARTS = 10  # Of a concatenation.
+_MOST_STRIDE = 3
 _ENDS = "QUANTIZE", "DEQUANTIZE", "RESHAPE"  # The ops that may have floats, at the file's ends.
 
 
@@ -72,23 +73,29 @@ def _is_new(result: Value, output: Value, added: list[Operator]) -> bool:
 
 
 def _as_codes_from_the_start(add: Builder, graph: Graph) -> None:
-    """Micro moves no uint8, and an NPU no floats. So an input's bytes become int8 at once."""
-    grid, codes = grid_of(torch.int8, 1, -128), dict[Value, Value]()
+    """Bytes and samples are codes with a scale of 1. Micro moves no uint8, and Vela no floats."""
+    codes = dict[Value, Value]()
     for value in graph.inputs.values():
         if value.dtype == torch.uint8:
-            codes[value] = add.unary("QUANTIZE", in_order(value), grid=grid).value
+            codes[value] = add.unary(
+                "QUANTIZE", in_order(value), grid=grid_of(torch.int8, 1, -128)
+            ).value
+        elif value.dtype == torch.int16 and value.grid is None:
+            codes[value], value.grid = value, grid_of(torch.int16, 1)
     for operator in graph.operators:
         is_reached = operator.inputs[0] in codes
         operator.inputs = [codes.get(each, each) for each in operator.inputs]
         if not is_reached or operator.code == "QUANTIZE":
             continue
-        if operator.code == "DEQUANTIZE":
-            codes[operator.output] = operator.inputs[0]
+        x = operator.inputs[0]
+        if operator.code in ("DEQUANTIZE", "CAST"):
+            codes[operator.output] = x
             continue
         if operator.code == "PADV2":  # For a max pool.
-            operator.inputs[2] = add.constant(torch.tensor(-128, dtype=torch.int8), grid).value
+            lowest = torch.tensor(torch.iinfo(x.dtype).min, dtype=x.dtype)
+            operator.inputs[2] = add.constant(lowest, x.grid).value
         codes[operator.output] = operator.output
-        operator.output.dtype, operator.output.grid = torch.int8, grid
+        operator.output.dtype, operator.output.grid = x.dtype, x.grid
 
 
 def _listed(constant: Value) -> Any:
@@ -177,14 +184,43 @@ def _padding(add: Builder, operator: Operator) -> Value | None:
     x, pads, *fill = operator.inputs
     if len(x.shape) <= 4:
         return None
+    return _padded(add, x, _listed(pads), fill)
+
+
+def _padded(add: Builder, x: Value, pairs: list[list[int]], fill: list[Value]) -> Value:
+    """An axis at a time, as the channels of another shape."""
     shape = list(x.shape)
-    for axis, pair in enumerate(_listed(pads)):
+    for axis, pair in enumerate(pairs):
         if any(pair):
-            row = _as_row(add, _viewed(add, x, shape).value, axis)
+            inner = math.prod(shape[axis + 1 :])
+            row = _viewed(add, x, [1, 1, math.prod(shape[:axis]), shape[axis] * inner])
             shape[axis] += sum(pair)
-            inputs: Any = [row.value, [[0, 0], [0, 0], pair, [0, 0]], *fill]
-            x = add.op(operator.code, inputs, row.resized(2, shape[axis])).value
-    return x
+            inputs: Any = [row.value, [*[[0, 0]] * 3, [each * inner for each in pair]], *fill]
+            x = add.op(
+                "PADV2" if fill else "PAD", inputs, row.resized(3, shape[axis] * inner)
+            ).value
+    return _viewed(add, x, shape).value
+
+
+def _convolution(add: Builder, operator: Operator) -> None:
+    """With a stride over 3 Vela takes no padding, and crashes on a PAD that it could take in."""
+    (x, weight, _), options = operator.inputs, operator.options
+    strides, before = (options["strideH"], options["strideW"]), add.graph.operators[-1:]
+    if max(strides) <= _MOST_STRIDE:
+        return
+    if options["padding"] == "SAME":
+        dilations = options["dilationHFactor"], options["dilationWFactor"]
+        sizes = (each.shape[1:3] for each in (x, operator.output, weight))
+        totals = (
+            max((count - 1) * stride + (kernel - 1) * dilation + 1 - size, 0)
+            for size, count, kernel, stride, dilation in zip(
+                *sizes, strides, dilations, strict=True
+            )
+        )
+        pairs = [[0, 0], *([each // 2, each - each // 2] for each in totals), [0, 0]]
+        operator.inputs[0], options["padding"] = _padded(add, x, pairs, []), "VALID"
+    elif before and before[0].code == "PAD" and before[0].output is x:
+        operator.inputs[0] = _padded(add, before[0].inputs[0], _listed(before[0].inputs[1]), [])
 
 
 def _extreme(add: Builder, operator: Operator) -> Value | None:
@@ -229,6 +265,7 @@ def _position(add: Builder, operator: Operator) -> Value:
 
 _REWRITES: dict[str, Callable[[Builder, Operator], Value | None]] = {
     "CONCATENATION": _concatenation,
+    "CONV_2D": _convolution,
     "GATHER": _gather,
     "STRIDED_SLICE": _slice,
     "TRANSPOSE": _transpose,

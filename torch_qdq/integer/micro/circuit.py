@@ -96,7 +96,7 @@ class Circuit(CodedGraph):
         grid = _of_width(output, is_wide)
         if cls is Softmax:
             operands, grid = (
-                [self._for_curve(operands[0])],
+                [self._for_softmax(operands[0], options["dim"])],
                 _or_as(fixed_output("softmax", grid.dtype), output),
             )
         kernel = cls(op, Micro(), [each.grid for each in operands], grid)
@@ -123,10 +123,23 @@ class Circuit(CodedGraph):
         self._check(micro_functions.refusal(op, x.grid, grid, slope))
         return self.rescaled(self._added(Builtin(op, x.grid, grid, slope), x), output)
 
+    def peaks(self, x: Codes, dim: int) -> Codes:
+        return Codes(
+            self.call(self.place, torch.ops.aten.amax.default, x.node, [dim], True), x.grid
+        )
+
     def named(self, x: Codes) -> Node:
         """Gives the op's own name to its result."""
         x.node.meta[NAME] = self.place.meta[NAME]
         return x.node
+
+    def _for_softmax(self, x: Codes, dim: int) -> Codes:
+        """A finer grid saturates, which only the distances from a row's greatest can bear."""
+        if x.grid.scale > _INPUT_SCALES[1]:
+            if x.grid.dtype == torch.int8:
+                return x
+            x = self.arithmetic("sub", x, self.peaks(x, dim), x.grid.whole)
+        return self._for_curve(x)
 
     def _for_curve(self, x: Codes) -> Codes:
         scale = min(max(x.grid.scale, _INPUT_SCALES[0]), _INPUT_SCALES[1])

@@ -39,11 +39,8 @@ def _inverse_peaks(add: Circuit, x: Codes, eps: float) -> Codes:
     """For each row, one over a bound on its values and on twice the root of `eps`."""
     step = end_of(x.grid) / 255  # Micro has a maximum only for int8.
     sizes = add.rescaled(add.builtin("abs", x, x.grid), grid_of(torch.int8, step, -128))
-    peaks = Codes(
-        add.call(add.place, torch.ops.aten.amax.default, sizes.node, [-1], True), sizes.grid
-    )
     least = max(step, 2 * math.sqrt(eps))
-    peaks = add.arithmetic("add", peaks, least, wide_grid(255 * step + least))
+    peaks = add.arithmetic("add", add.peaks(sizes, -1), least, wide_grid(255 * step + least))
     roots = add.builtin("rsqrt", peaks, wide_grid(least**-0.5))
     return add.arithmetic("mul", roots, roots, wide_grid(1 / least))
 

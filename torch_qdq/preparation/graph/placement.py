@@ -104,10 +104,8 @@ class Placement:
             for tensor in self._inputs[group].values() if group.kernel.grid == "tied" else ():
                 self._tie(tensor, result)
         self._firsts = {names[group.main]: group for group in reversed(settings)}
-        for group in settings:
-            if (first := self._firsts[names[group.main]]) is not group:
-                for pair in zip(self._tensors_of(group), self._tensors_of(first), strict=True):
-                    self._tie(*pair)
+        for tensor, other in self._further_ties():
+            self._tie(tensor, other)
         self._joins = {
             group: self._grid_of(result)
             for group, result in self._outputs.items()
@@ -117,6 +115,11 @@ class Placement:
         self._widest: dict[Hashable, Settings] = {}
         for group, each in sorted(settings.items(), key=lambda item: _bits(item[1])):
             self._widest |= dict.fromkeys(map(self._grid_of, self._tensors_of(group)), each)
+
+    def _further_ties(self) -> Iterator[tuple[Hashable, Hashable]]:
+        for group in self._settings:
+            if (first := self._firsts[self._names[group.main]]) is not group:
+                yield from zip(self._tensors_of(group), self._tensors_of(first), strict=True)
 
     def _tensors_of(self, group: Group) -> list[Hashable]:
         return [*self._inputs[group].values(), *filter(None, [self._outputs.get(group)])]

@@ -242,7 +242,10 @@ def _plan(
 def _settings_of(group: Group, name: str, defaults: Settings, changes: list[Change]) -> Settings:
     """Also makes the kernel return codes, if `outputs` asks for them."""
     if defaults.target.integer_only:  # It has no weights of over 8 bits.
-        changes = [{"activations": ActivationSpec(c)} if c in range(9, 17) else c for c in changes]
+        changes = [
+            {"activations": ActivationSpec(each)} if isinstance(each, int) and each > 8 else each
+            for each in changes
+        ]
     settings = overridden(defaults, changes)
     asked: dict[str, Any] = {}
     for change in changes:

@@ -19,6 +19,7 @@ from torch_qdq.graph import structure
 from torch_qdq.graph.nodes import LINE, MODULE, op_of
 from torch_qdq.graph.program import SUBPROGRAM
 from torch_qdq.graph.signature import Bounds
+from torch_qdq.preparation.graph.carried_state import refusing_carried_state
 from torch_qdq.preparation.graph.sizes import bounds_of
 from torch_qdq.run.outputs import unused_name
 
@@ -56,7 +57,8 @@ class _FlatCall(nn.Module):
         args, kwargs = structure.filled(self.arguments, iter(tensors))
         before = _host_generators()
         try:
-            with _SeparateCasts():  # Its own hooks stay, and run around the graph.
+            # Its own hooks stay, and run around the graph.
+            with _SeparateCasts(), refusing_carried_state(self.model, tensors):
                 output = self.model.forward(*args, **kwargs)
         except RuntimeError as error:
             # For that type torch may print the whole graph so far, which would bury our message.

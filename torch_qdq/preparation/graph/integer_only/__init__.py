@@ -6,7 +6,11 @@ from torch_qdq.graph.nodes import arguments_of, data_nodes, example, is_float, i
 from torch_qdq.preparation.graph.integer_only import attention, cells, elementwise, norms
 from torch_qdq.preparation.graph.integer_only.placement import IntegerPlacement
 from torch_qdq.preparation.graph.integer_only.refusals import others_in_float, refuse, true_reasons
-from torch_qdq.preparation.graph.integer_only.widths import wide_groups
+from torch_qdq.preparation.graph.integer_only.widths import (
+    mark_inputs,
+    mark_squared_errors,
+    wide_groups,
+)
 from torch_qdq.preparation.graph.integer_only.writing import Ops
 from torch_qdq.targets.families import RECURRENT
 
@@ -36,11 +40,17 @@ def has_free_length(graph: fx.Graph) -> bool:
 
 
 def rewrite(graph: fx.Graph, model: nn.Module) -> None:
-    """Expresses ops in the target's kernels. They compute the same, but for the depth of masks."""
-    for rules in norms.WRITTEN_OUT, norms.RULES | attention.RULES | cells.RULES | elementwise.RULES:
+    """Expresses ops in the target's kernels. They compute the same."""
+    for rules in (
+        elementwise.BLANKS,
+        norms.WRITTEN_OUT,
+        norms.RULES | attention.RULES | cells.RULES | elementwise.RULES,
+    ):
         data = data_nodes(graph)
         for node in list(graph.nodes):
             is_free = node in data and node.users and is_float(node) and not is_volatile(node)
             if is_free and op_of(node) in rules:
                 Ops(node, data).apply(rules[op_of(node)])
     attention.bound_masks(graph, model)
+    mark_inputs(graph, model)
+    mark_squared_errors(graph)

@@ -8,12 +8,13 @@ import torch
 from torch import fx, nn
 from torch.fx import Node
 
-from torch_qdq.graph.nodes import WIDE, data_nodes, example, only_reader, op_of
+from torch_qdq.graph.nodes import MARGIN, WIDE, data_nodes, example, only_reader, op_of
 from torch_qdq.preparation.graph.integer_only.writing import Ops, Rule
 from torch_qdq.preparation.graph.masks import Masks
 from torch_qdq.targets.families import aten
 
-_DEPTH = 128.0  # Of a mask. On 16 bits, that leaves the scores steps of about 0.005.
+_MARGIN = 16.0  # A softmax gives no step to what lies that far under its row's greatest.
+_DEEP = 1000.0  # What a mask lowers by as much, it is meant to shut out.
 _KEEPING_ROWS = aten("view reshape flatten unflatten contiguous to type_as add masked_fill")
 _CHANGING = {"alpha", "rounding_mode"}
 
@@ -36,13 +37,14 @@ def _attention(ops: Ops, given: dict[str, Any]) -> Node | None:
     if given["is_causal"]:
         mask = ops.triu(ops.full(sizes, -math.inf), 1)
     if mask is not None and example(mask).dtype == torch.bool:
-        mask = _added(ops, ops.logical_not(mask), -_DEPTH)
+        mask = _added(ops, ops.logical_not(mask))
     shares = ops.softmax(scores if mask is None else ops.add(scores, mask), -1)
     return ops.matmul(ops.dropout(shares, given["dropout_p"], given["dropout_p"] > 0), value)
 
 
-def _added(ops: Ops, is_masked: Node, value: float) -> Node:
-    return ops.mul(ops.to(is_masked, example(ops.node).dtype), value)
+def _added(ops: Ops, is_masked: Node) -> Node:
+    zeros = ops.mul(ops.to(is_masked, example(ops.node).dtype), 0)
+    return ops.masked_fill(zeros, is_masked, -math.inf)
 
 
 def _product_and_sum(ops: Ops, given: dict[str, Any]) -> Node | None:
@@ -52,54 +54,58 @@ def _product_and_sum(ops: Ops, given: dict[str, Any]) -> Node | None:
 
 
 def bound_masks(graph: fx.Graph, model: nn.Module) -> None:
-    """Those before a softmax that do not depend on the input become sums on 16 bits."""
+    """Those before a softmax that do not depend on the input become sums with a `MaskedGrid`."""
     masks, data = Masks(graph, model), data_nodes(graph)
     for node in [each for each in graph.nodes if each in masks.before_softmax and each in data]:
         if op_of(node) not in aten("add sub masked_fill") or not masks.begin_at(node):
             continue
-        if gain := _gain_to_softmax(node):
+        if (way := _way_to_softmax(node)) is not None:
             rule = _bound_fill if op_of(node) == "aten.masked_fill" else _bound_sum
-            Ops(node, data).apply(partial(rule, _DEPTH / gain))
+            Ops(node, data).apply(partial(rule, way.pop(node)))
+            for later, gain in way.items():
+                later.meta[MARGIN] = _MARGIN / gain
         elif not masks.begin_at(node, is_foldable=True):  # A bias, and no mask.
             node.meta[WIDE] = True
 
 
-def _gain_to_softmax(node: Node) -> float | None:
-    """What it is multiplied by, if its rows go to a softmax and nowhere else."""
-    gain, length = 1.0, example(node).shape[-1:]
+def _way_to_softmax(node: Node) -> dict[Node, float] | None:
+    """If its rows go only there: each node on the way, and what that is yet multiplied by."""
+    gains, length = {node: 1.0}, example(node).shape[-1:]
     while (reader := only_reader(node)) is not None and not reader.kwargs.keys() & _CHANGING:
         op, number = op_of(reader), next(iter(reader.args[1:]), None)
         if op == "aten.softmax":
-            return gain if number in (-1, example(reader).dim() - 1) else None
+            return gains if number in (-1, example(reader).dim() - 1) else None
         if op in aten("mul div") and isinstance(number, int | float) and number > 0:
-            gain = gain * number if op == "aten.mul" else gain / number
-            reader.meta[WIDE] = True  # It has the mask in it too.
+            factor = number if op == "aten.mul" else 1 / number
+            gains = {each: gain * factor for each, gain in gains.items()}
         elif op not in _KEEPING_ROWS or example(reader).shape[-1:] != length:
             break
-        node = reader
+        gains[node := reader] = 1.0
     return None
 
 
-def _bound_sum(depth: float, ops: Ops, given: dict[str, Any]) -> Node | None:
+def _bound_sum(gain: float, ops: Ops, given: dict[str, Any]) -> Node | None:
     if all(map(ops.is_data, operands := (given["self"], given["other"]))) or given["alpha"] != 1:
         return None
     scores, mask = operands if ops.is_data(operands[0]) else operands[::-1]
     if op_of(ops.node) == "aten.sub":
         scores, mask = (scores, ops.neg(mask)) if scores is operands[0] else (ops.neg(scores), mask)
-    # A softmax ignores what a whole row has in common.
-    mask = ops.clamp_min(mask, torch.finfo(example(ops.node).dtype).min / 2)
-    return _masked(ops, scores, ops.clamp_min(ops.sub(mask, ops.amax(mask, [-1], True)), -depth))
+    return _masked(gain, ops, scores, mask)
 
 
-def _bound_fill(depth: float, ops: Ops, given: dict[str, Any]) -> Node | None:
-    is_deep = isinstance(given["value"], int | float) and given["value"] <= -depth
+def _bound_fill(gain: float, ops: Ops, given: dict[str, Any]) -> Node | None:
+    is_deep = isinstance(given["value"], int | float) and given["value"] * gain <= -_DEEP
     if ops.is_data(given["mask"]) or not is_deep:
         return None
-    return _masked(ops, given["self"], _added(ops, given["mask"], -depth))
+    return _masked(gain, ops, given["self"], _added(ops, given["mask"]))
 
 
-def _masked(ops: Ops, scores: Node, mask: Node) -> Node:
-    ops.notes = lambda: {WIDE: True}
+def _masked(gain: float, ops: Ops, scores: Node, mask: Node) -> Node:
+    # A softmax ignores what a whole row has in common. So no row is left all masked.
+    mask = ops.clamp_min(mask, torch.finfo(example(ops.node).dtype).min / 2)
+    mask = ops.sub(mask, ops.amax(mask, [-1], True))
+    mask = ops.threshold(mask, -_DEEP / gain, -math.inf)
+    ops.notes = lambda: {WIDE: True, MARGIN: _MARGIN / gain}
     return ops.add(scores, mask)
 
 

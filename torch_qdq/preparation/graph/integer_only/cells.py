@@ -6,7 +6,8 @@ from typing import Any
 from torch.fx import Node
 
 from torch_qdq.graph.cells import GATES, Layer, unrolled
-from torch_qdq.graph.nodes import STEP_OF, WIDE, example, op_of
+from torch_qdq.graph.nodes import NEXT_STATE, STEP_OF, WIDE, example, op_of
+from torch_qdq.preparation.graph.integer_only.refusals import before_moves
 from torch_qdq.preparation.graph.integer_only.writing import Ops, Rule
 
 
@@ -49,7 +50,15 @@ def _recurrent(ops: Ops, given: dict[str, Any]) -> list[Node] | None:
     x = ops.transpose(x, 0, 1) if is_batch_first else x
     starts = given["hx"] if op == "aten.lstm" else [given["hx"]]
     x, *states = unrolled(_Nodes(ops, given), op, given, x, starts, (length, width))
+    _note_states(starts, states)
     return [ops.transpose(x, 0, 1) if is_batch_first else x, *states]
+
+
+def _note_states(starts: list[Node], ends: list[Node]) -> None:
+    """Of a stream, whose state goes out of one call and into the next."""
+    for start, end in zip(starts, ends, strict=True):
+        if (source := before_moves(start)).op == "placeholder":
+            source.meta |= {WIDE: True, NEXT_STATE: end}
 
 
 def _cell(ops: Ops, given: dict[str, Any]) -> Node | list[Node] | None:
@@ -63,6 +72,7 @@ def _cell(ops: Ops, given: dict[str, Any]) -> Node | list[Node] | None:
     x, *starts = (ops.unsqueeze(each, 0) for each in (given["input"], *states))
     sizes = 1, len(example(parameters[0])) // GATES[op]
     _, *states = unrolled(_Nodes(ops, options), op, options, x, starts, sizes)
+    _note_states(starts, states)
     states = [ops.select(each, 0, 0) for each in states]
     return states if op == "aten.lstm" else states[0]
 

@@ -57,12 +57,32 @@ def _written_out(ops: Ops, given: dict[str, Any]) -> Node | None:
         total, eps = root.args[0], 0.0
         if _op(total) == "aten.add" and isinstance(total.args[1], float) and not total.kwargs:
             total, eps = total.args
+        if (norm := _with_variance(ops, x, total, eps)) is not None:
+            return norm
         if (axis := _axis_of(total, "aten.mean")) is None:
             continue
         square, size = total.args[0], example(x).size(axis)
         if is_square(square) and _is_same(square.args[0], x) and type(size) is int:
             return _normalized(ops, x, axis, eps)
     return None
+
+
+def _with_variance(ops: Ops, x: Any, variance: Any, eps: float) -> Node | None:
+    """For `x` that is `y - y.mean()`, and the `y.var()` of that."""
+    axis = _axis_of(variance, "aten.var")
+    if axis is None or not (_is_centred(x, axis) and _is_same(variance.args[0], x.args[0])):
+        return None
+    options, size = arguments_of(variance), example(x).size(axis)
+    lost = options.get("unbiased", options.get("correction"))
+    if type(size) is not int or (share := 1 - (1 if lost is None else lost) / size) <= 0:
+        return None
+    norm = _normalized(ops, x, axis, eps * share)
+    return norm if share == 1 else ops.mul(norm, math.sqrt(share))
+
+
+def _is_centred(x: Any, axis: int) -> bool:
+    mean: Any = x.args[1] if _op(x) == "aten.sub" and not x.kwargs else None
+    return _axis_of(mean, "aten.mean") == axis and _is_same(mean.args[0], x.args[0])
 
 
 def _unit_length(ops: Ops, given: dict[str, Any]) -> Node | None:
@@ -81,8 +101,7 @@ def _unit_length(ops: Ops, given: dict[str, Any]) -> Node | None:
 
 
 def _normalized(ops: Ops, x: Any, axis: int, eps: float) -> Node:
-    mean = x.args[1] if _op(x) == "aten.sub" and not x.kwargs else None
-    is_centred = _axis_of(mean, "aten.mean") == axis and _is_same(mean.args[0], x.args[0])  # type: ignore[union-attr]
+    is_centred = _is_centred(x, axis)
     size, rows = [example(x).size(axis)], ops.movedim(x.args[0] if is_centred else x, axis, -1)
     if is_centred:
         return ops.movedim(ops.layer_norm(rows, size, None, None, eps), -1, axis)

@@ -1,19 +1,23 @@
 """Gives each tensor a quantizer and a width, where none can be left in float."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import replace
+from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import Node
 
 from torch_qdq.graph import ElementwiseOp
-from torch_qdq.graph.nodes import op_of
+from torch_qdq.graph.nodes import MARGIN, NEXT_STATE, WIDE, example, op_of
+from torch_qdq.graph.ops import FixedGrid, MaskedGrid
 from torch_qdq.graph.program import fetch
+from torch_qdq.nn import FakeQuantize
 from torch_qdq.nn.settings import Settings, with_numbers
 from torch_qdq.preparation.graph.matching import Group, Matching
 from torch_qdq.preparation.graph.naming import OpName
 from torch_qdq.preparation.graph.placement import Insertions, Placement
-from torch_qdq.targets.families import NORMS
+from torch_qdq.targets.families import NORMS, aten
 
 
 class IntegerPlacement(Placement):
@@ -51,10 +55,39 @@ class IntegerPlacement(Placement):
         if source in self._producers:
             return tensor
         if self._matching.is_input(source):
-            return source, "read"  # A file takes it on one grid.
-        if group in self._wide:
+            tensor = source, "read"  # A file takes it on one grid.
+            if WIDE in source.meta:
+                self._wide_reads.append(tensor)
+        elif group in self._wide:
             self._wide_reads.append(tensor := (operand, "wide"))
         return tensor
+
+    def _further_ties(self) -> Iterator[tuple[Hashable, Hashable]]:
+        yield from super()._further_ties()
+        for group, reads in self._inputs.items():
+            for (_, operand), tensor in reads.items():
+                state = self._matching.source_of(operand).meta.get(NEXT_STATE)
+                if state and (state := self._matching.source_of(state)) in self._producers:
+                    yield tensor, state  # So that firmware can copy its codes.
+                elif MARGIN in group.main.meta and tensor == (operand, "wide"):
+                    yield tensor, group.result
+
+    def _specialized(
+        self, quantizer: FakeQuantize, group: Group, role: str, tensor: Any
+    ) -> FakeQuantize:
+        is_masked = MARGIN in group.main.meta and self._grid_of(tensor) == self._grid_of(
+            group.result
+        )
+        if is_masked:
+            return MaskedGrid(quantizer, group.main.meta[MARGIN])
+        source = tensor[0] if isinstance(tensor, tuple) else tensor
+        is_cast = op_of(source) in aten("to type_as") and self._matching.is_input(source)
+        if is_cast and self._grid_of(tensor) not in self._joins.values():
+            # An input's bytes or samples are codes already.
+            whole = torch.iinfo(example(source.args[0]).dtype)
+            like = FakeQuantize(whole.bits, signed=True, symmetric=whole.min < 0)
+            return FixedGrid(like, whole.min, whole.max + 1)
+        return super()._specialized(quantizer, group, role, tensor)
 
     def _fit(self, tensor: Hashable, bits: int) -> None:
         """To the type that has that many bits."""

@@ -46,12 +46,12 @@ def others_in_float(graph: fx.Graph, matching: Matching) -> dict[Node, str]:
         elif not (is_on_floats or moves_integers or node in matching.refused):
             found[node] = "the target has no integer kernel for it"
     for node in graph.output_node().all_input_nodes:
-        if (source := _before_moves(node)).op == "placeholder":
+        if (source := before_moves(node)).op == "placeholder":
             found[source] = "the model returns an input as it came"
     return found
 
 
-def _before_moves(node: Node) -> Node:
+def before_moves(node: Node) -> Node:
     while op_of(node) in _MOVES:
         node = node.all_input_nodes[0]
     return node
@@ -70,7 +70,7 @@ def true_reasons(
         if op_of(node) == "aten.argmax":
             return matching.source_of(node.all_input_nodes[0]) in results
         is_cast = op_of(node) in aten("to type_as") and is_float(node)
-        return is_cast and example(node.args[0]).dtype == torch.uint8
+        return is_cast and example(node.args[0]).dtype in (torch.uint8, torch.int16)
 
     unfit = {group.main: _why_unfit(group, each, group in wide) for group, each in settings.items()}
     return {n: why for n, why in {**reasons, **unfit}.items() if why and not is_possible(n)}

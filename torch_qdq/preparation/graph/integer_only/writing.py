@@ -17,8 +17,10 @@ Rule = Callable[["Ops", dict[str, Any]], Any]
 
 _OVERLOADS = {
     **dict.fromkeys(["add", "sub", "mul", "slice"], "Tensor"),
-    **dict.fromkeys(["select", "transpose", "unflatten", "movedim", "softmax"], "int"),
+    **dict.fromkeys(["select", "transpose", "unflatten", "movedim", "softmax", "sym_size"], "int"),
     "flatten": "using_ints",
+    "masked_fill": "Scalar",
+    "div": "Tensor",
     "mean": "dim",
     "to": "dtype",
 }
@@ -40,13 +42,13 @@ class Ops:
         """Whether it depends on the values of the model's inputs."""
         return isinstance(value, Node) and value in self._data
 
-    def full(self, shape: list[int], value: float) -> Node:
+    def full(self, shape: list[Any], value: float) -> Node:
         like, graph = example(self.node), self.node.graph
         with graph.inserting_before(self.node):
             options = {"dtype": like.dtype, "device": like.device}
             node = graph.call_function(torch.ops.aten.full.default, (shape, value), options)
         node.meta = {key: self.node.meta[key] for key in (MODULE, LINE)}
-        node.meta["val"] = like.new_full(shape, value)
+        node.meta["val"] = like.new_full(example(shape), value)
         return node
 
     def apply(self, rule: Rule) -> None:
