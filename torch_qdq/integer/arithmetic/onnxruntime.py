@@ -7,6 +7,7 @@ from numpy import float32
 from torch import Tensor
 
 from torch_qdq.integer.arithmetic.base import Arithmetic, Scale, ratio_of, scaled, to_even
+from torch_qdq.integer.arithmetic.floats import fused, ratios_of
 from torch_qdq.integer.grid import Grid
 
 _IN_FLOAT = "transposed_convolution", "softmax", "resize"
@@ -53,12 +54,10 @@ class OnnxRuntime(Arithmetic):
         (a, b), (zero_a, zero_b) = codes, (grid.zero_point for grid in grids)
         if sign < 0:  # The file mirrors the grid, as there is no integer subtraction.
             b, zero_b = ~b, 255 - zero_b
-        ratio_a, ratio_b = (float(float32(grid.scale) / float32(output.scale)) for grid in grids)
-        # A product is exact in float64, so each of these is a fused multiply-add.
-        zeros = float32(ratio_a * zero_a + float(float32(ratio_b * zero_b)))
+        ratio_a, ratio_b = ratios_of(grids, output)
+        zeros = float32(ratio_a * zero_a + float(float32(ratio_b * zero_b)))  # Fused too.
         offset = float(float32(output.zero_point) - zeros)
-        rest = b.double().mul_(ratio_b).add_(offset).float()
-        return to_even((a.double().mul_(ratio_a) + rest).float(), output)
+        return to_even(fused(a, ratio_a, fused(b, ratio_b, offset)), output)
 
     def mean(self, sums: Tensor, count: int, grid: Grid, output: Grid) -> Tensor:
         ratio = float32(grid.scale) / (float32(output.scale) * float32(count))
@@ -72,13 +71,15 @@ class OnnxRuntime(Arithmetic):
     def average_pool(
         self, pool: Callable[[Tensor], Tensor], codes: Tensor, grid: Grid, output: Grid
     ) -> Tensor:
-        mean = pool(grid.values_of(codes).contiguous())
-        return to_even(mean / mean.new_full((), output.scale) + output.zero_point, output)
+        return self.rounded(pool(grid.values_of(codes).contiguous()), output)
+
+    def rounded(self, values: Tensor, output: Grid) -> Tensor:
+        """Within a kernel that computes in float, which adds the zero point first."""
+        return to_even(values / values.new_full((), output.scale) + output.zero_point, output)
 
 
 def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
-    """With fused multiply-adds."""
     value = torch.zeros_like(x)
     for each in coefficients:
-        value = (value.double() * x + float(float32(each))).float()
+        value = fused(value, x, float(float32(each)))
     return value

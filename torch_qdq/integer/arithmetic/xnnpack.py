@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_qdq.integer.arithmetic.base import Arithmetic, Scale, ratio_of, scaled, to_even
 from torch_qdq.integer.arithmetic.fixed_point import shifted, split
+from torch_qdq.integer.arithmetic.floats import ratios_of, unfused
 from torch_qdq.integer.arithmetic.reference import Reference
 from torch_qdq.integer.grid import Grid
 from torch_qdq.ops.affine import quantize_affine
@@ -31,6 +32,7 @@ class _Undelegated(Reference):
 class Xnnpack(Reference):
     position_bits = 11
     chained = "silu", "hardswish", "hardsigmoid", "sigmoid", "leaky_relu", "scaling", "affine"
+    multiply_add = staticmethod(unfused)
 
     def for_dtype(self, dtype: torch.dtype) -> Arithmetic:
         return self if dtype == torch.int8 else _Undelegated()
@@ -51,23 +53,18 @@ class Xnnpack(Reference):
     def add(
         self, codes: Sequence[Tensor], grids: Sequence[Grid], sign: int, output: Grid
     ) -> Tensor:
-        ratios = [float(float32(grid.scale) / float32(output.scale)) for grid in grids]
-        shift = 21 - split(max(ratios))[1]
-        a, b = (
-            grid.steps_of(each).mul_(round(ratio * 2**shift))
-            for each, grid, ratio in zip(codes, grids, ratios, strict=True)
-        )
-        return scaled(a.add(b, alpha=sign), 2.0**-shift, output, "SINGLE")
+        multipliers, shift = multipliers_of(ratios_of(grids, output), 21)
+        return scaled(weighted(codes, grids, multipliers, sign), 2.0**-shift, output, "SINGLE")
 
     def mean(self, sums: Tensor, count: int, grid: Grid, output: Grid) -> Tensor:
-        ratio = float32(grid.scale) / float32(output.scale) * (float32(1) / float32(count))
-        offset = float32(output.zero_point) - float32(count * grid.zero_point) * ratio
-        return to_even(sums.float().mul_(float(ratio)).add_(float(offset)), output)
+        ratio = float(float32(grid.scale) / float32(output.scale) * (float32(1) / float32(count)))
+        zeros = sums.new_full((), count * grid.zero_point)
+        offset = self.multiply_add(zeros, -ratio, output.zero_point)
+        return to_even(self.multiply_add(sums, ratio, offset), output)
 
     def softmax(self, codes: Tensor, grid: Grid, dim: int) -> Tensor:
         """Not delegated, and LiteRT's optimized kernel works in float32."""
-        exponents = torch.arange(256, dtype=torch.float32, device=codes.device) * -grid.scale
-        powers = exponents.double().exp().float()[codes.amax(dim, keepdim=True).int() - codes]
+        powers = exponentials(codes, grid, dim)
         terms = powers.split(1, dim) if codes.dim() else [powers]
         total = functools.reduce(torch.add, terms)  # In the kernel's order.
         steps = powers * (total / 256).reciprocal()
@@ -91,3 +88,23 @@ class Xnnpack(Reference):
 
     def round_resized(self, sums: Tensor, bits: int) -> Tensor:
         return shifted(sums, bits)
+
+
+def multipliers_of(ratios: Sequence[float], bits: int) -> tuple[list[int], int]:
+    """And their shift, which gives the greatest that many bits."""
+    shift = bits - split(max(ratios))[1]
+    return [round(each * 2**shift) for each in ratios], shift
+
+
+def weighted(
+    codes: Sequence[Tensor], grids: Sequence[Grid], multipliers: Sequence[int], sign: int
+) -> Tensor:
+    """The sum or the difference of two operands' steps, each times its multiplier."""
+    a, b = map(Grid.steps_of, grids, codes)
+    return a.mul_(multipliers[0]).add(b, alpha=sign * multipliers[1])
+
+
+def exponentials(codes: Tensor, grid: Grid, dim: int) -> Tensor:
+    """Of each value less the greatest along `dim`."""
+    exponents = torch.arange(256, dtype=torch.float32, device=codes.device) * -grid.scale
+    return exponents.double().exp().float()[codes.amax(dim, keepdim=True).int() - codes]
