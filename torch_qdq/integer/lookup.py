@@ -1,13 +1,13 @@
 """A function of one element as the table that a runtime's ops give for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_qdq.graph.functions import GATED, Function
-from torch_qdq.integer.arithmetic import Arithmetic
+from torch_qdq.integer.arithmetic import Arithmetic, builds_of
 from torch_qdq.integer.chains import Link, chain_for, run_chain
 from torch_qdq.integer.grid import Grid
 
@@ -41,6 +41,18 @@ class Form:
             run_chain(links, self.arithmetic, _codes(input, factors)), factors
         )
 
+    def tables(self, factors: Tensor | None, input: Grid, output: Grid) -> list[Tensor]:
+        """The chain's entries on each CPU, if there is a chain."""
+        forms = (replace(self, arithmetic=each) for each in builds_of(self.arithmetic).values())
+        chains = (form.chain(factors, input, output) for form in forms)
+        return [entries for links, entries in chains if links]
+
+    def adopted(self, entries: Tensor, factors: Tensor | None, input: Grid, output: Grid) -> Tensor:
+        """Its own entries in place of those that its chain gives on another CPU."""
+        grids = None if factors is None else factors.cpu(), input, output
+        is_chained = any(map(entries.cpu().equal, self.tables(*grids)))
+        return self.chain(*grids)[1].to(entries.device) if is_chained else entries
+
 
 def tabulated(
     function: Function, form: Form | None, factors: Tensor | None, input: Grid, output: Grid
@@ -51,10 +63,12 @@ def tabulated(
     """
     values = function(input.values_of(_codes(input, factors)))
     exact = _by_channel(output.whole.codes_of(values), factors)
-    links, entries = form.chain(factors, input, output) if form else ([], exact)
-    if links and (entries.float() - exact).abs().mean(-1).max() <= _MOST_MEAN_ERROR:
-        return entries, links
-    return exact, []
+    tables = form.tables(factors, input, output) if form else []  # One file serves every CPU.
+    errors = [float((each.float() - exact).abs().mean(-1).max()) for each in tables]
+    if form is None or not errors or max(errors) > _MOST_MEAN_ERROR:
+        return exact, []
+    links, entries = form.chain(factors, input, output)
+    return entries, links
 
 
 def rows_of(entries: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from torch_qdq.export.litert.builder import Builder, Operand, in_order
 from torch_qdq.export.litert.elementwise import broadcast, builtin_for
@@ -26,15 +27,16 @@ _BUILTINS = {
     **dict.fromkeys(["QUANTIZE", "HARD_SWISH", "LEAKY_RELU", "GELU"]),
 }
 _MOST_RATIO = 64  # Past it, some of them fail or overflow.
+_LAST_BITS = 6 * 2.0**-24  # How far off a float function may be, as a share of a value.
 
 Write = Callable[[Builder, Operand], Operand]
 
 
 def looked_up(add: Builder, x: Operand, lookup: Lookup) -> Operand:
-    """As a chain or a builtin if that gives every entry. Otherwise as GATHER, which is slower."""
+    """As a chain or a builtin if that gives every entry on any CPU. Else as the slower GATHER."""
     (input,), output, factors = lookup.inputs, lookup.output, lookup.factors
     assert output is not None
-    for write in _candidates(lookup, input, output):
+    for write in _candidates(lookup, input, output, add.is_delegated):
         if _gives_entries(write, lookup, add.is_delegated):
             return write(add, x)
     entries, starts = lookup.entries, None
@@ -53,13 +55,39 @@ def looked_up(add: Builder, x: Operand, lookup: Lookup) -> Operand:
     return replace(x if factors is None else indices, value=found.value)
 
 
-def _candidates(lookup: Lookup, input: Grid, output: Grid) -> Iterator[Write]:
+def _candidates(lookup: Lookup, input: Grid, output: Grid, is_delegated: bool) -> Iterator[Write]:
+    """Each gives the entries on every CPU or on none, so this one can tell."""
     if links := lookup.chain():
         yield functools.partial(_chained, links, output)
-    if lookup.form is not None and lookup.form.name in GATED and input.dtype == torch.int8:
-        yield functools.partial(_gated_in_float, lookup.form.name, lookup.factors, output)
+    form = lookup.form.name if lookup.form and input.dtype == torch.int8 else ""
+    if form in GATED and not (form == "silu" and _silu_has_ties(lookup, input)):
+        yield functools.partial(_gated_in_float, form, lookup.factors, output)
     if lookup.factors is None and (builtin := _builtin(lookup, input, output)) is not None:
-        yield lambda add, x: add.unary(builtin[0], x, grid=output, **builtin[1])
+        code, options = builtin
+        # The optimized HARD_SWISH rounds in another way on Arm.
+        varies = code == "HARD_SWISH" and is_delegated
+        if not varies and not (code == "GELU" and _gelu_has_ties(lookup, input)):
+            yield lambda add, x: add.unary(code, x, grid=output, **options)
+
+
+def _silu_has_ties(lookup: Lookup, input: Grid) -> bool:
+    x = input.values_of(input.every_code())
+    scaled = x if lookup.factors is None else x * lookup.factors.view(-1, 1)
+    values = x * scaled.double().sigmoid()
+    return _has_ties(lookup, values, values * _LAST_BITS)
+
+
+def _gelu_has_ties(lookup: Lookup, input: Grid) -> bool:
+    assert lookup.op is not None
+    x = input.values_of(input.every_code()).double()
+    return _has_ties(lookup, functional.gelu(x, **lookup.op[1]), x * _LAST_BITS)
+
+
+def _has_ties(lookup: Lookup, values: Tensor, errors: Tensor) -> bool:
+    """Whether a float function's last bits, which depend on the CPU, can change an entry."""
+    assert lookup.output is not None
+    ends = torch.stack([values - errors, values + errors]).float()
+    return bool((lookup.output.whole.codes_of(ends) != lookup.entries).any())
 
 
 def _chained(links: list[Link], output: Grid, add: Builder, first: Operand) -> Operand:

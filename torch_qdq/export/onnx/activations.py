@@ -12,7 +12,7 @@ from onnxscript import ir
 
 from torch_qdq.export.onnx.builder import Builder, beside_image, constant_of, only_reader, rank_of
 from torch_qdq.export.onnx.placeholders import Lookup
-from torch_qdq.integer.arithmetic.onnxruntime import OnnxRuntime
+from torch_qdq.integer.arithmetic import CPUS, arithmetic_on
 from torch_qdq.integer.chains import Link
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.lookup import rows_of
@@ -146,7 +146,8 @@ class Activations:
         for link in links:
             every = link.input.every_code()
             is_alone = link.constant is not None and link.constant.dim() == 0
-            if is_alone and link.run(OnnxRuntime(), every, every).equal(every):
+            results = (link.run(arithmetic_on(cpu, "onnxruntime"), every, every) for cpu in CPUS)
+            if is_alone and all(map(every.equal, results)):
                 continue  # The same codes, which the next link reads on another grid.
             operands = [Codes(codes, link.input)]
             if link.other is not None:

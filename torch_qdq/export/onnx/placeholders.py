@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_qdq.graph.ops import FixedGrid, JoinedGrid
-from torch_qdq.integer.arithmetic.onnxruntime import OnnxRuntime
+from torch_qdq.integer.arithmetic import arithmetic_on, this_cpu
 from torch_qdq.integer.chains import Link
 from torch_qdq.integer.freeze import FrozenElementwiseOp, StoredParameters
 from torch_qdq.integer.grid import Grid
@@ -108,7 +108,8 @@ def _lookup_of(name: str, op: Place) -> Lookup | None:
     ):
         return None
     (input, output), factors = map(Grid.of, ends), op.factors()
-    entries, links = tabulated(op, Form.of(op.form, op, OnnxRuntime()), factors, input, output)
+    form = Form.of(op.form, op, arithmetic_on(this_cpu(), "onnxruntime"))
+    entries, links = tabulated(op, form, factors, input, output)
     codes = (entries.float() - tabulated(op, None, factors, input, output)[0]).abs().max()
     # Half a step for the rounding, and one for a tie within the chain.
     error = (float(codes) + 1.5) * output.scale if links else 0

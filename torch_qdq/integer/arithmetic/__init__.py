@@ -9,7 +9,7 @@ from torch_qdq.integer.arithmetic.onnxruntime import OnnxRuntime
 from torch_qdq.integer.arithmetic.reference import Reference
 from torch_qdq.integer.arithmetic.xnnpack import Xnnpack
 
-__all__ = ["ARITHMETIC", "CPUS", "Arithmetic", "arithmetic_on", "this_cpu"]
+__all__ = ["ARITHMETIC", "CPUS", "Arithmetic", "arithmetic_on", "builds_of", "this_cpu"]
 
 CPUS = "x86_64", "arm64"
 ARITHMETIC: dict[str, Arithmetic] = {
@@ -27,3 +27,9 @@ def this_cpu() -> str:
 
 def arithmetic_on(cpu: str, name: str) -> Arithmetic:
     return _ON_ARM.get(name, ARITHMETIC[name]) if cpu == "arm64" else ARITHMETIC[name]
+
+
+def builds_of(arithmetic: Arithmetic) -> dict[str, Arithmetic]:
+    """That of the same runtime on each CPU."""
+    names = [name for name in _ON_ARM if isinstance(arithmetic, type(ARITHMETIC[name]))]
+    return {cpu: arithmetic_on(cpu, names[0]) if names else arithmetic for cpu in CPUS}
