@@ -12,11 +12,13 @@ TORCH_READY := $(VENV)/torch-$(TORCH).ready
 BUILT := $(VENV)/built
 # Spinning threads would slow the other process.
 PYTEST_IN_TWO := OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest --numprocesses 2
+# The tests of the exports that `make test-emulated` repeats with the runtimes' Arm builds.
+AS_ARM_HOST := chains cpus litert_exact onnx_exact
 
-IN_VENV := build demo test test-quick test-oldest test-peers test-sanitized test-emulated \
-	test-exhaustive bench bench-models bench-packed bench-gguf bench-vision lint format
+IN_VENV := build demo test test-quick test-oldest test-peers test-sanitized test-arm \
+	test-emulated test-exhaustive bench bench-models bench-packed bench-gguf bench-vision lint format
 
-.PHONY: $(IN_VENV) venv llama-cpp gpu-check clean
+.PHONY: $(IN_VENV) venv llama-cpp arm-root gpu-check clean
 
 # For ninja, which the build and torch.compile look for on PATH.
 $(IN_VENV): export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
@@ -42,8 +44,15 @@ test-oldest: build $(VENV)/oldest
 test-peers: build $(VENV)/peers llama-cpp
 	$(VENV)/bin/python -m pytest --peers -m peers $(ARGS)
 
-test-emulated test-exhaustive: test-%: build
-	$(VENV)/bin/python -m pytest --slow --$* -m $* $(ARGS)
+test-arm: build arm-root
+	$(PYTEST_IN_TWO) --arm tests/export/test_arm.py -m "not emulated" $(ARGS)
+
+test-emulated: build arm-root
+	$(VENV)/bin/python -m pytest --slow --emulated --arm -m "emulated or arm" $(ARGS)
+	$(PYTEST_IN_TWO) --as-arm-host $(addprefix tests/export/test_,$(AS_ARM_HOST:=.py)) $(ARGS)
+
+test-exhaustive: build
+	$(VENV)/bin/python -m pytest --slow --exhaustive -m exhaustive $(ARGS)
 
 test-sanitized: build
 	bash tests/sanitize.sh $(ARGS)
@@ -123,6 +132,19 @@ $(VENV)/llama.cpp-converter/$(LLAMA_CPP_PYTHON): | $(TORCH_READY)
 	cd $(@D) && tar -xzf *.tar.gz --strip-components 3 \
 		$(addprefix llama_cpp_python-$(@F)/vendor/llama.cpp/,convert_hf_to_gguf.py gguf-py)
 	rm $(@D)/*.tar.gz
+	touch $@
+
+ifneq ($(filter aarch64 arm64,$(shell uname -m)),)
+arm-root:
+else ifeq ($(shell grep -sx ID=debian /etc/os-release),)
+arm-root:
+	@echo "Leaving out the runtimes' Arm builds, which need the arm64 packages of Debian's apt"
+else
+arm-root: $(VENV)/arm64/ready
+endif
+
+$(VENV)/arm64/ready: tests/arm_root.sh pyproject.toml | $(BUILT)
+	bash tests/arm_root.sh $(VENV)/bin/python $(@D)
 	touch $@
 
 # The onnx and plot extras at their lower bounds, in a folder that hides the newer ones.

@@ -1,8 +1,10 @@
+import contextlib
 from unittest import mock
 
 import pytest
 import torch
 
+from arm_host import as_arm_host
 from support import DEVICES
 from torch_qdq.targets import TARGETS
 
@@ -26,6 +28,12 @@ def _targets_restored():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _host(pytestconfig):
+    with as_arm_host() if pytestconfig.getoption("as_arm_host") else contextlib.nullcontext():
+        yield
+
+
 @pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
@@ -38,12 +46,14 @@ OPT_IN_MARKS = {
     "slow": "takes minutes or gigabytes",
     "exhaustive": "takes too long for CI",
     "emulated": "needs qemu and a cross compiler",
+    "arm": "needs qemu and `make arm-root`, or an Arm machine",
     "peers": "needs TensorFlow, LiteRT and ONNX Runtime",
 }
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests that take seconds")
+    parser.addoption("--as-arm-host", action="store_true", help="use the runtimes' Arm builds")
     for mark in OPT_IN_MARKS:
         parser.addoption(f"--{mark}", action="store_true", help=f"also run the tests marked {mark}")
 

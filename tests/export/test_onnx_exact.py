@@ -1,7 +1,5 @@
 """ONNX Runtime gives the bits that `convert` does, or is within the bounds that the docs state."""
 
-import platform
-
 import pytest
 import torch
 
@@ -12,10 +10,7 @@ from networks import NETWORKS
 from onnx_support import run
 from support import assert_same_bits
 
-pytestmark = [
-    pytest.mark.long,
-    pytest.mark.skipif(platform.machine() != "x86_64", reason="its arithmetic is known for x86"),
-]
+pytestmark = pytest.mark.long
 
 IN_FLOAT = "transposed", "transposed_oddly", "softmax", "bilinear", "aligned"
 
