@@ -14,6 +14,7 @@ from torch_qdq.graph.program import NAME, SUBPROGRAM, Program, fetch
 from torch_qdq.integer.arithmetic import ARITHMETIC, CPUS, arithmetic_on, this_cpu
 from torch_qdq.integer.arithmetic.micro import Micro
 from torch_qdq.integer.coded_graph import STEP
+from torch_qdq.integer.cpus import switched_to
 from torch_qdq.integer.freeze import StoredParameters, freeze
 from torch_qdq.integer.layers import convert_layers
 from torch_qdq.integer.lowering import IntegerRewriter
@@ -73,7 +74,7 @@ def convert_on_cpu(model: nn.Module, cpu: str | None = None) -> IntegerModel:
         result.float_ops = [*frozen.float_ops, *rewriter.float_ops]
         _move_state(graph, frozen, result)
         result.trace = replace(frozen.eval_trace, program=Program(graph))
-        return result.eval()
+        return switched_to(cpu, result).eval()
 
 
 def arithmetic_name(target: str) -> str:

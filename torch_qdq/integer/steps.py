@@ -169,6 +169,13 @@ class Lookup(Step):
                 self.entries = self.entries.new_empty(entries.shape)
                 self.factors = None if factors is None else torch.empty_like(factors, device=device)
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self.use(self.form)
+
+    def use(self, form: Form | None) -> None:
+        """Entries that its chain gave on another CPU become those of `form`."""
+        self.form = form
+        if form is not None and self.output is not None and not self.entries.is_meta:
+            self.entries = form.adopted(self.entries, self.factors, self.inputs[0], self.output)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -26,6 +26,11 @@ CLAMPS = aten("relu relu6 hardtanh clamp clip clamp_min clamp_max")
 NORMS = aten("layer_norm rms_norm")
 RECURRENT = aten("lstm gru rnn_tanh rnn_relu")
 DROPOUTS = aten("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+# These read only the shape and type of their first argument, or are checks that tracing left.
+BLIND = aten(
+    "sym_size sym_numel zeros_like ones_like full_like empty_like new_zeros new_ones new_full "
+    "new_empty _assert_async _assert_tensor_metadata"
+)
 
 # These keep every value.
 REARRANGEMENTS = DROPOUTS + aten(

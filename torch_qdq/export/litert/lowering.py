@@ -27,18 +27,13 @@ from torch_qdq.graph.program import NAME, SUBPROGRAM, fetch
 from torch_qdq.integer.kernels import KernelStep
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.integer.steps import Parameters, Step
-from torch_qdq.targets.families import aten
+from torch_qdq.targets.families import BLIND, aten
 
 _WRITERS = {
     op: writer
     for module in (elementwise, moves, pools, products, recurrent, reductions)
     for op, writer in module.WRITERS.items()
 }
-# These read only the shape and type of their first argument, or are checks that tracing left.
-_BLIND = aten(
-    "sym_size sym_numel zeros_like ones_like full_like empty_like new_zeros new_ones new_full "
-    "new_empty _assert_async _assert_tensor_metadata"
-)
 
 
 @dataclass(frozen=True)
@@ -115,7 +110,7 @@ class Recorder:
             return Result(example, _item(*written))
         if is_weight:
             self._add.dequantized[example[0]] = function
-        if all(each.value.data is not None for each in operands) or op_of(node) in _BLIND:
+        if all(each.value.data is not None for each in operands) or op_of(node) in BLIND:
             grids = [function.output] if isinstance(function, Step) else []
             return Result(
                 example, self._constant(example, grids + [x.value.grid for x in operands])

@@ -19,7 +19,9 @@ from torch_qdq.export.litert.flatbuffer import serialized
 from torch_qdq.export.litert.signature import check_inputs, graph_of, is_for_micro
 from torch_qdq.export.simulation import Simulation
 from torch_qdq.graph import QuantizedGraph
+from torch_qdq.integer.arithmetic import this_cpu
 from torch_qdq.integer.convert import arithmetic_name, check_has_no_hooks, convert_on_cpu
+from torch_qdq.integer.cpus import switched_to
 from torch_qdq.integer.model import IntegerModel
 from torch_qdq.nn import model_tree
 from torch_qdq.run import models
@@ -66,7 +68,7 @@ def export_litert(
         if simulation is not None and integer_io:
             add_input_grids(simulation)
         if isinstance(model, IntegerModel):
-            integer = models.copy_of(model, on_cpu=True)
+            integer = switched_to(this_cpu(), models.copy_of(model, on_cpu=True))
         else:
             integer = convert_on_cpu(model if simulation is None else simulation.model)
         if arithmetic_name(integer.target_name) == "onnxruntime":
