@@ -37,6 +37,9 @@ class Remote:
     def __setattr__(self, name, value):
         self._python.call(setattr, self, name, value)
 
+    def __delattr__(self, name):
+        self._python.call(delattr, self, name)
+
     def __call__(self, *args, **kwargs):
         return self._python.call(self, *args, **kwargs)
 
@@ -70,7 +73,7 @@ def serve():
     def handle_of(value):
         kind = type(value)
         is_code = kind.__name__ in ("module", "method") or kind.__name__.startswith("pybind")
-        origin = (value if kind is type else kind).__module__
+        origin = (value if kind.__name__ in ("type", "function") else kind).__module__
         is_enum = hasattr(kind, "__members__") or hasattr(value, "__members__")
         if is_enum or not (is_code or origin.startswith(("onnxruntime", "ai_edge_litert"))):
             return None
