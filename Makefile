@@ -16,7 +16,8 @@ PYTEST_IN_TWO := OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest --numproce
 AS_ARM_HOST := chains cpus litert_exact onnx_exact
 
 IN_VENV := build demo test test-quick test-oldest test-peers test-sanitized test-arm \
-	test-emulated test-exhaustive bench bench-models bench-packed bench-gguf bench-vision lint format
+	test-emulated test-exhaustive bench bench-models bench-packed bench-gguf bench-vision \
+	bench-micro lint format
 
 .PHONY: $(IN_VENV) venv llama-cpp arm-root gpu-check clean
 
@@ -75,6 +76,10 @@ bench-vision: build $(VENV)/peers
 	$(PIP_INSTALL) "torch==$(TORCH)" timm nncf openvino
 	$(VENV)/bin/python bench/vision.py $(IMAGES)
 	$(VENV)/bin/python bench/detector.py $(IMAGES)
+
+bench-micro: build $(VENV)/peers
+	$(PIP_INSTALL) "torch==$(TORCH)" timm
+	$(VENV)/bin/python bench/micro.py $(IMAGES) $(ARGS)
 
 bench: build $(if $(findstring --torch-only,$(ARGS)),,$(VENV)/peers)
 	$(VENV)/bin/python bench/cpu.py $(ARGS)

@@ -30,7 +30,7 @@ def test_signatures():
         "\n".join(lines),
         """\
 torch_qdq.ActivationSpec(num_bits=8, per_token=False, symmetric=False, dynamic=False, *, format=None, scale_rounding='FLOOR', block_size=None)
-torch_qdq.IntegerModel(signature, target_name)
+torch_qdq.IntegerModel(signature, target_name, cpu_name)
     forward(self, *args, **kwargs)
     tensors(self, *args, **kwargs)
     visiting(self, visit)
@@ -43,7 +43,7 @@ torch_qdq.Report(metric, damage, layers, skipped, quantized_share=None, bytes=No
 torch_qdq.WeightSpec(num_bits=8, block_size=None, per_channel=True, symmetric=True, *, format=None, scale_rounding='FLOOR', full_range=False)
 torch_qdq.calibrate(model, batches, *, method='minmax', forward=None, percentile=99.99, progress=None, across_ranks=True, group=None, mask=None, train_mode=False)
 torch_qdq.choose_precision(model, batches, *, max_damage=None, max_bytes=None, forward=None, widths=(4, 8), packing='exported', metric=None, progress=None, mask=None)
-torch_qdq.convert(model, *, inplace=False)
+torch_qdq.convert(model, *, cpu=None, inplace=False)
 torch_qdq.dequantize(input, min_range, max_range, *, mode='MIN_COMBINED', narrow_range=None, axis=None, dtype=torch.float32, out=None)
 torch_qdq.dequantize_affine(input, scale, zero_point=None, *, axis=None, block_size=None, dtype=torch.float32, out=None)
 torch_qdq.export_compressed_tensors(quantized, folder, *, verify=True, progress=None)
