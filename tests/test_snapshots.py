@@ -30,7 +30,7 @@ def test_signatures():
         "\n".join(lines),
         """\
 torch_qdq.ActivationSpec(num_bits=8, per_token=False, symmetric=False, dynamic=False, *, format=None, scale_rounding='FLOOR', block_size=None)
-torch_qdq.IntegerModel(signature, target_name, cpu_name)
+torch_qdq.IntegerModel(signature, target_name)
     forward(self, *args, **kwargs)
     tensors(self, *args, **kwargs)
     visiting(self, visit)

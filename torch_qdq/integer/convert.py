@@ -70,7 +70,7 @@ def convert_on_cpu(model: nn.Module, cpu: str | None = None) -> IntegerModel:
             frozen, graph, arithmetic
         )
         rewriter.run()
-        result = IntegerModel(model.traced_signature, model.target_name, cpu)
+        result = IntegerModel(model.traced_signature, model.target_name)
         result.float_ops = [*frozen.float_ops, *rewriter.float_ops]
         _move_state(graph, frozen, result)
         result.trace = replace(frozen.eval_trace, program=Program(graph))

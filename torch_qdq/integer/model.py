@@ -33,9 +33,9 @@ class IntegerModel(nn.Module):
     anchor: Tensor
     cpu_name = "x86_64"  # Format 0.2 knows no other.
 
-    def __init__(self, signature: Signature, target_name: str, cpu_name: str) -> None:
+    def __init__(self, signature: Signature, target_name: str) -> None:
         super().__init__()
-        self.traced_signature, self.target_name, self.cpu_name = signature, target_name, cpu_name
+        self.traced_signature, self.target_name = signature, target_name
         self.float_ops: list[tuple[str, str]] = []
         self.step_paths: dict[str, str] = {}
         # Float ops that make a tensor take its device and dtype from here.
