@@ -149,3 +149,41 @@ def test_progress_is_drawn_only_where_it_is_seen(function, stream, options, is_d
     monkeypatch.setattr(sys, "stderr", stream())
     function(FakeQuantize().set_range(0, 1), [torch.ones(2)], **options)
     assert bool(sys.stderr.getvalue()) == is_drawn
+
+
+def precisions():
+    b = torch.backends
+    ops = b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn, b.mkldnn.matmul, b.mkldnn.conv, b.mkldnn.rnn
+    return [each.fp32_precision for each in ops]
+
+
+@pytest.mark.parametrize(
+    ("setting", "reset"),
+    [
+        (lambda: None, lambda: None),
+        (
+            lambda: torch.set_float32_matmul_precision("medium"),
+            lambda: torch.set_float32_matmul_precision("highest"),
+        ),
+        (
+            lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+            lambda: setattr(torch.backends, "fp32_precision", "none"),
+        ),
+    ],
+    ids=["default", "older_flags", "newer_flags"],
+)
+def test_the_workflow_computes_in_full_precision(setting, reset):
+    x, seen = torch.randn(16, 8), set()
+    model = qdq.prepare(perceptron())
+    model[0].register_forward_hook(
+        lambda *_: seen.add((*set(precisions()), torch.backends.cudnn.allow_tf32))
+    )
+    setting()
+    try:
+        before = precisions()
+        report(qdq.refine(calibrate(model, x), [x], progress=False), x)
+        assert (seen, precisions()) == ({("ieee", False)}, before)
+    finally:
+        reset()
+    assert torch.backends.cudnn.allow_tf32
+    assert not torch.backends.cuda.matmul.allow_tf32

@@ -3,7 +3,8 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,28 +12,61 @@ from torch import Tensor, nn
 from torch_qdq.nn import Quantizer
 
 
-class _CompilerOff:
-    """The compiler's stance is the process's, so calls that overlap share one change of it."""
+class _Shared:
+    """For a setting that is the process's. Calls that overlap share one change of it."""
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.users = 0
-        self.stance = contextlib.ExitStack()
+    def __init__(self, change: Callable[[], Any]) -> None:
+        self.change, self.lock, self.users = change, threading.Lock(), 0
+        self.undoing = contextlib.ExitStack()
 
     def __enter__(self) -> None:
         with self.lock:
             if self.users == 0:
-                self.stance.enter_context(torch.compiler.set_stance("force_eager"))
+                self.undoing.enter_context(self.change())
             self.users += 1
 
     def __exit__(self, *error: object) -> None:
         with self.lock:
             self.users -= 1
             if self.users == 0:
-                self.stance.close()
+                self.undoing.close()
 
 
-_COMPILER_OFF = _CompilerOff()
+@contextlib.contextmanager
+def _in_full_precision() -> Iterator[None]:
+    """TF32 and bfloat16 keep too few bits of a dequantized value.
+
+    torch has an older and a newer set of flags for that, and raises if it finds them at odds.
+    """
+    backends: Any = torch.backends
+    cudnn, onednn = backends.cudnn, backends.mkldnn
+    ops = backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv, onednn.rnn
+    before = [each.fp32_precision for each in ops]
+
+    def use_float32() -> None:
+        for each in ops:
+            each.fp32_precision = "ieee"
+
+    use_float32()
+    of_matmul, of_cudnn = torch.get_float32_matmul_precision(), True
+    with contextlib.suppress(RuntimeError):  # It is now at odds if it is True.
+        of_cudnn = cudnn.allow_tf32
+    try:
+        torch.set_float32_matmul_precision("highest")
+        cudnn.allow_tf32 = False
+        use_float32()
+        yield
+    finally:
+        torch.set_float32_matmul_precision(of_matmul)
+        cudnn.allow_tf32 = of_cudnn
+        for each, precision in zip(ops, before, strict=True):
+            for value in "none", precision:  # With "none", it follows its backend's.
+                if each.fp32_precision != precision:
+                    each.fp32_precision = value
+
+
+_COMPILER_OFF = _Shared(lambda: torch.compiler.set_stance("force_eager"))
+_FULL_PRECISION = _Shared(_in_full_precision)
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -42,7 +76,7 @@ def is_sharded(module: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def inspecting(model: nn.Module) -> Iterator[None]:
-    """Eager evaluation with no gradients. Modes and `enabled` flags get their values back."""
+    """Eager evaluation in full precision, with no gradients. Modes and flags are restored."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
@@ -52,7 +86,7 @@ def inspecting(model: nn.Module) -> Iterator[None]:
             if is_sharded(module) and (reshard := getattr(module, "reshard", None)):
                 stack.callback(reshard)
         model.eval()
-        with torch.no_grad(), _COMPILER_OFF:
+        with torch.no_grad(), _COMPILER_OFF, _FULL_PRECISION:
             yield
 
 
@@ -65,6 +99,7 @@ def plain_settings() -> Iterator[None]:
         torch.inference_mode(False),
         torch.autocast("cpu", enabled=False),
         torch.no_grad(),
+        _FULL_PRECISION,
     ):
         yield
 
