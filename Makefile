@@ -50,7 +50,7 @@ test-arm: build arm-root
 
 test-emulated: build arm-root
 	$(VENV)/bin/python -m pytest --slow --emulated --arm -m "emulated or arm" $(ARGS)
-	$(PYTEST_IN_TWO) --as-arm-host $(addprefix tests/export/test_,$(AS_ARM_HOST:=.py)) $(ARGS)
+	$(PYTEST_IN_TWO) --slow --as-arm-host $(addprefix tests/export/test_,$(AS_ARM_HOST:=.py)) $(ARGS)
 
 test-exhaustive: build
 	$(VENV)/bin/python -m pytest --slow --exhaustive -m exhaustive $(ARGS)

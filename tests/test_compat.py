@@ -68,6 +68,7 @@ def outcome(missing, *flags, setup=""):
         ("torch.utils._pytree:tree_leaves", "whole models cannot", ["lost: workflow"]),
     ],
 )
+@pytest.mark.slow
 def test_only_its_feature_is_lost(missing, consequence, lost):
     (warning,), problems = outcome(missing)
     assert missing.replace(":", ".") in warning

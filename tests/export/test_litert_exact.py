@@ -79,6 +79,7 @@ def test_networks(name, target, tflite):
     "seed",
     [pytest.param(seed, marks=[pytest.mark.exhaustive] * (seed >= 20)) for seed in range(200)],
 )
+@pytest.mark.slow
 def test_random_graphs(seed, target, tflite):
     model, inputs = random_graph(seed)
     quantized = calibrate(qdq.prepare_graph(model, inputs(1 + seed % 3), target=target), inputs(16))

@@ -33,6 +33,7 @@ def float_ops(path):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.slow
 def test_networks(name, path):
     model, shape = NETWORKS[name]()
     x, other = torch.randn(16, *shape), torch.randn(5, *shape)
@@ -51,6 +52,7 @@ def test_networks(name, path):
     "seed",
     [pytest.param(seed, marks=[pytest.mark.exhaustive] * (seed >= 30)) for seed in range(200)],
 )
+@pytest.mark.slow
 def test_random_graphs(seed, path):
     model, inputs = random_graph(seed)
     quantized = calibrate(qdq.prepare_graph(model, inputs(1 + seed % 3)), inputs(16))

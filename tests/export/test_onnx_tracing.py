@@ -48,6 +48,7 @@ def traced_nodes(model, x, path):
         (quantized, {"target": "litert", "activations": qdq.ActivationSpec(per_token=True)}),
     ],
 )
+@pytest.mark.slow
 def test_a_quantizer_is_one_node_however_it_rounds(prepared, options, path):
     x = torch.randn(3, 4, 8)
     model, usual = (prepared(perceptron(), x, **each) for each in (options, {}))
@@ -64,6 +65,7 @@ def test_a_quantizer_is_one_node_however_it_rounds(prepared, options, path):
         assert_same_bits(*(run(each, x, optimized=optimized) for each in files))
 
 
+@pytest.mark.slow
 def test_a_script_prints_nothing(path):
     result = run_python("-c", SCRIPT, str(path))
     assert (result.stdout, result.stderr) == ("", "")

@@ -363,6 +363,7 @@ def test_compile_and_export(fresh_compiler, activations):
 
 @pytest.mark.parametrize("activations", [None, TOKENS], ids=str)
 @pytest.mark.parametrize("kind", ["mixtral", "transformer"])
+@pytest.mark.slow
 def test_compiled_readers(fresh_compiler, kind, activations):
     model, batch = held(kind)
     quantized = qdq.prepare(model, activations=activations, all_weights=True)

@@ -99,6 +99,7 @@ def test_pickle_opens_in_a_new_process(model, x, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_digits_at_two_bits():
     recipe = pytest.importorskip("digits_recipe", reason="needs scikit-learn")
     torch.set_num_threads(1)

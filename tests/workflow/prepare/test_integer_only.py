@@ -100,6 +100,17 @@ def test_choose_precision_keeps_the_widths_of_activations():
     assert widths[0] == widths[1]
 
 
+@slow
+def test_a_masked_model_is_refined_and_trained():
+    model, (x,) = form_case("multihead")
+    quantized = qdq.refine(calibrated(model, x, learn_ranges=True), [x], progress=False)
+    assert 0 < report(quantized, x).damage < 1e-3
+    quantized.train()(x)[0].square().sum().backward()
+    gradients = [each.grad for each in quantized.parameters() if each.grad is not None]
+    assert gradients
+    assert all(each.isfinite().all() for each in gradients)
+
+
 def test_boxes_and_scores_in_one_output_get_16_bits():
     def forward(m, x):
         return torch.cat([m.boxes(x).sigmoid() * 320, m.scores(x).sigmoid()], 1)

@@ -188,6 +188,7 @@ print(peak_of(nn.Conv2d(64, 64, 7, padding=3, groups=64), [torch.randn(1, 64, 22
 
 @pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.slow
 def test_memory():
     result = run_python("-c", PEAK)
     print(result.stdout, result.stderr)

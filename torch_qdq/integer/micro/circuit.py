@@ -88,17 +88,13 @@ class Circuit(CodedGraph):
     ) -> Codes:
         """`finish` gives it its weight, if it has one."""
         cls = KERNELS[op.rpartition(".")[0]]
-        if is_wide := any(
-            each.dtype == torch.int16 for each in (output, *(x.grid for x in operands))
-        ):
+        if is_wide := _has_int16(output, *operands):
             # A bias lies on a grid that follows from the input's scale, so that has to stay.
             operands = [self.widened(x, 1 if issubclass(cls, Linear) else _FINER) for x in operands]
         grid = _of_width(output, is_wide)
         if cls is Softmax:
-            operands, grid = (
-                [self._for_softmax(operands[0], options["dim"])],
-                _or_as(fixed_output("softmax", grid.dtype), output),
-            )
+            operands = [self._for_softmax(operands[0], options["dim"])]
+            grid = _or_as(fixed_output("softmax", grid.dtype), output)
         kernel = cls(op, Micro(), [each.grid for each in operands], grid)
         finish(kernel)
         if cls is not Softmax:
@@ -114,7 +110,7 @@ class Circuit(CodedGraph):
         return self.rescaled(self._added(step, x), output)
 
     def builtin(self, op: str, x: Codes, output: Grid, slope: float = 0) -> Codes:
-        is_wide = torch.int16 in (x.grid.dtype, output.dtype)
+        is_wide = _has_int16(output, x)
         x, grid = self.widened(x) if is_wide else x, _of_width(output, is_wide)
         if (op, grid.dtype) in micro_functions.OUTPUTS:
             x, grid = self._for_curve(x), _or_as(fixed_output(op, grid.dtype), output)
@@ -124,9 +120,8 @@ class Circuit(CodedGraph):
         return self.rescaled(self._added(Builtin(op, x.grid, grid, slope), x), output)
 
     def peaks(self, x: Codes, dim: int) -> Codes:
-        return Codes(
-            self.call(self.place, torch.ops.aten.amax.default, x.node, [dim], True), x.grid
-        )
+        node = self.call(self.place, torch.ops.aten.amax.default, x.node, [dim], True)
+        return Codes(node, x.grid)
 
     def named(self, x: Codes) -> Node:
         """Gives the op's own name to its result."""
@@ -149,10 +144,8 @@ class Circuit(CodedGraph):
         self, step: Step, *operands: Codes, name: str | None = None, **options: Any
     ) -> Codes:
         assert step.output is not None
-        label = (
-            getattr(step, "op", type(step).__name__.lower()).removeprefix("aten.").partition(".")[0]
-        )
-        name = name or joined(self.place.meta[NAME], label)
+        op = getattr(step, "op", type(step).__name__.lower())
+        name = name or joined(self.place.meta[NAME], op.removeprefix("aten.").partition(".")[0])
         nodes = (each.node for each in operands)
         return Codes(self.add(self.place, step, *nodes, name=name, **options), step.output)
 
@@ -161,6 +154,10 @@ class Circuit(CodedGraph):
             raise ValueError(
                 f"model has an op that Micro cannot run, {self.place.meta[NAME]!r}: {refusal}"
             )
+
+
+def _has_int16(output: Grid, *operands: Codes) -> bool:
+    return torch.int16 in (output.dtype, *(each.grid.dtype for each in operands))
 
 
 def _of_width(output: Grid, is_wide: bool) -> Grid:

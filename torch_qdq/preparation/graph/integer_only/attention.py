@@ -22,9 +22,8 @@ _CHANGING = {"alpha", "rounding_mode"}
 def _attention(ops: Ops, given: dict[str, Any]) -> Node | None:
     query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
     sizes, width = [example(each).size(-2) for each in (query, key)], example(query).size(-1)
-    if type(width) is not int or (
-        given["is_causal"] and any(type(each) is not int for each in sizes)
-    ):
+    has_free_mask = given["is_causal"] and any(type(each) is not int for each in sizes)
+    if has_free_mask or type(width) is not int:
         return None
     if given["enable_gqa"]:
         shares = example(query).size(-3) // example(key).size(-3)

@@ -37,10 +37,9 @@ def mark_inputs(graph: fx.Graph, model: nn.Module) -> None:
 
 
 def mark_squared_errors(graph: fx.Graph) -> None:
-    """A mean of squares after the last layer is a score, and no part of a normalization."""
-    inner = leading_to_products(graph)
+    """A mean of squares that the model returns is a score, and no part of a normalization."""
     for node in filter(is_square, graph.nodes):
-        means = [each for each in node.users if op_of(each) == "aten.mean" and each not in inner]
+        means = [each for each in node.users if op_of(each) == "aten.mean"]
         if means and all(reader.op == "output" for each in means for reader in readers_of(each)):
             node.meta[WIDE] = True
 
