@@ -194,6 +194,17 @@ def test_a_state_goes_out_on_the_grid_that_it_came_in_on(tflite):
     assert given == returned
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "name", ["mobilenetv3_small_100.lamb_in1k", "deit_tiny_patch16_224.fb_in1k"]
+)
+def test_pretrained_networks(name, tflite):
+    timm = pytest.importorskip("timm", reason="needs timm")
+    x = nn.functional.interpolate(torch.randn(10, 3, 28, 28), 224, mode="bicubic")
+    quantized = for_micro(timm.create_model(name, pretrained=True), x[:8])
+    assert_exact_in_micro(qdq.refine(quantized, [x[:8]], progress=False), tflite, x[8:])
+
+
 def test_the_result_has_the_operators_and_the_arena(tflite):
     model = Forward(lambda m, x: m.body(x).argmax(1), body=with_random_statistics(Residual()))
     x = torch.randn(1, 3, 32, 32)
