@@ -157,7 +157,7 @@ FORMS = {
             "hardsigmoid": F.hardsigmoid,
             "falling": lambda x: 1 - x.tanh() * 3,
             "shifted": lambda x: x * (x.abs() + 1).rsqrt(),
-            "clamp": lambda x: x.clamp(-0.5, 1.0) + x.square(),
+            "clamp": lambda x: (2 * x - x).clamp(-0.5, 1.0) + x.square(),
             "sum": lambda x: x.sum(1) + x.amax(1),
             "one_of_one": lambda x: x[:, :1].amax(1, True) + x[:, :1],
             "low_scores": lambda x: (x + (torch.arange(16.0) / 8 - 300)).softmax(-1),

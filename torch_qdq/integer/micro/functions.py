@@ -22,11 +22,10 @@ def function(add: Circuit, op: FrozenElementwiseOp, x: Codes, output: Grid) -> C
         return add.arithmetic("mul", x, _gate(add, stages, x), output)
     if form == "hardswish":
         return add.builtin(form, x, output)
-    if form == "clamp":
-        limits = output.within(op(torch.tensor([-torch.inf, torch.inf])).flatten())
-        return add.rescaled(x, limits)
     far = 1024 * max(end_of(output), end_of(x.grid))  # So that a shift does not drown the slope.
-    before, shift = op(torch.tensor([-far, 0], dtype=torch.float64)).flatten().tolist()
+    before, shift, after = op(torch.tensor([-far, 0, far], dtype=torch.float64)).flatten().tolist()
+    if form == "clamp":
+        return add.rescaled(x, output.within(torch.tensor([before, after], dtype=torch.float32)))
     slope = (shift - before) / far
     if form == "leaky_relu":
         return add.builtin(form, x, output, slope)

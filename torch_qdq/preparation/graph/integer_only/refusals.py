@@ -46,7 +46,7 @@ def others_in_float(graph: fx.Graph, matching: Matching) -> dict[Node, str]:
         elif not (is_on_floats or moves_integers or node in matching.refused):
             found[node] = "the target has no integer kernel for it"
     for node in graph.output_node().all_input_nodes:
-        if (source := before_moves(node)).op == "placeholder":
+        if (source := before_moves(matching.source_of(node))).op == "placeholder":
             found[source] = "the model returns an input as it came"
     return found
 
