@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch_qdq.graph import gates
 from torch_qdq.graph.program import Program
 from torch_qdq.nn import FakeQuantize
-from torch_qdq.nn.gradients import with_gradient_of
+from torch_qdq.nn.gradients import is_recording, with_gradient_of
 from torch_qdq.nn.place import Place
 
 
@@ -38,16 +38,17 @@ class ElementwiseOp(Place):
         return source.refinement.row_factors.reciprocal().view(-1, *ones)
 
     def forward(self, input: Tensor, *constants: Any) -> Tensor:
-        exact = self.exact(input, *constants)
         if not self.rounds_its_gate:
-            return exact
+            return self.exact(input, *constants)
         ends: Any = self.quantizers().values()
         bits, factors = 16 if max(each.num_bits for each in ends) > 8 else 8, self.factors()
         if not (all(each.enabled for each in ends) and gates.is_gated(self.form, factors, bits)):
-            return exact
+            return self.exact(input, *constants)
         with torch.no_grad():
             rounded = gates.simulated(str(self.form), factors, bits, input)
-        return with_gradient_of(exact, rounded)
+        if not is_recording():
+            return rounded
+        return with_gradient_of(self.exact(input, *constants), rounded)
 
     def exact(self, input: Tensor, *constants: Any) -> Tensor:
         if (factors := self.factors()) is None:

@@ -21,10 +21,11 @@ _OPTIONS = {
     **dict.fromkeys(["MEAN", "SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN"], "Reducer"),
     **dict.fromkeys(["REDUCE_ANY", "REDUCE_ALL"], "Reducer"),
 }
-# The converter crashes on reading these without a table. The runtime would take the same values.
+# The converter or Vela crashes on these without a table. The runtime would take the same values.
 _IMPLIED: dict[str, dict[str, Any]] = {
     **{code: {"potScaleInt16": False} for code in ("ADD", "SUB")},
     **{code: {"fusedActivationFunction": "NONE"} for code in ("MUL", "DIV")},
+    "RESIZE_NEAREST_NEIGHBOR": {"alignCorners": False},
 }
 _ENUMS = {
     "padding": "Padding",

@@ -96,9 +96,7 @@ def _nearest(add: Builder, call: OpToWrite) -> Any:
     ):
         return _selection(add, call)
     like = Operand(x.value, call.shape, (0, 2, 3, 1))
-    inputs = add.stored(x, like.order), call.shape[2:]
-    # Vela crashes if the op has no options.
-    return add.op("RESIZE_NEAREST_NEIGHBOR", inputs, like, alignCorners=False)
+    return add.op("RESIZE_NEAREST_NEIGHBOR", [add.stored(x, like.order), call.shape[2:]], like)
 
 
 def _pad(add: Builder, call: OpToWrite) -> Any:

@@ -16,11 +16,10 @@ from torch_qdq.graph.program import VOLATILE, erase_unused, fetch
 Rule = Callable[["Ops", dict[str, Any]], Any]
 
 _OVERLOADS = {
-    **dict.fromkeys(["add", "sub", "mul", "slice"], "Tensor"),
+    **dict.fromkeys(["add", "sub", "mul", "div", "slice"], "Tensor"),
     **dict.fromkeys(["select", "transpose", "unflatten", "movedim", "softmax", "sym_size"], "int"),
     "flatten": "using_ints",
     "masked_fill": "Scalar",
-    "div": "Tensor",
     "mean": "dim",
     "to": "dtype",
 }
