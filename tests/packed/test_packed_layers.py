@@ -318,12 +318,37 @@ def test_a_layer_that_calibrate_saw_read_is_not_packed():
     torch.testing.assert_close(converted(x), quantized(x))
 
 
-def test_a_product_that_no_run_has_shown_is_told_of(fresh_compiler):
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda weight, x: x @ weight.T,
+        lambda weight, x: x + weight[0],
+        lambda weight, x: x * weight.data.sum(),
+        lambda weight, x: functional.embedding(x.argmax(1), weight),
+    ],
+)
+def test_a_read_that_no_run_has_shown_is_refused(read):
+    model = Forward(lambda m, x: read(m.layer.weight, m.layer(x)), layer=nn.Linear(4, 4))
+    converted = copy.deepcopy(qdq.convert(qdq.prepare(model, activations=None)))
+    with pytest.raises(RuntimeError, match=r"Forward computes with.*calibrate.*all_weights=True"):
+        converted(torch.randn(3, 4))
+
+
+@pytest.mark.slow
+def test_a_tracer_does_not_hide_such_a_read(fresh_compiler):
     converted, x = qdq.convert(reader()), torch.randn(3, 4)
-    with pytest.warns(UserWarning, match="calibrate.*all_weights=True"):
-        expected = converted(x)
-    compiled = torch.compile(converted, fullgraph=True, backend="eager")
-    torch.testing.assert_close(compiled(x), expected)
+    with pytest.raises(RuntimeError, match="without calling it"):
+        torch.compile(converted, backend="eager")(x)
+    with pytest.raises(RuntimeError, match="without calling it"):
+        torch.export.export(converted, (x,))
+
+
+def test_reads_that_the_simulation_had_no_part_in():
+    model = Forward(lambda m, x: m.layer(x.to(m.layer.weight)), layer=nn.Linear(4, 4))
+    converted, x, seen = qdq.convert(qdq.prepare(model, activations=None)), torch.randn(3, 4), []
+    converted.layer.register_forward_hook(lambda layer, *_: seen.append(layer.weight.sum()))
+    later = Forward(lambda m, x: m.inner(x) + m.inner.layer.weight.sum(), inner=converted)
+    torch.testing.assert_close(later(x), converted(x) + seen[0])
 
 
 def test_modules_to_save_become_float_and_train():

@@ -41,9 +41,11 @@ def convert_layers(model: M, inplace: bool) -> M:
     with plain_settings(), torch.inference_mode(False):
         result = model if inplace else models.copy_of(model, shares_parameters=True)
         _see_own_weights(result)
-        read = _read_in_float(result)
+        read, unwatched = _read_in_float(result)
         weights, stated_ties = _weights_to_pack(result, read), ties.stated_in(result)
         pack_in_place(result, weights)
+        for layer in unwatched:
+            layer.is_unwatched = True
         for quantizer in (each for layer in read for each in layer.quantizers().values()):
             quantizer.freeze()
         ties.keep_those_of_floats(stated_ties)
@@ -71,8 +73,8 @@ def _see_own_weights(model: nn.Module) -> None:
             module.training = is_training
 
 
-def _read_in_float(model: nn.Module) -> set[Place]:
-    """As `calibrate` has seen, and as a run on the model's own dummy inputs shows."""
+def _read_in_float(model: nn.Module) -> tuple[set[Place], list[Any]]:
+    """As `calibrate` or a run on the model's own dummy inputs shows, and those that neither saw."""
     layers = layers_without_readers(model)
     found: set[Place] = {each for each in layers if each.is_read_in_float}
     if layers:
@@ -81,7 +83,8 @@ def _read_in_float(model: nn.Module) -> set[Place]:
             if inputs := dummy_inputs_of(model):
                 with Runner(model, [], forward=None) as runner, noting_reads(model, found):
                     runner.run(Batch(inputs, None))
-    return found
+                return found, []
+    return found, [each for each in layers if each.is_read_in_float is None]
 
 
 def _weights_to_pack(model: nn.Module, read: set[Place]) -> SummedAxes:

@@ -1,7 +1,7 @@
 """Layers, and the places of modules' own weights, that compute with a `PackedWeight`."""
 
 import copy
-import warnings
+import inspect
 from typing import Any
 
 import torch
@@ -19,6 +19,12 @@ from torch_qdq.packed.matrix import FLOAT_INPUT, InputOptions, options_for
 from torch_qdq.packed.weight import PackedWeight
 
 FACTOR_BUFFERS = "packed_input_factors", "packed_output_factors"
+WAS_SIMULATED = "was_simulated"  # Marks the modules that a model had when it was packed.
+_UNSIMULATED_READ = (
+    "{} computes with the packed weight of a layer without calling it, where the simulation gave "
+    "it the float weight. To keep that, call torch_qdq.calibrate(model, batches) before convert, "
+    "with batches that reach it. To simulate the packed one, prepare with all_weights=True"
+)
 
 
 class PackedPlace(Place):
@@ -26,6 +32,7 @@ class PackedPlace(Place):
 
     Attributes:
         has_reader: Whether the simulation quantized products that other modules made with it.
+        is_unwatched: Whether no run has shown if other modules read it.
         is_tied: Whether an earlier place has the same `packed_weight`.
     """
 
@@ -33,7 +40,7 @@ class PackedPlace(Place):
     packed_input_factors: Tensor | None
     packed_output_factors: Tensor | None
     has_reader = True
-    is_tied = keeps_forward = False
+    is_tied = is_unwatched = keeps_forward = False
 
     @property
     def input_factors(self) -> Tensor | None:
@@ -70,12 +77,13 @@ class PackedPlace(Place):
         acts = has_factors or (self.has_reader and has_quantizers)
         weight, place = self.packed_weight, self if acts else None
         if not torch.compiler.is_compiling():
-            return _lazy_weight_of(weight, place, self.has_reader)
+            return _lazy_weight_of(self, place)
         # Dequantizing every expert or entry on each step would cost more than a break in the graph.
         is_stack = self.alias is not None and len(weight.layout.shape) == 3
-        if not acts and (torch.compiler.is_exporting() or not (is_stack or self.keeps_forward)):
+        is_cheap = torch.compiler.is_exporting() or not (is_stack or self.keeps_forward)
+        if is_cheap and not (acts or self.is_unwatched):
             return weight.dequantize()
-        return _lazy_weight_after_break(weight, place, self.has_reader)
+        return _lazy_weight_after_break(self, place)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         factors = {name: getattr(self, name) for name in FACTOR_BUFFERS}
@@ -98,25 +106,27 @@ class PackedPlace(Place):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def _lazy_weight_of(weight: PackedWeight, place: PackedPlace | None, was_simulated: bool) -> Tensor:
-    on_product = None if was_simulated else _warn_of_unsimulated_product
-    return lazy_weight(weight.matrix(), weight.layout, weight.anchor.dtype, place, on_product)
+def _lazy_weight_of(owner: PackedPlace, place: PackedPlace | None) -> Tensor:
+    weight, reader = owner.packed_weight, None if owner.has_reader else _running_module()
+    is_refused = reader is not None and reader is not owner and WAS_SIMULATED in vars(reader)
+    refusal = _UNSIMULATED_READ.format(type(reader).__name__) if is_refused else None
+    return lazy_weight(weight.matrix(), weight.layout, weight.anchor.dtype, place, refusal)
+
+
+def _running_module() -> nn.Module | None:
+    """The innermost. Hooks that kept track of that would slow every call, for a rare read."""
+    frame: Any = inspect.currentframe()
+    while frame := frame.f_back:
+        is_lookup = frame.f_globals is globals() or frame.f_code.co_name == "__getattr__"
+        if not is_lookup and isinstance(module := frame.f_locals.get("self"), nn.Module):
+            return module
+    return None
 
 
 @outside_graphs
 def _lazy_weight_after_break(*arguments: Any) -> Tensor:
     break_graphs_at(LazyWeight)
     return _lazy_weight_of(*arguments)
-
-
-def _warn_of_unsimulated_product() -> None:
-    warnings.warn(
-        "A module multiplies by the packed weight of a layer without calling it. The simulation "
-        "gave it the float weight there. To keep that, call torch_qdq.calibrate(model, batches) "
-        "before convert, with batches that reach it. To simulate the packed one, prepare with "
-        "all_weights=True",
-        stacklevel=4,
-    )
 
 
 class PackedHolder(Mixin):

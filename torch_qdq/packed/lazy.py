@@ -1,7 +1,6 @@
 """What code gets that reads a packed weight by itself, as experts and attention layers do."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,9 +12,11 @@ from torch_qdq._compat import (
     attention_in_steps,
     never_compile_alone,
     new_wrapper_tensor,
+    tree_leaves,
     tree_map_only,
 )
 from torch_qdq.packed.matrix import FLOAT_INPUT, PackedMatrix
+from torch_qdq.packed.reads import read_by
 from torch_qdq.packed.weight import RowLayout
 from torch_qdq.readers.mode import name_of, simulated_input, simulated_output
 from torch_qdq.readers.parts import CASTS, MOVES, RESHAPES, VIEWS, Move, moved_like
@@ -43,7 +44,7 @@ class PackedPart:
 
     Attributes:
         place: Has what the simulation does to the input and the output of a product, if anything.
-        on_product: Is called when it enters one.
+        refusal: Why nothing may compute with its values, if so.
         like: A meta tensor of its shape.
         is_view: Whether the strides of that tell where its elements are in the matrix.
         chosen: The indices that its last move has gathered along the first axis of a view.
@@ -55,7 +56,7 @@ class PackedPart:
     place: Any
     like: Tensor
     is_view: bool
-    on_product: Callable[[], None] | None
+    refusal: str | None
     moves: tuple[Move, ...] = ()
     chosen: list[int] | None = None
 
@@ -63,7 +64,12 @@ class PackedPart:
     def shape(self) -> tuple[int, ...]:
         return self.like.shape if self.chosen is None else (len(self.chosen), *self.like.shape[1:])
 
+    def check(self) -> None:
+        if self.refusal:
+            raise RuntimeError(self.refusal)
+
     def floats(self) -> Tensor:
+        self.check()
         return moved_like(self.layout.from_rows(self.matrix.dequantize(self.dtype)), self.moves)
 
     def first_rows(self, summed: int) -> list[int] | None:
@@ -99,13 +105,17 @@ class LazyWeight(Tensor):
             return rows
         if name in PRODUCTS:
             return _multiply(name, func, *operands_of(name, args, kwargs))
+        read = tree_leaves(read_by(name, (*args, *kwargs.values())))
+        if not any(isinstance(each, LazyWeight) for each in read):
+            args, kwargs = tree_map_only(LazyWeight, lambda each: _blank(each.part), (args, kwargs))
+            return func(*args, **kwargs)
         first = args[0] if args else next(iter(kwargs.values()))
         if isinstance(kwargs.get("out"), LazyWeight):
             raise RuntimeError(_READ_ONLY)
         if isinstance(first, LazyWeight):
             freezes = name in ("requires_grad_", "__set__") and args[-1] is False
             if name == "data":  # With its values, as it is often assigned to another's data.
-                return _standing_for(first.part, first.part.floats())
+                return _standing_for(first.part, replace(first.part, refusal=None).floats())
             if name == "detach" or freezes:
                 return first
             if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
@@ -136,13 +146,13 @@ def lazy_weight(
     layout: RowLayout,
     dtype: torch.dtype,
     place: Any = None,
-    on_product: Callable[[], None] | None = None,
+    refusal: str | None = None,
 ) -> Tensor:
     rows = torch.empty(len(matrix.codes), matrix.length, dtype=dtype, device="meta")
     # An exported graph cannot depend on which experts have tokens.
     is_view = layout.groups == 1 and layout.num_bits <= 8 and not torch.compiler.is_exporting()
     return _standing_for(
-        PackedPart(matrix, layout, dtype, place, layout.from_rows(rows), is_view, on_product)
+        PackedPart(matrix, layout, dtype, place, layout.from_rows(rows), is_view, refusal)
     )
 
 
@@ -152,10 +162,13 @@ def _standing_for(part: PackedPart, values: Tensor | None = None) -> Tensor:
         lazy = new_wrapper_tensor(LazyWeight, part.shape, dtype=dtype, device=codes.device)
     else:
         # `other.data = lazy` takes its memory without asking, and would crash on having none.
-        nothing = codes.new_full((), torch.nan, dtype=dtype).expand(part.shape)
-        lazy = (nothing if values is None else values).as_subclass(LazyWeight)
+        lazy = (_blank(part) if values is None else values).as_subclass(LazyWeight)
     lazy.part = part
     return lazy
+
+
+def _blank(part: PackedPart) -> Tensor:
+    return part.matrix.codes.new_full((), torch.nan, dtype=part.like.dtype).expand(part.shape)
 
 
 def _in_float(tree: Any) -> Any:
@@ -204,6 +217,7 @@ def _looked_up(input: Tensor, weight: Any, max_norm: Any = None, **_: Any) -> Te
     part = weight.part if isinstance(weight, LazyWeight) else None
     if part is None or part.moves or part.layout.axes != (1,) or max_norm is not None:
         return None
+    part.check()
     rows = part.matrix.rows(input.flatten()).dequantize(part.dtype)
     return rows.view(*input.shape, part.matrix.length)
 
@@ -213,8 +227,7 @@ def _multiply(name: str, func: Any, given: list[Any], options: dict[str, Any]) -
         lazy, at = given[role.place], role.input_place
         if not isinstance(lazy, LazyWeight) or at is None or isinstance(given[at], LazyWeight):
             continue
-        if lazy.part.on_product is not None:
-            lazy.part.on_product()
+        lazy.part.check()
         place, output = lazy.part.place, _packed_product(name, role, given, options)
         if output is None:
             if place is not None:

@@ -12,7 +12,13 @@ from torch_qdq.nn.host import PlacedWeight, unfollow_ties
 from torch_qdq.nn.mixins import mix_in, mix_out
 from torch_qdq.nn.place import Place
 from torch_qdq.nn.refinement import times, weight_factors
-from torch_qdq.packed.layers import FACTOR_BUFFERS, PackedHolder, PackedLayer, PackedPlace
+from torch_qdq.packed.layers import (
+    FACTOR_BUFFERS,
+    WAS_SIMULATED,
+    PackedHolder,
+    PackedLayer,
+    PackedPlace,
+)
 from torch_qdq.packed.weight import PackedWeight, RowLayout, layout_of, pack
 from torch_qdq.readers.modules import WeightReader
 
@@ -50,6 +56,8 @@ def pack_in_place(model: nn.Module, weights: SummedAxes, source: Source = _as_si
             delattr(placed.host, next(k for k, v in placed.host.named_children() if v is place))
     for reader in model_tree.modules_of(model, WeightReader).values():
         mix_out(reader, WeightReader)
+    for module in model.modules():
+        vars(module)[WAS_SIMULATED] = True
     unfollow_ties(model)
 
 

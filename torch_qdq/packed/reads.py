@@ -26,13 +26,13 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor | tuple | list) and not isinstance(result, torch.Size):
-            for each in _read_by(name_of(func), (*args, *(kwargs or {}).values())):
+            for each in read_by(name_of(func), (*args, *(kwargs or {}).values())):
                 for leaf in each if isinstance(each, tuple | list) else (each,):
                     self.see(leaf)
         return result
 
 
-def _read_by(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def read_by(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Without those that only lend their shape, dtype or device."""
     if name.partition("_")[0] == "new" or name.endswith("_like"):
         return arguments[1:]

@@ -108,8 +108,8 @@ def calibrate(
         quantizer.set_range(low, high).channel_reach = observers[quantizer].reach().cpu()
     for grid, is_apart in verdicts.items():
         grid.keep_apart(is_apart)
-    for layer in collectors[-1].read_in_float:
-        layer.is_read_in_float = True
+    for layer in collectors[-1].watched:
+        layer.is_read_in_float = layer.is_read_in_float or layer in collectors[-1].read_in_float
     return model
 
 

@@ -36,8 +36,11 @@ class RangeCollector:
         self.used: set[Place] = set()
         self.read_in_float: set[Any] = set()
         # FSDP reads every weight to gather it.
-        self._watched = set() if runner.is_sharded else set(layers_without_readers(runner.model))
+        self.watched: set[Any] = (
+            set() if runner.is_sharded else set(layers_without_readers(runner.model))
+        )
         self.parts = PartWidths(runner.model)
+        self.inputs = [] if is_training or runner.is_sharded else input_samples(runner.model)
         self._runner, self._is_training = runner, is_training
         self._outputs = static_outputs(runner.places.values())
         self._limits = dict.fromkeys(self._outputs.values(), _NOT_REACHED)
@@ -61,7 +64,7 @@ class RangeCollector:
         run = partial(runner.run, batch, is_training=is_training)
         parts = contextlib.nullcontext() if is_training else self.parts.watching()
         # Watching is slow, so it ends once each layer has been called or read.
-        is_open = self._watched - self.used - self.read_in_float
+        is_open = self.watched - self.used - self.read_in_float
         with (
             hooked(self.observers, see),
             listening(lambda use: self.used.add(use.place)),
