@@ -98,3 +98,40 @@ def test_a_state_that_is_assigned_for_the_next_call(hold):
     model = Forward(forward, linear=nn.Linear(4, 4), last=hold(torch.zeros(2, 4)))
     with pytest.raises(RuntimeError, match="keeps a state in 'last'"):
         qdq.prepare_graph(model, torch.randn(2, 4))
+
+
+def _streaming(m, x):
+    y, m.last = m.lstm(x, m.last)
+    return y
+
+
+def _difference(m, x):
+    before, m.last = getattr(m, "last", x), x
+    return m.linear(x - before)
+
+
+def _history(m, x):
+    m.last.append(x)
+    return m.linear(sum(m.last))
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize(
+    ("forward", "start"),
+    [(_streaming, {"last": None}), (_difference, {}), (_history, {"last": []})],
+)
+def test_a_state_that_starts_as_nothing(forward, start):
+    model = Forward(forward, lstm=nn.LSTM(4, 4, batch_first=True), linear=nn.Linear(4, 4), **start)
+    with pytest.raises(RuntimeError, match="keeps a state in 'last'"):
+        qdq.prepare_graph(model, torch.randn(2, 1, 4))
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_a_cache_and_a_stored_result_are_no_state():
+    def forward(m, x):
+        m.ramp = torch.arange(4).to(x) + x.new_ones(4) if m.ramp is None else m.ramp
+        m.last = m.linear(x + m.ramp)
+        return m.last + m.last
+
+    model, x = Forward(forward, linear=nn.Linear(4, 4), ramp=None, last=None), torch.randn(8, 4)
+    torch.testing.assert_close(quantized_graph(model, x)(x), model(x), atol=0.1, rtol=0)

@@ -27,6 +27,7 @@ from torch_qdq.nn.settings import (
     checked_settings,
 )
 from torch_qdq.preparation.graph import editing, following, integer_only, recurrent, sizes, training
+from torch_qdq.preparation.graph.carried_state import refuse_carried_state
 from torch_qdq.preparation.graph.channels import link_channels
 from torch_qdq.preparation.graph.matching import Group, Matching
 from torch_qdq.preparation.graph.mutation import remove_mutation
@@ -143,11 +144,13 @@ def _trace_in_eval_mode(
     given = list(tensors.values())
     widened = list(map(sizes.widened, given, dims))
     attempts = [widened, given] if [*map(id, widened)] != [*map(id, given)] else [given]
+    template = structure.template_of(arguments)
     with training.in_mode(model, training=False):
         for inputs in attempts:
-            run = partial(trace, model, structure.template_of(arguments), inputs, dims)
+            run = partial(trace, model, template, inputs, dims)
             try:
-                traced = run()
+                if (traced := run()).assigns_tensors:
+                    refuse_carried_state(model, template, given)
             except Exception as error:
                 if inputs is not given:
                     continue

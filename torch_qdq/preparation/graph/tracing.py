@@ -19,9 +19,10 @@ from torch_qdq.graph import structure
 from torch_qdq.graph.nodes import LINE, MODULE, op_of
 from torch_qdq.graph.program import SUBPROGRAM
 from torch_qdq.graph.signature import Bounds
-from torch_qdq.preparation.graph.carried_state import refusing_carried_state
+from torch_qdq.preparation.graph.carried_state import held_by
 from torch_qdq.preparation.graph.sizes import bounds_of
 from torch_qdq.run.outputs import unused_name
+from torch_qdq.run.state import Snapshot
 
 _WRAPPED = "model"  # The attribute of `_FlatCall`.
 _CASTS = "to", "type", "type_as", "float", "double", "half", "bfloat16"
@@ -34,6 +35,7 @@ class Traced:
     outputs: Any  # The template of what the model returns.
     shapes: list[list[Bounds]]  # Of the inputs.
     constants: dict[str, Tensor]  # That the graph needs as buffers of the model.
+    assigns_tensors: bool  # Whether the call left the model with a new one.
 
 
 class _SeparateCasts(TorchFunctionMode):
@@ -49,16 +51,16 @@ class _SeparateCasts(TorchFunctionMode):
 class _FlatCall(nn.Module):
     """Takes and returns plain lists, so that torch need not know the model's containers."""
 
-    def __init__(self, model: nn.Module, arguments: Any, on_output: Callable[[Any], None]) -> None:
+    def __init__(self, model: nn.Module, arguments: Any, on_output: Callable[..., None]) -> None:
         super().__init__()
         self.model, self.arguments, self.on_output = model, arguments, on_output
 
     def forward(self, tensors: list[Tensor]) -> list[Any]:
         args, kwargs = structure.filled(self.arguments, iter(tensors))
-        before = _host_generators()
+        before, held = _host_generators(), held_by(self.model)
         try:
             # Its own hooks stay, and run around the graph.
-            with _SeparateCasts(), refusing_carried_state(self.model, tensors):
+            with _SeparateCasts():
                 output = self.model.forward(*args, **kwargs)
         except RuntimeError as error:
             # For that type torch may print the whole graph so far, which would bury our message.
@@ -72,7 +74,7 @@ class _FlatCall(nn.Module):
                     f"{structure.shown(path)} is a {type(value).__name__}, but must be a tensor, "
                     "tuple, dict or dataclass. To leave out a cache, pass use_cache=False"
                 )
-        self.on_output(structure.template_of(output))
+        self.on_output(structure.template_of(output), bool(held_by(self.model).keys() - held))
         return [each for each in found.values() if isinstance(each, structure.TRACED)]
 
 
@@ -112,7 +114,7 @@ def trace(
         with _as_if_cast(model, dtype):
             return trace(model, arguments, tensors, [None] * len(dims))
     outputs: list[Any] = []
-    flat = _FlatCall(model, arguments, lambda template: outputs.append(template))
+    flat = _FlatCall(model, arguments, lambda *facts: outputs.append(facts))
     inputs = [each.detach().clone() for each in tensors]  # One passed twice would be one input.
     with (
         torch.enable_grad(),
@@ -120,6 +122,7 @@ def trace(
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")  # Any RNN's.
+        state = Snapshot(model)  # torch leaves its fake tensors in attributes that are new.
         try:
             exported = torch.export.export(flat, (inputs,), dynamic_shapes=(dims,), strict=False)
         except Exception as error:
@@ -127,8 +130,10 @@ def trace(
                 raise
             reason = f"its code fixes or limits a size that dynamic_shapes leaves free. {error}"
             raise ValueError(reason) from error
+        finally:
+            state.restore()
 
-    traced = Traced(fx.Graph(), outputs[-1], [], {})
+    traced = Traced(fx.Graph(), outputs[-1][0], [], {}, outputs[-1][1])
     placeholders = exported.graph.find_nodes(op="placeholder")
     given = []
     for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
