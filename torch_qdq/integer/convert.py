@@ -11,7 +11,7 @@ from torch_qdq.graph import QuantizedGraph
 from torch_qdq.graph.nodes import op_of
 from torch_qdq.graph.ops import is_apart
 from torch_qdq.graph.program import NAME, SUBPROGRAM, Program, fetch
-from torch_qdq.integer.arithmetic import ARITHMETIC, CPUS, arithmetic_on, this_cpu
+from torch_qdq.integer.arithmetic import ARITHMETIC, CPUS, this_cpu
 from torch_qdq.integer.arithmetic.micro import Micro
 from torch_qdq.integer.coded_graph import STEP
 from torch_qdq.integer.cpus import switched_to
@@ -58,8 +58,7 @@ def convert_on_cpu(model: nn.Module, cpu: str | None = None) -> IntegerModel:
         raise TypeError(
             f"model must be the result of prepare_graph, but got a {type(model).__name__}"
         )
-    cpu = cpu or this_cpu()
-    arithmetic = arithmetic_on(cpu, arithmetic_name(model.target_name))
+    arithmetic = ARITHMETIC[arithmetic_name(model.target_name)]
     check_has_no_hooks(model)
     model_tree.refuse_small_floats(model, "convert")
     _check_quantizers(model)
@@ -74,7 +73,7 @@ def convert_on_cpu(model: nn.Module, cpu: str | None = None) -> IntegerModel:
         result.float_ops = [*frozen.float_ops, *rewriter.float_ops]
         _move_state(graph, frozen, result)
         result.trace = replace(frozen.eval_trace, program=Program(graph))
-        return switched_to(cpu, result).eval()
+        return switched_to(cpu or this_cpu(), result).eval()
 
 
 def arithmetic_name(target: str) -> str:

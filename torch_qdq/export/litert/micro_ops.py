@@ -9,6 +9,7 @@ import torch
 from torch_qdq.export.litert.builder import Builder, Operand, in_order
 from torch_qdq.export.litert.elementwise import broadcast
 from torch_qdq.export.litert.graph import Graph, Operator, Value
+from torch_qdq.export.litert.windows import Window
 from torch_qdq.integer.micro.circuit import grid_of
 
 _MOST_PARTS = 10  # Of a concatenation.
@@ -211,13 +212,8 @@ def _convolution(add: Builder, operator: Operator) -> None:
     if options["padding"] == "SAME":
         dilations = options["dilationHFactor"], options["dilationWFactor"]
         sizes = (each.shape[1:3] for each in (x, operator.output, weight))
-        totals = (
-            max((count - 1) * stride + (kernel - 1) * dilation + 1 - size, 0)
-            for size, count, kernel, stride, dilation in zip(
-                *sizes, strides, dilations, strict=True
-            )
-        )
-        pairs = [[0, 0], *([each // 2, each - each // 2] for each in totals), [0, 0]]
+        windows = (Window(*each) for each in zip(*sizes, strides, dilations, strict=True))
+        pairs = [[0, 0], *([*each.same_padding] for each in windows), [0, 0]]
         operator.inputs[0], options["padding"] = _padded(add, x, pairs, []), "VALID"
     elif before and before[0].code == "PAD" and before[0].output is x:
         operator.inputs[0] = _padded(add, before[0].inputs[0], _listed(before[0].inputs[1]), [])

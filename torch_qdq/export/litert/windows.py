@@ -32,10 +32,15 @@ class Window:
         return max((self.count - 1) * self.stride + self.span - self.size - self.before, 0)
 
     @property
-    def is_same(self) -> bool:
+    def same_padding(self) -> tuple[int, int]:
         """SAME puts the odd element last, where torch pads both ends alike."""
         padding = max((self.count - 1) * self.stride + self.span - self.size, 0)
-        return self.count == math.ceil(self.size / self.stride) and self.before == padding // 2
+        return padding // 2, padding - padding // 2
+
+    @property
+    def is_same(self) -> bool:
+        has_count = self.count == math.ceil(self.size / self.stride)
+        return has_count and self.before == self.same_padding[0]
 
     def position(self, index: int, tap: int) -> int:
         return index * self.stride + tap * self.dilation - self.before

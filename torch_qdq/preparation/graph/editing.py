@@ -16,9 +16,9 @@ from torch_qdq.graph.nodes import (
     operands_of,
     set_argument,
 )
-from torch_qdq.graph.program import NAME, ROLE, VOLATILE, Program, fetch
+from torch_qdq.graph.program import NAME, ROLE, VOLATILE, fetch
 from torch_qdq.nn.model_tree import joined
-from torch_qdq.preparation.graph.matching import Group
+from torch_qdq.preparation.graph.matching import Group, as_program
 from torch_qdq.preparation.graph.naming import OpName
 from torch_qdq.preparation.graph.placement import Insertions
 
@@ -96,28 +96,16 @@ def outline_tables(
     """
     for group, path in insertions.tables.items():
         op = fetch(model, path)
-        op.function, operands = _as_program(group.nodes, fixed)
+        op.function, operands = as_program(group.nodes, fixed)
         if len(operands) == 1:
             op.form = form_of(partial(op.function.run, None))
         twins = [in_training[node] for node in group.nodes if node in in_training]
         if op.form and len(twins) == len(group.nodes):
-            program, read = _as_program(twins, set())
+            program, read = as_program(twins, set())
             is_closed = all(set(twins).issuperset(each.users) for each in twins[:-1])
             if is_closed and program.steps == op.function.steps:
                 _replace_by_call(twins, path, read)
         _replace_by_call(group.nodes, path, operands)
-
-
-def _as_program(members: list[Node], fixed: set[Node]) -> tuple[Program, list[Node]]:
-    """And what it reads, with the constants last."""
-    read = dict.fromkeys(each for node in members for each in node.all_input_nodes)
-    operands = sorted((each for each in read if each not in members), key=fixed.__contains__)
-    function = fx.Graph()
-    copies = {each: function.placeholder(f"operand_{at}") for at, each in enumerate(operands)}
-    for node in members:
-        copies[node] = function.node_copy(node, copies.__getitem__)
-    function.output(copies[members[-1]])
-    return Program(function), operands
 
 
 def _replace_by_call(members: list[Node], path: str, operands: list[Node]) -> None:

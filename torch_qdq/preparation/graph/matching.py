@@ -2,7 +2,7 @@
 
 import operator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, fx
@@ -12,6 +12,7 @@ from torch_qdq._groups import has_axis
 from torch_qdq.graph import nodes
 from torch_qdq.graph.functions import form_of
 from torch_qdq.graph.nodes import arguments_of, example, is_volatile, op_of
+from torch_qdq.graph.program import Program
 from torch_qdq.targets import Kernel, Target, families
 
 
@@ -135,25 +136,17 @@ class Matching:
             region.append(node)
             operands = (operands - {node}) | set(self._variable_operands(node))
             if len(operands) == 1 and all(self._is_like(each, last) for each in operands):
-                best = len(region) if self._can_tabulate(region, *operands) else best
+                best = len(region) if self._can_tabulate(region) else best
         if best > 1:
             self._free.difference_update(region[:best])
         return (last, region[best - 1 :: -1]) if best else None
 
-    def _can_tabulate(self, region: list[Node], source: Node) -> bool:
+    def _can_tabulate(self, region: list[Node]) -> bool:
         """A target without floats has no lookup either, but only some known functions."""
         if not self._target.integer_only:
             return True
-
-        def function(points: Tensor) -> Tensor:
-            values: dict[Any, Any] = {source: points}
-            for node in reversed(region):
-                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-            return values[region[0]]
-
-        reads_state = any(not self._fixed.isdisjoint(each.all_input_nodes) for each in region)
-        return not reads_state and form_of(function) is not None
+        function, operands = as_program(region[::-1], self._fixed)
+        return len(operands) == 1 and form_of(partial(function.run, None)) is not None
 
     def _is_elementwise(self, node: Node) -> bool:
         is_pointwise = (
@@ -248,3 +241,15 @@ class Matching:
 
     def _table_beginning_with(self, first: Node) -> list[Node]:
         return next((each for each in self._tables.values() if each[:1] == [first]), [])
+
+
+def as_program(members: list[Node], fixed: set[Node]) -> tuple[Program, list[Node]]:
+    """And what it reads, with the constants last."""
+    read = dict.fromkeys(each for node in members for each in node.all_input_nodes)
+    operands = sorted((each for each in read if each not in members), key=fixed.__contains__)
+    function = fx.Graph()
+    copies = {each: function.placeholder(f"operand_{at}") for at, each in enumerate(operands)}
+    for node in members:
+        copies[node] = function.node_copy(node, copies.__getitem__)
+    function.output(copies[members[-1]])
+    return Program(function), operands
