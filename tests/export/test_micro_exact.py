@@ -183,6 +183,30 @@ def test_a_mask_and_a_softmax_on_huge_scores(bits, tflite):
 
 
 @slow
+@pytest.mark.parametrize(("length", "dim"), [(1024, -1), (256, 1)])
+def test_a_long_softmax_has_no_floor(length, dim, tflite):
+    """Micro's kernel would give the masked values of the first row 6% in all."""
+    mask = nn.Buffer(torch.full((8, length), -torch.inf).triu(1))
+    model = Forward(lambda m, x: (x + m.mask).softmax(-1), mask=mask)
+    x = torch.randn(4, 8, length)
+    if dim == 1:
+        model, x = nn.Softmax(1), (x + 20 * torch.eye(8, length)).mT * torch.rand(4, 1, 1)
+    quantized = for_micro(model, x)
+    shares = assert_exact_in_micro(quantized, tflite, x)(x)
+    assert not shares[model(x) == 0].any()
+    torch.testing.assert_close(shares, quantized(x), atol=0.002, rtol=0)
+    pytest.importorskip("ethosu", reason="needs ethos-u-vela")
+    qdq.export_litert(quantized, x[:1], tflite, integer_io=True, verify=False)
+    assert ethos_u.compiled(tflite).on_cpu == 0
+
+
+def test_an_empty_output_is_refused(tflite):
+    model, x = Forward(lambda m, x: (y := x.tanh(), y[:, :0])), torch.randn(2, 4)
+    with pytest.raises(ValueError, match="empty output, 'output_1'"):
+        qdq.export_litert(for_micro(model, x), x, tflite, verify=False)
+
+
+@slow
 def test_a_state_goes_out_on_the_grid_that_it_came_in_on(tflite):
     model, inputs = form_case("streaming")
     qdq.export_litert(for_micro(model, inputs), inputs, tflite, integer_io=True)

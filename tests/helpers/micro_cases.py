@@ -7,6 +7,7 @@ from torch import nn
 from models import Forward
 
 TOKENS, IMAGES = (6, 10, 16), (4, 8, 6, 6)
+EARLIER = torch.ones(10, 10).tril(-1).bool()  # The first token has none.
 SENSORS = (
     torch.arange(256.0).view(64, 4).sin() * torch.tensor([1, 2, 9, 30]) + torch.eye(4)[3] * 1000
 )
@@ -86,6 +87,19 @@ FORMS = {
     "filled": (
         lambda: Forward(
             filled_scores, qkv=nn.Linear(16, 48), allowed=nn.Buffer(torch.ones(20, 20).tril())
+        ),
+        TOKENS,
+    ),
+    "empty_row": (lambda: attention(attn_mask=EARLIER), TOKENS),
+    "filled_row": (
+        lambda: Forward(filled_scores, qkv=nn.Linear(16, 48), allowed=nn.Buffer(EARLIER.clone())),
+        TOKENS,
+    ),
+    "two_masks": (
+        lambda: after_a_linear(
+            lambda x: (
+                x[..., :10].masked_fill(EARLIER, -1e9).masked_fill(~EARLIER[-2], -1e9).softmax(-1)
+            )
         ),
         TOKENS,
     ),

@@ -18,6 +18,8 @@ NAME = "name"  # What the user calls it.
 ROLE = "role"  # "kernel" if the target runs it on codes, and "move" if it keeps their grid.
 LAST_FLOATS = "last floats"  # Whether outputs that are no floats are made of it.
 VOLATILE = "volatile"  # Whether something writes to its tensor in place.
+ROW_LENGTH = "row length"  # Of a softmax for a target without floats, if it is fixed.
+_NOTES = NAME, ROLE, VOLATILE, LAST_FLOATS, ROW_LENGTH
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,7 @@ class Program:
             for node in graph.nodes
         ]
         self.notes = [
-            {key: node.meta[key] for key in (NAME, ROLE, VOLATILE, LAST_FLOATS) if key in node.meta}
-            for node in graph.nodes
+            {key: node.meta[key] for key in _NOTES if key in node.meta} for node in graph.nodes
         ]
         self.run = self.compiled(takes_model=True).forward
 

@@ -18,6 +18,11 @@ _ENDS = "QUANTIZE", "DEQUANTIZE", "RESHAPE"  # The ops that may have floats, at 
 
 
 def for_micro(graph: Graph) -> Graph:
+    if empty := [name for name, value in graph.outputs.items() if 0 in value.shape]:
+        raise ValueError(
+            f"model has an empty output, {empty[0]!r}, which LiteRT Micro cannot allocate; "
+            "leave it out"
+        )
     add = Builder(is_delegated=False)
     add.graph = Graph(graph.inputs, graph.outputs)
     _as_codes_from_the_start(add, graph)

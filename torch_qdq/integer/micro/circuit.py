@@ -123,6 +123,10 @@ class Circuit(CodedGraph):
         node = self.call(self.place, torch.ops.aten.amax.default, x.node, [dim], True)
         return Codes(node, x.grid)
 
+    def swapped(self, x: Codes, dim: int) -> Codes:
+        """That axis with the last."""
+        return Codes(self.call(self.place, torch.ops.aten.transpose.int, x.node, dim, -1), x.grid)
+
     def named(self, x: Codes) -> Node:
         """Gives the op's own name to its result."""
         x.node.meta[NAME] = self.place.meta[NAME]

@@ -9,14 +9,14 @@ from torch.fx import Node
 
 from torch_qdq.graph import QuantizedGraph
 from torch_qdq.graph.nodes import arguments_of, op_of
-from torch_qdq.graph.program import ROLE, evaluate
+from torch_qdq.graph.program import ROLE, ROW_LENGTH, evaluate
 from torch_qdq.integer.arithmetic import Arithmetic
 from torch_qdq.integer.coded_graph import Codes
 from torch_qdq.integer.freeze import FrozenElementwiseOp
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.kernels import KernelStep
 from torch_qdq.integer.lowering import IntegerRewriter
-from torch_qdq.integer.micro import functions, norms
+from torch_qdq.integer.micro import functions, norms, softmax
 from torch_qdq.integer.micro.circuit import Circuit
 from torch_qdq.targets.families import NORMS, aten
 
@@ -70,5 +70,7 @@ class MicroRewriter(IntegerRewriter):
         finish: Callable[[KernelStep], None],
     ) -> Node:
         assert output is not None
-        add = self._graph
+        add, length = self._graph, node.meta.get(ROW_LENGTH, 0)
+        if softmax.leaks(x := operands[0], length, output):
+            return add.named(softmax.without_floor(add, x, options["dim"], length, output))
         return add.named(add.kernel(str(node.target), operands, output, options, finish))

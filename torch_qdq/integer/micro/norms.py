@@ -21,7 +21,10 @@ def normalized(add: Circuit, x: Codes, size: int, eps: float, *, is_centred: boo
     x = add.widened(x)
     if is_centred:
         x = add.arithmetic(
-            "sub", x, _mean(add, x, size, end_of(x.grid)), wide_grid(2 * end_of(x.grid))
+            "sub",
+            x,
+            weighted_sum(add, x, size, 1 / size, end_of(x.grid)),
+            wide_grid(2 * end_of(x.grid)),
         )
     gains = _inverse_peaks(add, x, eps)
     x = add.arithmetic("mul", x, gains, wide_grid(_SLACK))
@@ -30,7 +33,8 @@ def normalized(add: Circuit, x: Codes, size: int, eps: float, *, is_centred: boo
     roots = add.arithmetic("mul", gains, math.sqrt(eps), wide_grid(most_eps))
     scaled_eps = add.arithmetic("mul", roots, roots, wide_grid(most_eps**2))
     grid = wide_grid(_SLACK**2 + most_eps**2)
-    variances = add.arithmetic("add", _mean(add, squares, size, _SLACK**2), scaled_eps, grid)
+    means = weighted_sum(add, squares, size, 1 / size, _SLACK**2)
+    variances = add.arithmetic("add", means, scaled_eps, grid)
     inverses = add.builtin("rsqrt", variances, wide_grid(grid.scale**-0.5))
     return add.arithmetic("mul", x, inverses, wide_grid(_SLACK * math.sqrt(size)))
 
@@ -45,13 +49,13 @@ def _inverse_peaks(add: Circuit, x: Codes, eps: float) -> Codes:
     return add.arithmetic("mul", roots, roots, wide_grid(1 / least))
 
 
-def _mean(add: Circuit, x: Codes, size: int, end: float) -> Codes:
-    """As a linear, which an NPU runs along this axis much faster than a MEAN."""
+def weighted_sum(add: Circuit, x: Codes, size: int, weight: float, end: float) -> Codes:
+    """As a linear, which an NPU runs along the last axis much faster than a MEAN."""
 
     def store_ones(kernel: KernelStep) -> None:
         assert isinstance(kernel, Linear)
         ones = torch.ones(1, size, dtype=torch.int8)
-        grid = torch.tensor(1 / size, dtype=torch.float32), ones.new_zeros(())
+        grid = torch.tensor(weight, dtype=torch.float32), ones.new_zeros(())
         kernel.store(QuantizedTensor(ones, *grid, symmetric=True), None, 1)
 
     return add.kernel("aten.linear.default", [x], wide_grid(end), {}, store_ones)

@@ -9,6 +9,7 @@ from torch_qdq.preparation.graph.integer_only.refusals import others_in_float, r
 from torch_qdq.preparation.graph.integer_only.widths import (
     mark_inputs,
     mark_squared_errors,
+    note_row_lengths,
     wide_groups,
 )
 from torch_qdq.preparation.graph.integer_only.writing import Ops
@@ -50,7 +51,8 @@ def rewrite(graph: fx.Graph, model: nn.Module) -> None:
         for node in list(graph.nodes):
             is_free = node in data and node.users and is_float(node) and not is_volatile(node)
             if is_free and op_of(node) in rules:
-                Ops(node, data).apply(rules[op_of(node)])
+                Ops(node, data, model).apply(rules[op_of(node)])
     attention.bound_masks(graph, model)
     mark_inputs(graph, model)
     mark_squared_errors(graph)
+    note_row_lengths(graph)

@@ -15,7 +15,9 @@ from torch_qdq.targets.families import aten
 
 _MARGIN = 16.0  # A softmax gives no step to what lies that far under its row's greatest.
 _DEEP = 1000.0  # What a mask lowers by as much, it is meant to shut out.
+_ABSORBING = 2.0**25  # A float32 of that size keeps next to nothing of a score that is added to it.
 _KEEPING_ROWS = aten("view reshape flatten unflatten contiguous to type_as add masked_fill")
+_PARTS = "parts"  # In the meta of masked scores: those without the mask, and the mask.
 _CHANGING = {"alpha", "rounding_mode"}
 
 
@@ -38,7 +40,18 @@ def _attention(ops: Ops, given: dict[str, Any]) -> Node | None:
     if mask is not None and example(mask).dtype == torch.bool:
         mask = _added(ops, ops.logical_not(mask))
     shares = ops.softmax(scores if mask is None else ops.add(scores, mask), -1)
-    return ops.matmul(ops.dropout(shares, given["dropout_p"], given["dropout_p"] > 0), value)
+    result = ops.matmul(ops.dropout(shares, given["dropout_p"], given["dropout_p"] > 0), value)
+    if mask is None or ops.is_data(mask):
+        return result
+    return _without_rows(ops, result, mask, -math.inf)  # As torch does, where a softmax has NaN.
+
+
+def _without_rows(ops: Ops, x: Node, mask: Node, level: float) -> Node:
+    """With zeros in the rows where all of `mask` is at most `level`."""
+    if (known := ops.known(mask)) is not None and (known.amax(-1) > level).all():
+        return x
+    is_kept = ops.gt(ops.amax(mask, [-1], True), level)
+    return ops.mul(x, ops.to(is_kept, example(ops.node).dtype))
 
 
 def _added(ops: Ops, is_masked: Node) -> Node:
@@ -60,7 +73,7 @@ def bound_masks(graph: fx.Graph, model: nn.Module) -> None:
             continue
         if (way := _way_to_softmax(node)) is not None:
             rule = _bound_fill if op_of(node) == "aten.masked_fill" else _bound_sum
-            Ops(node, data).apply(partial(rule, way.pop(node)))
+            Ops(node, data, model).apply(partial(rule, way.pop(node)))
             for later, gain in way.items():
                 later.meta[MARGIN] = _MARGIN / gain
         elif not masks.begin_at(node, is_foldable=True):  # A bias, and no mask.
@@ -100,11 +113,18 @@ def _bound_fill(gain: float, ops: Ops, given: dict[str, Any]) -> Node | None:
 
 
 def _masked(gain: float, ops: Ops, scores: Node, mask: Node) -> Node:
+    if _PARTS in scores.meta:  # Only both masks together show which rows are all masked.
+        scores, earlier = scores.meta[_PARTS]
+        mask = ops.add(earlier, mask)
+    parts = scores, mask
+    # Such a row has lost its scores, and so gets equal shares.
+    if MARGIN not in scores.meta:  # Or they have infinities already.
+        scores = _without_rows(ops, scores, mask, -_ABSORBING)
     # A softmax ignores what a whole row has in common. So no row is left all masked.
     mask = ops.clamp_min(mask, torch.finfo(example(ops.node).dtype).min / 2)
     mask = ops.sub(mask, ops.amax(mask, [-1], True))
     mask = ops.threshold(mask, -_DEEP / gain, -math.inf)
-    ops.notes = lambda: {WIDE: True, MARGIN: _MARGIN / gain}
+    ops.notes = lambda: {WIDE: True, MARGIN: _MARGIN / gain, _PARTS: parts}
     return ops.add(scores, mask)
 
 

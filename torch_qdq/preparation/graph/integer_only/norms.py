@@ -15,7 +15,8 @@ from torch_qdq.targets.families import NORMS, aten
 def _affine(ops: Ops, x: Node, weight: Any, bias: Any) -> Node:
     if weight is not None:
         x = ops.mul(x, weight)
-        x.meta[WIDE] = bias is not None
+        if bias is not None:
+            x.meta[WIDE] = True
     return x if bias is None else ops.add(x, bias)
 
 

@@ -1,12 +1,13 @@
 """Finds the tensors that get 16 bits, where other targets would leave them in float."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 from torch import fx, nn
 from torch.fx import Node
 
 from torch_qdq.graph.nodes import MARGIN, WIDE, example, fixed_nodes, is_float, op_of
-from torch_qdq.graph.program import evaluate
+from torch_qdq.graph.program import ROW_LENGTH, evaluate
 from torch_qdq.preparation.graph.matching import Group
 from torch_qdq.preparation.graph.precision import is_square, readers_of
 from torch_qdq.preparation.graph.results import leading_to_products, may_hold_scores
@@ -44,6 +45,13 @@ def mark_squared_errors(graph: fx.Graph) -> None:
             node.meta[WIDE] = True
 
 
+def note_row_lengths(graph: fx.Graph) -> None:
+    for node in (each for each in graph.nodes if op_of(each) == "aten.softmax"):
+        size = example(node).size(node.args[1]) if example(node).dim() else 1
+        if type(size) is int:
+            node.meta[ROW_LENGTH] = size
+
+
 def wide_groups(
     graph: fx.Graph, groups: Iterable[Group], changes: Mapping[Group, list[Change]]
 ) -> set[Group]:
@@ -54,7 +62,7 @@ def wide_groups(
         op = op_of(node)
         return (
             (op == "aten.add" and any(op_of(each) in NORMS for each in readers_of(node)))
-            or (op == "aten.softmax" and _has_long_rows(node))
+            or (op == "aten.softmax" and node.meta.get(ROW_LENGTH, math.inf) > _LONGEST_NARROW_ROW)
             or (node in scored and op not in _AVERAGES)  # Such as boxes beside scores.
             or (op in CONCATENATIONS and node not in inner)
         )
@@ -71,8 +79,3 @@ def wide_groups(
         or MARGIN in group.main.meta
         or (is_free(group) and any(map(is_wide, group.nodes)))
     }
-
-
-def _has_long_rows(softmax: Node) -> bool:
-    size = example(softmax).size(softmax.args[1]) if example(softmax).dim() else 1
-    return type(size) is not int or size > _LONGEST_NARROW_ROW

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.fx import Node
 
 from torch_qdq.graph import nodes
 from torch_qdq.graph.nodes import LINE, MODULE, add_call, example
-from torch_qdq.graph.program import VOLATILE, erase_unused, fetch
+from torch_qdq.graph.program import VOLATILE, erase_unused, evaluate, fetch
 
 # Takes an `Ops` and the node's arguments by name. Returns its results, or None to leave it.
 Rule = Callable[["Ops", dict[str, Any]], Any]
@@ -19,7 +20,7 @@ _OVERLOADS = {
     **dict.fromkeys(["add", "sub", "mul", "div", "slice"], "Tensor"),
     **dict.fromkeys(["select", "transpose", "unflatten", "movedim", "softmax", "sym_size"], "int"),
     "flatten": "using_ints",
-    "masked_fill": "Scalar",
+    **dict.fromkeys(["masked_fill", "gt"], "Scalar"),
     "mean": "dim",
     "to": "dtype",
 }
@@ -28,8 +29,8 @@ _OVERLOADS = {
 class Ops:
     """`ops.add(a, b)` puts a call of `aten.add` before `node`, with `notes` in its meta."""
 
-    def __init__(self, node: Node, data: set[Node]) -> None:
-        self.node, self._data = node, data
+    def __init__(self, node: Node, data: set[Node], model: nn.Module) -> None:
+        self.node, self._data, self._model = node, data, model
         self.notes: Callable[[], dict[str, Any]] = dict
 
     def __getattr__(self, name: str) -> Callable[..., Node]:
@@ -40,6 +41,11 @@ class Ops:
     def is_data(self, value: Any) -> bool:
         """Whether it depends on the values of the model's inputs."""
         return isinstance(value, Node) and value in self._data
+
+    def known(self, node: Node) -> Tensor | None:
+        """Its value, if the model's state alone decides that."""
+        value = evaluate(self._model, node) if node in nodes.fixed_nodes(node.graph) else None
+        return None if value is None or value.is_meta else value
 
     def full(self, shape: list[Any], value: float) -> Node:
         like, graph = example(self.node), self.node.graph
