@@ -144,3 +144,18 @@ def test_saving_loading_and_compiling():
     copies = other, loaded, copy.deepcopy(integer), compiled[0]
     assert_same_bits([each(x) for each in copies], [integer(x)] * 4)
     assert_same_bits([simulated(x), compiled[1](x)], [quantized(x)] * 2)
+
+
+@pytest.mark.filterwarnings("error:These layers saw only zeros")
+@pytest.mark.parametrize("cell", [pytest.param(nn.LSTMCell, marks=slow), nn.GRUCell])
+def test_a_state_that_starts_at_zero_is_no_cause_for_a_warning(cell):
+    calibrated(cell(4, 4), torch.randn(8, 4))
+
+
+@pytest.mark.filterwarnings("error:These layers saw only zeros")
+def test_the_bias_of_a_fresh_norm_can_learn():
+    x = torch.randn(8, 4, 6)
+    quantized = calibrated(nn.GroupNorm(2, 4), x)
+    before = quantized(x)
+    nn.init.constant_(quantized.bias, 0.25)
+    assert (quantized(x) - before).median().item() == pytest.approx(0.25, abs=0.03)

@@ -13,6 +13,7 @@ from torch import nn
 from torch_qdq._checks import check_choice, check_flags
 from torch_qdq.algorithms.calibration.collector import RangeCollector
 from torch_qdq.algorithms.calibration.observers import MinMax, Percentile, least_squares
+from torch_qdq.algorithms.calibration.zeros import settle_zeros
 from torch_qdq.graph.sole_readers import sole_readers
 from torch_qdq.nn import Quantizer, model_tree
 from torch_qdq.nn.place import Place
@@ -67,6 +68,10 @@ def calibrate(
         mask: `mask(batch)` returns a tensor of [batch, tokens] that is 0 at padding, or None. By
             default the model's own `attention_mask` or `src_key_padding_mask` is followed.
         train_mode: Also runs each batch in train mode, for the layers that only training reaches.
+
+    Raises:
+        ValueError: If the one grid of a graph's input would lose channels that the output depends
+            on, and `refine` could not mend that.
     """
     runner = Runner(
         model, batches, forward=forward, mask=mask, progress=progress, looks_at="quantizers"
@@ -102,7 +107,12 @@ def calibrate(
                 needed = reader.needed(reach.minimum(torch.stack([-low, high]).to(reach)))
             under, over = needed.amax(1).tolist()
             ranges[quantizer] = low.clamp(min=-under), high.clamp(max=over)
-    _warn_of_gaps(runner, {place for each in collectors for place in each.used}, ranges)
+    for sample in collectors[-1].inputs:
+        with ranks.failing_together("calibrate"), runner:
+            runner.enable({})
+            sample.refuse_lost_inputs(ranges)
+    zeros = settle_zeros(runner.model, ranges)
+    _warn_of_gaps(runner, {place for each in collectors for place in each.used}, ranges, zeros)
     model_tree.name_quantizers(runner.model)
     for quantizer, (low, high) in ranges.items():
         quantizer.set_range(low, high).channel_reach = observers[quantizer].reach().cpu()
@@ -113,7 +123,9 @@ def calibrate(
     return model
 
 
-def _warn_of_gaps(runner: Runner, used: set[Place], ranges: dict[Quantizer, Any]) -> None:
+def _warn_of_gaps(
+    runner: Runner, used: set[Place], ranges: dict[Quantizer, Any], zeros: list[Quantizer]
+) -> None:
     missed = model_tree.missed_weights(runner.model, used)
     names = {each: name for name, each in model_tree.modules_of(runner.model, Quantizer).items()}
     for name, place in reversed(runner.places.items()):
@@ -123,7 +135,6 @@ def _warn_of_gaps(runner: Runner, used: set[Place], ranges: dict[Quantizer, Any]
         each.input_quantizer for each in runner.places.values() if each.alias and each not in used
     }
     unseen = [q for q in runner.quantizers if not (q.per_call or q in ranges or q in passed)]
-    zeros = [each for each, ends in ranges.items() if not torch.cat(ends).any()]
     for layers, message in (
         ([*unused, *map(names.get, unseen)], _NO_DATA),
         (map(names.get, zeros), _ZEROS),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq.algorithms.calibration.observers import MinMax
+from torch_qdq.algorithms.calibration.unlike_channels import input_samples
 from torch_qdq.algorithms.calibration.unlike_parts import PartWidths
 from torch_qdq.graph.model import channel_groups
 from torch_qdq.nn import Quantizer
@@ -70,10 +71,13 @@ class RangeCollector:
             listening(lambda use: self.used.add(use.place)),
             parts,
             noting_reads(runner.model, self.read_in_float) if is_open else contextlib.nullcontext(),
+            contextlib.ExitStack() as stack,
         ):
+            for each in self.inputs:
+                stack.enter_context(each.watching())
             _, limits = watch_outputs(runner.model, self._outputs, run)
-        for quantizer, each in limits.items():
-            self._limits[quantizer] = hull(self._limits[quantizer], each)
+        for quantizer, ends in limits.items():
+            self._limits[quantizer] = hull(self._limits[quantizer], ends)
 
     def finish(self, ranks: Ranks) -> dict[Quantizer, MinMax]:
         """Takes in what the other ranks saw. Returns the observers that have seen data."""

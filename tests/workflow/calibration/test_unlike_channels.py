@@ -1,0 +1,54 @@
+"""An input whose channels are too unlike for one grid."""
+
+import pytest
+import torch
+from torch import nn
+
+import torch_qdq as qdq
+from models import Forward, calibrate, quantized_graph
+
+MEAN, SPREAD = torch.tensor([101325, 0, 0, 1.0]), torch.tensor([300, 0.3, 0.3, 0.3])
+
+
+def sensors(mean=MEAN, spread=SPREAD, finish=lambda y: y):
+    def forward(m, x):
+        return finish(m.linear((x - m.mean) * m.gain))
+
+    members = {"mean": nn.Buffer(mean), "gain": nn.Buffer(1 / spread), "linear": nn.Linear(4, 8)}
+    return Forward(forward, **members), torch.randn(40, 4) * spread + mean
+
+
+@pytest.mark.parametrize("finish", [lambda y: y, lambda y: y.argmax(1)])
+def test_it_is_refused_and_nothing_changes(finish):
+    model, x = sensors(finish=finish)
+    prepared = qdq.prepare_graph(model, x, target="litert-micro")
+    before = {name: each.clone() for name, each in prepared.state_dict().items()}
+    with pytest.raises(ValueError, match=r"input '\*args\[0\]' has channels.*divide by its spread"):
+        qdq.calibrate(prepared, iter(x.split(1)), progress=False)
+    torch.testing.assert_close(prepared.state_dict(), before, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("target", "advice", "overrides"),
+    [("litert-micro", "16 bits", {"sub": 16}), ("litert", "in float", {"sub": None, "mul": None})],
+)
+def test_the_advice_helps(target, advice, overrides):
+    model, x = sensors(torch.full((4,), 1000.0), torch.ones(4))
+    with pytest.raises(ValueError, match=f"{advice} with overrides"):
+        quantized_graph(model, x, target=target)
+    quantized = quantized_graph(model, x, target=target, overrides=overrides)
+    torch.testing.assert_close(quantized(x), model(x), atol=0.1, rtol=0)
+
+
+def test_ordinary_inputs_pass():
+    x = torch.randn(64, 8)
+    prepared = qdq.prepare_graph(nn.Linear(8, 4), x, target="litert-micro")
+    quiet = x * torch.tensor([1, 1, 1, 1, 1, 1e-6, 0, 0]) + torch.eye(8)[7] * 0.3
+    for each in quiet, torch.eye(8)[torch.arange(64) % 7], x * torch.logspace(0, 4, 8), x[:1]:
+        calibrate(prepared, each)
+
+
+def test_a_range_that_calibrate_narrows_is_judged_as_it_ends():
+    x = torch.randn(64, 4) * torch.tensor([1e4, 1, 1, 1])
+    quantized = quantized_graph(nn.Tanh(), x, target="litert-micro")
+    torch.testing.assert_close(quantized(x), x.tanh(), atol=0.03, rtol=0)
