@@ -4,14 +4,15 @@ from unittest import mock
 import pytest
 import torch
 
+import stand_in
 from arm_host import as_arm_host
-from support import DEVICES
+from support import DEVICES, ROOT
 from torch_qdq.targets import TARGETS
 
 
-@pytest.fixture(params=DEVICES)
-def device(request):
-    return torch.device(request.param)
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", [torch.device(each) for each in DEVICES], ids=DEVICES)
 
 
 @pytest.fixture(autouse=True)
@@ -54,20 +55,28 @@ OPT_IN_MARKS = {
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests that take seconds")
     parser.addoption("--as-arm-host", action="store_true", help="use the runtimes' Arm builds")
+    parser.addoption("--stand-in", action="store_true", help="test a device that has no kernels")
     for mark in OPT_IN_MARKS:
         parser.addoption(f"--{mark}", action="store_true", help=f"also run the tests marked {mark}")
 
 
 def pytest_configure(config):
+    if config.getoption("stand_in"):
+        stand_in.load(ROOT / "build" / f"stand-in-{torch.__version__}")
+        DEVICES[:] = [stand_in.NAME]
     config.addinivalue_line("markers", "long: takes seconds, so `make test-quick` leaves it out")
     for mark, reason in OPT_IN_MARKS.items():
         config.addinivalue_line("markers", f"{mark}: {reason}, so it runs only with --{mark}")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m reads the marks.
 def pytest_collection_modifyitems(config, items):
     def is_long(item):
-        return item.get_closest_marker("long") or "fresh_compiler" in item.fixturenames
+        return item.get_closest_marker("long")
 
+    for item in items:
+        if "fresh_compiler" in item.fixturenames:
+            item.add_marker("long")
     if config.getoption("quick"):
         config.hook.pytest_deselected(items=[item for item in items if is_long(item)])
         items[:] = [item for item in items if not is_long(item)]

@@ -30,6 +30,7 @@ LAYERS = [
     ["nn"],
     ["ops", "targets"],
     ["_integration", "output_cache"],
+    ["_float64"],
     ["_checks", "_compat", "_extension", "_groups"],
 ]
 DEPTHS = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}

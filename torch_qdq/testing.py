@@ -2,6 +2,7 @@
 
 import torch
 
+from torch_qdq._float64 import for_float64, in_float64
 from torch_qdq.ops.affine import dequantize_affine
 from torch_qdq.ops.arguments import Data, Integers, Reals, as_data, as_reals
 from torch_qdq.ops.table import check_table_dtype
@@ -27,16 +28,19 @@ def assert_dequantized_close(
         raise ValueError(f"atol must be 0 or more, but got {atol}")
     codes, wanted = as_data("codes", codes), as_reals("expected", expected).detach()
     dtype = torch.promote_types(wanted.dtype, torch.float32)
-    actual = dequantize_affine(codes, scale, zero_point, axis=axis, dtype=dtype).detach().double()
-    wanted = wanted.to(actual)
+    actual = in_float64(
+        dequantize_affine(codes, scale, zero_point, axis=axis, dtype=dtype).detach()
+    )
+    wanted = wanted.to(actual.device).double()
     if wanted.shape != actual.shape:
         raise AssertionError(
             f"codes have shape {list(actual.shape)}, but expected has {list(wanted.shape)}"
         )
 
     if atol is None:
-        ones = torch.ones_like(codes, dtype=torch.int8)
-        step = dequantize_affine(ones, scale, axis=axis, dtype=torch.float64).detach()
+        ones = torch.ones_like(actual, dtype=torch.int8)
+        scales = for_float64(as_reals("scale", scale))
+        step = dequantize_affine(ones, scales, axis=axis, dtype=torch.float64).detach()
         limit = step / 2 + (actual.abs() + step) * 2 * torch.finfo(torch.float32).eps
     else:
         limit = torch.full_like(actual, atol)

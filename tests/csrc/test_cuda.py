@@ -2,14 +2,12 @@
 
 import pytest
 import torch
-from torch.utils._mode_utils import no_dispatch
 
 import torch_qdq as qdq
 from device_checks import BAD_DEVICE_PARAMETERS
 from layout_table import LARGE, each_layout, samples_in
 from op_table import Sample, each_op, random_data
 from support import DEVICES, ROOT, as_tuple, assert_same_bits, gradients, run_python, to_device
-from torch_qdq._extension import native
 
 needs_gpu = pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU and the CUDA build")
 each_place = pytest.mark.parametrize("parameters_on", ["cuda", "cpu"])
@@ -134,19 +132,3 @@ def test_input_on_another_gpu():
     result = qdq.quantize_and_dequantize(x.to("cuda:1"))
     assert result.device == torch.device("cuda:1")
     assert_same_bits(result, qdq.quantize_and_dequantize(x))
-
-
-@pytest.mark.skipif(native.has_cuda, reason="needs a build without CUDA")
-def test_cpu_only_build_says_how_to_rebuild():
-    # A tensor that claims to be on a GPU, which needs none. The op must not touch its data.
-    class OnGpu(torch.Tensor):
-        @classmethod
-        def __torch_dispatch__(cls, func, types, args, kwargs=None):
-            with no_dispatch():
-                return func(*args, **(kwargs or {}))
-
-    x = torch.Tensor._make_wrapper_subclass(OnGpu, (2,), device="cuda:0")
-    with pytest.raises(
-        NotImplementedError, match=r"built without CUDA.*TORCH_QDQ_CUDA=1 pip install"
-    ):
-        qdq.quantize_and_dequantize(x)

@@ -64,7 +64,7 @@ def plainly_packed(codes, bits):
 
 
 def has_integer_kernels(device):
-    return device.type == "cpu" and native.cpu_kernels != "cuda shim"
+    return device.type != "cuda" and native.cpu_kernels != "cuda shim"
 
 
 @dataclass

@@ -147,7 +147,7 @@ def test_numeric_verify_passes_its_input_on_or_raises(device):
     x = torch.linspace(-1, 1, 9, device=device)
     module = calibrate(NumericVerify(tolerance=1).to(device), x)
     assert module(x) is x
-    assert module.difference(x * 2).max() == pytest.approx(1, abs=0.01)
+    assert module.difference(x * 2).max().item() == pytest.approx(1, abs=0.01)
     with pytest.raises(RuntimeError, match="Mismatch in 4 of 9"):
         module(x * 2)
     with pytest.raises(RuntimeError, match="Mismatch in 8 of 9"):

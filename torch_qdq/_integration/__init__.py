@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from torch_qdq import _compat
-from torch_qdq._integration import autograd, batching, dispatch, fakes, inductor
+from torch_qdq._integration import autograd, batching, dispatch, fakes, fallback, inductor
 from torch_qdq._integration.deferred import when_imported
 from torch_qdq._integration.definition import DEFINITIONS, Derivative, OnnxForm, OpDefinition, Per
 from torch_qdq._integration.inductor import Fusion, register_grid_op
@@ -26,6 +26,7 @@ def register(definition: OpDefinition) -> Callable[..., Any]:
     """Returns `call(*all the op's arguments in the schema's order, out=None)`."""
     DEFINITIONS[definition.op] = definition
     fakes.register(definition)
+    fallback.register(definition)
     recorder = autograd.register(definition)
     when_imported(_compat.INDUCTOR, partial(inductor.register, definition))
     if definition.is_elementwise:

@@ -24,17 +24,14 @@ void launch_on(
 } // namespace
 
 void check_device(const char* name, const at::Tensor& tensor) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      tensor.is_cpu() || tensor.is_cuda(), name,
-      " must be on the CPU or a CUDA device, but is on ", tensor.device());
-#ifndef QDQ_WITH_CUDA
+#ifdef QDQ_WITH_CUDA
+  if (tensor.is_cuda()) {
+    return;
+  }
+#endif
   TORCH_CHECK_NOT_IMPLEMENTED(
       tensor.is_cpu(), name, " is on ", tensor.device(),
-      ", but torch_qdq was built without CUDA. With an nvcc on PATH that "
-      "matches torch.version.cuda, rebuild it: "
-      "TORCH_QDQ_CUDA=1 pip install --no-deps --no-cache-dir --force-reinstall "
-      "<source>");
-#endif
+      ", for which torch_qdq has no kernel. Move it to the CPU");
 }
 
 bool is_on_host(const at::Tensor& tensor) {

@@ -6,14 +6,17 @@ A graph does so on each call, so that a BatchNorm's parameters keep their names 
 import torch
 from torch import Tensor
 
+from torch_qdq._float64 import back_to, for_float64, in_float64
+
 
 def norm_as_affine(
     weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """The gain and the shift of a BatchNorm in eval mode, in float64."""
-    gain = (variance.double() + eps).rsqrt()
-    gain = gain if weight is None else gain * weight
-    return gain, -mean * gain if bias is None else bias - mean * gain
+    gain = (in_float64(variance) + eps).rsqrt()
+    gain = gain if weight is None else gain * for_float64(weight)
+    centre = for_float64(mean) * gain
+    return gain, -centre if bias is None else for_float64(bias) - centre
 
 
 def folded(
@@ -31,7 +34,9 @@ def folded(
     zeros = weight.new_zeros(channels, dtype=torch.promote_types(weight.dtype, torch.float32))
 
     def by_channel(value: Tensor | float) -> Tensor:
-        return zeros + (value.flatten().to(zeros) if isinstance(value, Tensor) else value)
+        if isinstance(value, Tensor):
+            value = back_to(zeros.device, zeros.dtype, value.flatten())
+        return zeros + value
 
     if gain is not None:
         gain = by_channel(gain)

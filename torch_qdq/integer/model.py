@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_qdq._compat import tree_map_only
+from torch_qdq._float64 import has_float64
 from torch_qdq.graph.model import Trace
 from torch_qdq.graph.signature import Signature
 from torch_qdq.graph.structure import filled
@@ -43,9 +45,17 @@ class IntegerModel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self.traced_signature.inputs(args, kwargs)
+        given = next((each.device for each in inputs if isinstance(each, Tensor)), None)
+        if given is None or has_float64(given):
+            return filled(self.trace.outputs, iter(self._run(inputs)))
+        outputs = self._run(tree_map_only(Tensor, Tensor.cpu, inputs))
+        moved = tree_map_only(Tensor, lambda each: each.to(given), outputs)
+        return filled(self.trace.outputs, iter(moved))
+
+    def _run(self, inputs: Any) -> Any:
         device = "cpu" if self.anchor.is_meta else self.anchor.device.type
         with torch.no_grad(), torch.autocast(device, enabled=False):
-            return filled(self.trace.outputs, iter(self.trace.program.run(self, *inputs)))
+            return self.trace.program.run(self, *inputs)
 
     def tensors(self, *args: Any, **kwargs: Any) -> dict[str, QuantizedTensor]:
         """Runs the model, and returns its quantized tensors in the order that it computes them.
@@ -105,4 +115,6 @@ class IntegerModel(nn.Module):
         return holder
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if not has_float64(fn(torch.empty(0, dtype=torch.int8, device="cpu")).device):
+            fn = Tensor.cpu  # The runtimes' arithmetic needs float64.
         return super()._apply(keeping_dtype(fn), recurse)

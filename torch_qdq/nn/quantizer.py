@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torch_qdq._checks import check_flags, check_integer
 from torch_qdq._compat import assert_on_device, is_func_transform_active, is_traced, state_metadata
+from torch_qdq._float64 import back_to, in_float64
 from torch_qdq.nn.gradients import with_gradient_of
 from torch_qdq.ops.affine.dynamic import LEAST_SCALE
 from torch_qdq.ops.arguments import Reals, as_reals
@@ -260,11 +261,11 @@ class Quantizer(nn.Module):
     def _gain(self) -> Tensor:
         assert self.log_gain is not None
         # In float32, the last bit would depend on the device and on the compiler.
-        log_gain = self.log_gain.double()
+        log_gain = in_float64(self.log_gain)
         fixed = log_gain.detach()
         # Past its limit it keeps the gradient that it has there, so that it can come back.
         bounded = fixed.clamp(-_MOST_LOG_GAIN, _MOST_LOG_GAIN) + (log_gain - fixed)
-        return (bounded * _LOG2_GAIN_BASE).exp2().float()
+        return back_to(self.log_gain.device, torch.float32, (bounded * _LOG2_GAIN_BASE).exp2())
 
     def _with_gain(self, value: Tensor) -> Tensor:
         return value if self.log_gain is None else value * self._gain()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq import _groups
+from torch_qdq._float64 import back_to, for_float64
 from torch_qdq._integration import Derivative, OnnxForm, OpDefinition, Per, register
 from torch_qdq._integration.definition import Arguments, Outputs, library_of
 from torch_qdq._integration.onnx.values import Value
@@ -89,13 +90,17 @@ def _tangent(
         tangent, _ = _BACKWARD(of_input, *saved, *grouping, False)
     if of_codebook is not None:
         places, slopes = _choices(input, codebook, scale, *grouping)
-        tangent = tangent + (slopes * of_codebook.to(input.device)[places]).to(input.dtype)
+        of_entries = back_to(input.device, slopes.dtype, of_codebook)[places]
+        tangent = tangent + (slopes * of_entries).to(input.dtype)
     if of_scale is not None:
-        scale, of_scale = (_groups.per_element(t, input, *grouping) for t in (scale, of_scale))
+        x, codebook = for_float64(input), for_float64(codebook)
+        scale, of_scale = (_groups.per_element(t, x, *grouping) for t in (scale, of_scale))
         # With a group for each element, the scale's gradient is the slope.
-        x = input.flatten()
+        x = x.flatten()
         _, slopes = _BACKWARD(torch.ones_like(x), x, codebook, scale.double(), 0, None, True)
-        tangent = tangent + (slopes * of_scale).view_as(input).to(input.dtype)
+        tangent = tangent + back_to(
+            input.device, input.dtype, (slopes * of_scale).view(input.shape)
+        )
     return tangent
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq._compat import is_traced
+from torch_qdq._float64 import OnCpu, back_to, has_float64, in_float64
 from torch_qdq._integration import OnnxForm, OpDefinition, register
 from torch_qdq._integration.onnx.values import Value
 from torch_qdq.ops.affine import dequantize_affine, quantize_affine
@@ -201,10 +202,14 @@ def _round_away(values: Tensor) -> Tensor:
 @torch.no_grad()
 def _evaluate(fn: Activation, points: Tensor) -> Tensor:
     # float64 comes closest to the C library's float32 functions, which LiteRT calls.
+    wide = in_float64(points)
     if type(fn) is torch.nn.PReLU:  # Unlike arithmetic, it does not promote its weight.
-        values = torch.prelu(points.double(), fn.weight.to(points.device, torch.float64))
+        values = torch.prelu(wide, fn.weight.to(wide.device).double())
+    elif has_float64(points.device):
+        values = fn(wide)
     else:
-        values = fn(points.double())
+        with OnCpu():
+            values = fn(wide)
     if not isinstance(values, Tensor) or values.is_complex():
         found = values.dtype if isinstance(values, Tensor) else type(values).__name__
         raise TypeError(f"fn must return a tensor of real numbers, but returned {found}")
@@ -213,7 +218,7 @@ def _evaluate(fn: Activation, points: Tensor) -> Tensor:
             f"fn must keep its argument's shape {list(points.shape)}, "
             f"but returned {list(values.shape)}"
         )
-    return values.to(points.device, torch.float32)
+    return back_to(points.device, torch.float32, values)
 
 
 def _one_value(name: str, values: Tensor) -> Tensor:

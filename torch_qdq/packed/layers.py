@@ -188,7 +188,7 @@ class PackedLayer(Mixin, PackedPlace):
 
     def _linear(self, weight: PackedWeight, input: Tensor) -> Tensor:
         input, options = self.for_the_op(input)
-        device = "cpu" if input.is_cpu else "cuda"
+        device = "cpu" if input.is_meta else input.device.type
         if torch.is_autocast_enabled(device) and input.dtype != torch.float64:
             input = input.to(torch.get_autocast_dtype(device))
         return weight.matrix().linear(input, self.bias, options)  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torch_qdq._checks import check_flags
 from torch_qdq._compat import has_hooks, has_own_convolution
+from torch_qdq._float64 import back_to, for_float64, in_float64
 from torch_qdq.graph import QuantizedGraph
 from torch_qdq.graph.folding import folded, norm_as_affine
 from torch_qdq.nn import QuantizedLayer
@@ -136,8 +137,9 @@ def _exclusive_pairs(model: nn.Module, forward: Forward, batch: Any) -> dict[Any
 def _fold(convolution: Any, norm: Any) -> None:
     affine = norm_as_affine(norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.eps)
     weight, groups = convolution.weight, convolution.groups if convolution.transposed else None
-    parameters: Any = folded(weight.double(), convolution.bias, *affine, groups)
-    scaled, bias = (each.to(weight.dtype) for each in parameters)
+    bias = None if convolution.bias is None else for_float64(convolution.bias)
+    parameters: Any = folded(in_float64(weight), bias, *affine, groups)
+    scaled, bias = (back_to(weight.device, weight.dtype, each) for each in parameters)
     if not weight.is_meta and not (scaled.isfinite().all() and bias.isfinite().all()):
         return  # As may happen in float16.
     weight.copy_(scaled)

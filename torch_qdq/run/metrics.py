@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq._checks import check_choice
+from torch_qdq._float64 import in_float64
 from torch_qdq.graph.structure import items_of
 from torch_qdq.run.outputs import named_outputs
 from torch_qdq.run.padding import Padding
@@ -93,7 +94,7 @@ def measure(metric: str | Metric, expected: Any, actual: Any, padding: Padding) 
         owners = samples.cpu().split([len(each) for each in pieces])
         for ours, theirs, at in zip(pieces, _in_pieces(b), owners, strict=True):
             # The damage of one layer can be under float32's rounding of the logits.
-            terms = _BUILT_IN[metric](ours.double(), theirs.double())
+            terms = _BUILT_IN[metric](in_float64(ours), in_float64(theirs))
             sums.index_add_(0, at, terms.sum(1).cpu())
             count += terms.numel()
         parts.append(Damage(sums, count))

@@ -105,13 +105,21 @@ def plain_settings() -> Iterator[None]:
 
 
 def random_state(devices: Collection[torch.device]) -> list[Tensor]:
-    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, devices)]
+    """The CPU's, and then that of each of these accelerators."""
+    others = (torch.get_device_module(each).get_rng_state(each) for each in devices)
+    return [torch.get_rng_state(), *others]
 
 
 @contextlib.contextmanager
 def drawing_from(state: list[Tensor], devices: Collection[torch.device]) -> Iterator[None]:
-    with torch.random.fork_rng(devices):
+    def restore(state: list[Tensor]) -> None:
         torch.set_rng_state(state[0])
-        for each in zip(state[1:], devices, strict=True):
-            torch.cuda.set_rng_state(*each)
+        for each, device in zip(state[1:], devices, strict=True):
+            torch.get_device_module(device).set_rng_state(each, device)
+
+    before = random_state(devices)
+    try:
+        restore(state)
         yield
+    finally:
+        restore(before)

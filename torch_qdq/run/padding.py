@@ -57,7 +57,7 @@ class Probe(Padding):
             if padded is None:
                 return Padding()
             found.outputs |= {name: padded.expand_as(ours)} if padded.any() else {}
-        share = max(float(each.double().mean()) for each in masks)
+        share = max(_share_of(each) for each in masks)
         for key in self.seen.keys() & other.seen.keys():
             padded = self.seen[key].moved_in(other.seen[key], share)
             found.tensors |= {key: padded.expand(self.seen[key].shape)} if padded.any() else {}
@@ -94,7 +94,11 @@ class _Seen:
         if self.whole is not None and other.whole is not None and is_alike:
             return moved.view(sizes) & _moved(self.whole, other.whole, _noise_of(self.whole))
         # More rows than that are no tokens, and each may hold real values too.
-        return moved.view(sizes) & (moved.double().mean() <= padded_share + 1e-9)
+        return moved.view(sizes) & (_share_of(moved) <= padded_share + 1e-9)
+
+
+def _share_of(flags: Tensor) -> float:
+    return int(flags.count_nonzero()) / max(flags.numel(), 1)
 
 
 def _padding_of_output(ours: Tensor, theirs: Tensor, masks: Iterable[Tensor]) -> Tensor | None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torch_qdq._float64 import for_float64
 from torch_qdq.algorithms.refinement.method import MOST_COARSE_BITS, Change, Method
 from torch_qdq.algorithms.refinement.scale_search import may_clip
 from torch_qdq.nn.nonuniform import NonUniformQuantizer
@@ -82,7 +83,7 @@ class Moments:
 
     def damage(self, errors: Tensor) -> float:
         """The outputs' squared error, for those of some rows as `[chunks, inputs, outputs]`."""
-        return float((self.completed() @ errors * errors).sum(dtype=torch.float64))
+        return float(for_float64(self.completed() @ errors * errors).sum(dtype=torch.float64))
 
     def feedback(self, share: float) -> tuple[Tensor, Tensor]:
         """The inputs from the least important, and in row i what later errors add to input i."""

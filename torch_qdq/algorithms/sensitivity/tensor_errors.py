@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_qdq._float64 import for_float64
 from torch_qdq.algorithms.sensitivity.report import TensorError
 from torch_qdq.nn import Quantizer, Table
 from torch_qdq.nn.parameters import grids, shifted
@@ -35,7 +36,8 @@ class ErrorSums:
         clipped = in_steps.abs() > _CLIPPED if clipped is None else clipped
         # In pieces, so that a large weight is not copied to float64 several times.
         pieces = (each.flatten().split(_CHUNK) for each in (exact, error, in_steps, clipped))
-        for piece in zip(*pieces, strict=True):
+        for parts in zip(*pieces, strict=True):
+            piece = [for_float64(each) for each in parts]
             finite = piece[0].isfinite()
             x, e, s, c = (torch.where(finite, each, 0).double() for each in piece)
             self.sums += torch.stack([finite.sum(), e.sum(), e @ e, s @ s, x @ x, c.sum()]).cpu()

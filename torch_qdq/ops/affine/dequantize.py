@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq import _groups
+from torch_qdq._float64 import back_to, for_float64
 from torch_qdq._integration import (
     Derivative,
     Fusion,
@@ -101,14 +102,15 @@ def dequantized_tangent(
     if input.is_floating_point() or of_scale is None:  # float16 is only converted.
         return torch.zeros_like(input, dtype=dtype)
     steps = _OPS.dequantize_affine.default(
-        input,
+        for_float64(input),
         torch.ones((), device="cpu"),
-        zero_point,
+        None if zero_point is None else for_float64(zero_point),
         axis=axis,
         block_size=block_size,
         dtype=torch.float64,
     )
-    return (steps * _groups.spread(of_scale.to(input.device), input, axis, block_size)).to(dtype)
+    terms = steps * _groups.spread(of_scale.to(steps.device), steps, axis, block_size)
+    return back_to(input.device, dtype, terms)
 
 
 def _backward(ctx: Any, grad: Tensor) -> Gradients:

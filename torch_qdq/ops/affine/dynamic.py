@@ -8,7 +8,6 @@ from torch import Tensor
 from torch_qdq import _groups
 from torch_qdq._compat import is_exporting
 from torch_qdq._integration import Derivative, OnnxForm, OpDefinition, Per, register
-from torch_qdq._integration.dispatch import caller_of
 from torch_qdq._integration.onnx.values import Operand, Value
 from torch_qdq.ops.affine.fake_quantize import (
     call_backward,
@@ -100,6 +99,11 @@ def _fake(
     return torch.empty_like(input), scale, scale.new_empty(shape, dtype=torch.int32)
 
 
+def _fake_refined(input: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    options = zip(reversed(_DYNAMIC.option_defaults), reversed(args), strict=False)
+    return _fake(input, **dict(options))[:2]
+
+
 def _save(ctx: Any, outputs: Any, *args: Tensor | None) -> Gradients:
     _, scale, zero_point = outputs
     ctx.mark_non_differentiable(scale, zero_point)
@@ -112,7 +116,7 @@ def _affine_options(ctx: Any) -> dict[str, Any]:
 
 def _beside(scale: Any, parameter: Tensor) -> Tensor:
     """A parameter may be on the host, or be a plain tensor beside a DTensor."""
-    parameter = parameter.detach().to(scale.device)
+    parameter = parameter.detach().to(scale.device, scale.dtype)
     if hasattr(scale, "device_mesh") and not hasattr(parameter, "device_mesh"):
         return type(scale).from_local(parameter, scale.device_mesh)
     return parameter
@@ -123,7 +127,7 @@ def _slopes(gain: Tensor | None, min_scale: Tensor | None, scale: Tensor) -> tup
     in_gain = None if gain is None else scale / _beside(scale, gain)
     if min_scale is None:
         return in_gain, None
-    is_raised = scale == _beside(scale, min_scale).float()
+    is_raised = scale == _beside(scale, min_scale)
     return None if in_gain is None else in_gain.masked_fill(is_raised, 0), is_raised
 
 
@@ -140,7 +144,7 @@ def _backward(ctx: Any, grad: Tensor, *of_constants: Any) -> Gradients:
         terms: Any = grad_scale * slope
         terms = terms if terms.shape == parameter.shape else terms.sum().reshape(parameter.shape)
         is_spread = hasattr(terms, "device_mesh") and not hasattr(parameter, "device_mesh")
-        return (terms.full_tensor() if is_spread else terms).to(parameter)
+        return (terms.full_tensor() if is_spread else terms).to(parameter.device).to(parameter)
 
     parts = zip((gain, min_scale), _slopes(gain, min_scale, scale), needs, strict=True)
     return grad_input, *(total(each, slope) if needed else None for each, slope, needed in parts)
@@ -149,7 +153,9 @@ def _backward(ctx: Any, grad: Tensor, *of_constants: Any) -> Gradients:
 def _tangent(ctx: Any, saved: Any, of_input: Tangent, *given: Tangent) -> Gradients:
     input, gain, min_scale, scale, zero_point = saved
     parts = zip(given, _slopes(gain, min_scale, scale), strict=True)
-    terms = [each.to(scale.device) * slope for each, slope in parts if each is not None]
+    terms = [
+        each.to(scale.device, scale.dtype) * slope for each, slope in parts if each is not None
+    ]
     of_scale = sum(terms[1:], terms[0]) if terms else None
     grid = input, scale, zero_point
     return fake_quantized_tangent(_affine_options(ctx), grid, of_input, of_scale), None, None
@@ -216,5 +222,11 @@ _DYNAMIC = OpDefinition(
     onnx=OnnxForm(dynamic_in_onnx),
 )
 call_dynamic = register(_DYNAMIC)
-# Not registered: it is a shortcut for eager calls, with neither gradients nor a traced form.
-_call_refined = caller_of(OpDefinition(torch.ops.torch_qdq._fake_quantize_refined.default), None)
+# A shortcut for eager calls, with no gradients.
+_call_refined = register(
+    OpDefinition(
+        torch.ops.torch_qdq._fake_quantize_refined.default,
+        fake=_fake_refined,
+        is_elementwise=False,
+    )
+)

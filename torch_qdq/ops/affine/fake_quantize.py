@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq import _groups
+from torch_qdq._float64 import back_to, for_float64
 from torch_qdq._integration import (
     Derivative,
     Fusion,
@@ -93,19 +94,22 @@ def fake_quantized_tangent(
     if of_scale is None:
         return tangent
 
+    x = for_float64(input)
+
     def for_each_element(parameter: Tensor) -> Tensor:
-        return _groups.per_element(parameter, input, options["axis"], options["block_size"])
+        return _groups.per_element(parameter, x, options["axis"], options["block_size"])
 
     # With a group for each element, the scale's gradient is the slope.
     _, slopes = _BACKWARD(
-        torch.ones_like(input).flatten(),
-        input.flatten(),
+        torch.ones_like(x).flatten(),
+        x.flatten(),
         for_each_element(scale).double(),
         None if zero_point is None else for_each_element(zero_point),
         **options | {"axis": 0, "block_size": None},
         scale_needs_grad=True,
     )
-    return tangent + (slopes * for_each_element(of_scale)).view_as(input).to(input.dtype)
+    terms = (slopes * for_each_element(of_scale)).view_as(x)
+    return tangent + back_to(input.device, input.dtype, terms)
 
 
 def _double_backward(ctx: Any, saved: Any, of_input: Tangent, of_scale: Tangent) -> Tensor:
