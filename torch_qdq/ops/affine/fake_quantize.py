@@ -138,8 +138,10 @@ def _fused(
         ir, zero = fusion.ops, fusion.constant(0)
         ratio = x * inverse if options["reciprocal"] else ir.truediv(x, scale)
         steps = fusion.roundings[options["round_mode"]](ratio)
-        steps = fusion.clamp(ir.where(ir.eq(steps, steps), steps, zero), lowest, highest)
-        return ir.where(ir.eq(x, x), (steps + zero) * scale, x)
+        if options["reciprocal"]:  # An inverse that has overflowed can make NaN of a number.
+            steps = ir.where(ir.eq(x, x), ir.where(ir.eq(steps, steps), steps, zero), x)
+        # NaN passes the clamp. Adding zero takes the sign from -0.
+        return (fusion.clamp(steps, lowest, highest) + zero) * scale
 
     codes = options["quant_min"], options["quant_max"]
     grid = fused_grid(fusion, input, (scale, zero_point), codes, options)
