@@ -31,7 +31,7 @@ LAYERS = [
     ["ops", "targets"],
     ["_integration", "output_cache"],
     ["_float64"],
-    ["_checks", "_compat", "_extension", "_groups"],
+    ["_checks", "_compat", "_extension", "_groups", "_temporary"],
 ]
 DEPTHS = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 

@@ -73,3 +73,8 @@ def per_element(
 ) -> Tensor:
     """A value for each element of the flattened `input`, on its device."""
     return spread(parameter.to(input.device), input, axis, block_size).expand_as(input).flatten()
+
+
+def divided(values: Tensor, number: float) -> Tensor:
+    """On CUDA, torch would multiply by the reciprocal of a plain number."""
+    return values / values.new_full((), float(number))

@@ -166,6 +166,14 @@ def test_free_size_of_one_is_not_written_into_the_file(shapes, path):
     assert onnx.load(path).graph.output[0].type.tensor_type.shape.dim[0].dim_param
 
 
+@pytest.mark.long
+def test_a_size_keeps_its_name_beside_one_that_starts_with_it(path):
+    x, shapes = torch.randn(2, 3, 8), ({0: "n_rows", 1: "n"},)
+    qdq.export_onnx(quantized_graph(nn.Linear(8, 8), x, dynamic_shapes=shapes), x, path)
+    sizes = onnx.load(path).graph.input[0].type.tensor_type.shape.dim
+    assert [each.dim_param for each in sizes] == ["n_rows", "n", ""]
+
+
 def test_size_that_the_graph_has_fixed_cannot_be_freed(path):
     x = torch.randn(2, 3, 8)
     quantized = quantized_graph(nn.Linear(8, 8), x)

@@ -2,8 +2,12 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import torch_qdq as qdq
+from models import quantized_graph
+from refinable import refinements
 from support import assert_same_bits
 from torch_qdq.graph.program import fetch
 from torch_qdq.integer.factors import fold_factors
@@ -44,3 +48,14 @@ def test_a_pair_cancels(smoothing, count):
     result, left = folded(lambda x: (back * (x * factors).relu()).abs(), x)
     assert left == count
     assert_same_bits([result], [(x.relu() * smoothing).abs()])
+
+
+def test_convert_folds_them_through_a_dropout_module():
+    model, x = nn.Sequential(nn.LayerNorm(16), nn.Dropout(), nn.Linear(16, 4)), torch.randn(64, 16)
+    model[0].weight.data[3], model[2].weight.data[:, 3] = 100, 0.001
+    quantized = quantized_graph(model.eval(), x)
+    qdq.refine(quantized, [x], methods="smoothquant", progress=False)
+    assert refinements(quantized)
+    nodes = qdq.convert(quantized).trace.program.graph().nodes
+    products = [node for node in nodes if node.target is torch.ops.aten.mul.Tensor]
+    assert {each.op for node in products for each in node.all_input_nodes} == {"get_attr"}

@@ -12,7 +12,7 @@ from torch_qdq.integrations.pretrained.description import changed_by_hand, quant
 from torch_qdq.nn import QuantizedTensor, model_tree
 from torch_qdq.nn.place import Place
 from torch_qdq.nn.uses import listening
-from torch_qdq.readers.parts import as_rows, from_rows
+from torch_qdq.readers.parts import as_rows
 from torch_qdq.run.dataflow import watching
 from torch_qdq.run.folds import Fold, folds_in, scaled_norm
 from torch_qdq.run.runner import Runner
@@ -33,9 +33,6 @@ class QuantizedWeight:
     shape: torch.Size
     axes: tuple[int, ...]
     rows: QuantizedTensor
-
-    def as_weight(self, rows: Tensor) -> Tensor:
-        return from_rows(rows, rows.new_empty(()).expand(self.shape), self.axes)
 
 
 class Checkpoint:
@@ -167,7 +164,7 @@ def _run_once(runner: Runner) -> tuple[list[Fold], set[Place]]:
             watching(runner.model, lambda call: read.update(map(id, call.tensors))),
         ):
             runner.run(example)
-        is_refined = any(each.refinement and each.refinement.parts() for _, each in places)
+        is_refined = any(each.refined_parts() for _, each in places)
         folds = folds_in(runner, example) if is_refined else []
     if name := next((name for name, each in places if len(each.read_along) > 1), None):
         raise ValueError(f"model multiplies by {name!r} along two axes; leave it in float")
@@ -181,7 +178,7 @@ def _factors_of_norms(runner: Runner, folds: list[Fold], caller: str) -> dict[An
         (place, side): getattr(place, side)
         for place in runner.places.values()
         for side in ("input_factors", "output_factors")
-        if place.refinement and side in place.refinement.parts()
+        if side in place.refined_parts()
     }
     norms = {}
     for fold in folds:

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_qdq.run.dataflow import TorchCall, name_of
+from torch_qdq.readers.mode import name_of
+from torch_qdq.run.dataflow import TorchCall
 
 # The arguments that follow the input, and the default of `dim`.
 _OF_INDICES = {"argmax": ("dim", None), "argmin": ("dim", None), "argsort": ("dim", -1)}
@@ -52,7 +53,7 @@ class Choosing(TorchFunctionMode):
         self._visit = visit
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), name_of(func)
+        result, name = func(*args, **(kwargs or {})), name_of(func).strip("_")
         call = TorchCall(name, args, kwargs or {}, result)
         if not is_choice(name, call.input, result):
             return result

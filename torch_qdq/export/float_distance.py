@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from torch import Tensor
 
+from torch_qdq._temporary import temporarily
 from torch_qdq.export.choices import Choice, Choosing, next_like
 from torch_qdq.export.simulation import Simulation
 from torch_qdq.nn import Quantizer, model_tree
@@ -24,7 +25,7 @@ def distance_from_float(simulation: Simulation) -> float | None:
         return None
     runs, places = _Runs(simulation), model_tree.places_of(simulation.model)
     distance = runs.distance_with(runs.quantizers)
-    is_refined = any(each.refinement and each.refinement.parts() for each in places.values())
+    is_refined = any(each.refined_parts() for each in places.values())
     if distance > (_FAR_IF_REFINED if is_refined else _FAR):
         names = list(places)
         while names[1:]:  # By halves, as a run for each layer could take minutes.
@@ -68,14 +69,9 @@ class _Runs:
             self._indices += [] if quantizers else [choice.indices]
             return next_like(choice, earlier)
 
-        try:
-            for each in self.quantizers:
-                each.enabled = each in quantizers
-            with Choosing(repeat):
-                outputs = self._simulation.run().values()
-        finally:
-            for each in self.quantizers:
-                each.enabled = True
+        switches = ((each, "enabled", each in quantizers) for each in self.quantizers)
+        with temporarily(switches), Choosing(repeat):
+            outputs = self._simulation.run().values()
         floats = [[t for t in each if t.is_floating_point()] for each in (outputs, ranked)]
         return floats[0] or floats[1] or [each.float() for each in outputs]
 

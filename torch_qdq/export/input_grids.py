@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from torch_qdq.export.simulation import Simulation
 from torch_qdq.graph import QuantizedGraph
-from torch_qdq.graph.nodes import fixed_nodes, op_of
+from torch_qdq.graph.nodes import fixed_nodes, op_of, value_readers
 from torch_qdq.graph.ops import like_quantizer
 from torch_qdq.graph.program import NAME, ROLE, Program, fetch
 from torch_qdq.integer.grid import Grid
@@ -44,7 +44,7 @@ def add_input_grids(simulation: Simulation) -> None:
 
 def _first_module(node: Node, fixed: set[Node]) -> Node | None:
     """If nothing lies on the way there but moves, and arithmetic with constants."""
-    readers = [each for each in node.users if op_of(each) != "aten.sym_size"]
+    readers = value_readers(node)
     if len(readers) != 1 or (reader := readers[0]).args[0] is not node:
         return None
     if reader.op == "call_module":

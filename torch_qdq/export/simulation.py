@@ -10,7 +10,7 @@ from torch_qdq._compat import tree_map_only
 from torch_qdq.export import widening
 from torch_qdq.integrations import adapters
 from torch_qdq.nn import NumericVerify, model_tree
-from torch_qdq.nn.uses import Use, listening
+from torch_qdq.nn.uses import listening
 from torch_qdq.packed.layers import refuse_packed
 from torch_qdq.run import models
 from torch_qdq.run.batches import example_arguments
@@ -54,8 +54,16 @@ class Simulation:
         """`run`, before any tracing, in which a model's errors would be less clear."""
         places = model_tree.places_of(self.model)
         used: set[nn.Module] = set()
-        with listening(lambda use: used.add(use.place)), listening(_note_axes):
+        for place in places.values():
+            place.read_along = ()  # Only this example's products are written.
+        with listening(lambda use: used.add(use.place)):
             outputs = self.run()
+        for place in places.values():
+            if place.alias and len(place.read_along) > 1:
+                raise NotImplementedError(
+                    f"The weight {place.alias!r} is multiplied along two different axes, and a "
+                    "file holds it on one grid; leave it in float with overrides"
+                )
         if not outputs:
             raise TypeError(
                 "model must return a tensor, or a tuple, dict or dataclass that holds one"
@@ -68,13 +76,3 @@ class Simulation:
                 stacklevel=3,
             )
         return outputs
-
-
-def _note_axes(use: Use) -> None:
-    if (read := use.read) is not None and (layer := use.place).alias:
-        if layer.summed_axes not in (None, read.axes):
-            raise NotImplementedError(
-                f"The weight {layer.alias!r} is multiplied along two different axes, and a file "
-                "holds it on one grid; leave it in float with overrides"
-            )
-        layer.summed_axes = read.axes

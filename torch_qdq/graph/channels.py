@@ -3,6 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch.fx import Node
+
+from torch_qdq.graph.nodes import arguments_of, op_of
+from torch_qdq.targets.families import aten
+
+HOMOGENEOUS = aten("relu leaky_relu clone contiguous alias detach dropout feature_dropout")
+PADS = aten("pad constant_pad_nd")
+
 
 @dataclass
 class ChannelGroup:
@@ -17,3 +25,11 @@ class ChannelGroup:
     readers: list[Any] = field(default_factory=list)
     quantizers: dict[Any, int] = field(default_factory=dict)
     gates: list[Any] = field(default_factory=list)
+
+
+def spares_axis(node: Node, axis: int) -> bool:
+    """Whether a pad, a pool or a resize commutes with a factor for each index of this axis."""
+    if op_of(node) in PADS:
+        options = arguments_of(node)
+        return len(options["pad"]) // 2 < -axis and not options["value"]
+    return int(op_of(node)[-2]) < -axis

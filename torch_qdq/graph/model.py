@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from torch_qdq._compat import is_traced
+from torch_qdq._temporary import temporarily
 from torch_qdq.graph.channels import ChannelGroup
 from torch_qdq.graph.nodes import arguments_of, op_of
 from torch_qdq.graph.program import LAST_FLOATS, Program, evaluate, fetch
@@ -91,11 +92,9 @@ class QuantizedGraph(Host):
         if nodes := [each for each in graph.nodes if LAST_FLOATS in each.meta]:
             graph.output_node().args = (nodes,)
             slots = Container(list, dict.fromkeys(range(len(nodes)), Slot()))
-            self.eval_trace = Trace(Program(graph), slots)
-        try:
+            trace = Trace(Program(graph), slots)
+        with temporarily([(self, "eval_trace", trace)]):
             yield
-        finally:
-            self.eval_trace = trace
 
     def placed_weights(self) -> list[PlacedWeight]:
         found = {}

@@ -31,6 +31,11 @@ def op_of(node: Node) -> str:
     return str(getattr(node.target, "overloadpacket", None) or node.target.__name__)  # type: ignore[union-attr]
 
 
+def value_readers(node: Node) -> list[Node]:
+    """Its users, but for those that ask only for a size."""
+    return [each for each in node.users if op_of(each) != "aten.sym_size"]
+
+
 def is_torch_op(node: Node) -> bool:
     return hasattr(node.target, "overloadpacket")
 

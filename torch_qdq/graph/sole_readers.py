@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from torch_qdq.graph.functions import without_flat_ends
 from torch_qdq.graph.model import QuantizedGraph
-from torch_qdq.graph.nodes import op_of
+from torch_qdq.graph.nodes import op_of, value_readers
 from torch_qdq.graph.ops import ElementwiseOp
 from torch_qdq.graph.program import Program, evaluate, fetch
 from torch_qdq.nn import FakeQuantize, Quantizer, model_tree
@@ -48,7 +48,7 @@ def sole_readers(model: nn.Module) -> dict[Quantizer, SoleReader]:
 def _readers(host: nn.Module, program: Program) -> dict[Any, list[Node]]:
     found: dict[Any, list[Node]] = collections.defaultdict(list)
     for node in program.graph().find_nodes(op="call_module"):
-        found[fetch(host, node.target)] += [n for n in node.users if op_of(n) != "aten.sym_size"]
+        found[fetch(host, node.target)] += value_readers(node)
     return found
 
 

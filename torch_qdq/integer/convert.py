@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from torch_qdq._checks import check_choice, check_flags
 from torch_qdq._compat import has_hooks
@@ -128,17 +128,9 @@ def _move_state(graph: fx.Graph, frozen: QuantizedGraph, result: IntegerModel) -
             node.target = result.add_step(model_tree.joined(names[op], "weight"), step)
         elif node.op == "get_attr" and SUBPROGRAM not in node.meta:
             value = fetch(frozen, node.target)
-            if not isinstance(value, Tensor):  # A dropout's mode.
-                for user in list(node.users):
-                    user.args, user.kwargs = _with_value(user, node, value)
-                graph.erase_node(node)
-            elif all(user.target is getattr for user in node.users):
+            if all(user.target is getattr for user in node.users):
                 node.target = "anchor"
             else:
                 if id(value) not in paths:
                     paths[id(value)] = result.add_state(node.target, value)
                 node.target = paths[id(value)]
-
-
-def _with_value(user: fx.Node, node: fx.Node, value: Any) -> Any:
-    return fx.map_arg((user.args, user.kwargs), lambda each: value if each is node else each)

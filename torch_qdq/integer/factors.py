@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from torch_qdq.graph.channels import HOMOGENEOUS, PADS, spares_axis
 from torch_qdq.graph.nodes import arguments_of, example, has_tag, is_volatile, op_of, set_argument
 from torch_qdq.targets.families import AVERAGE_POOLS, MAX_POOLS, aten
 
 _OPS, _MUL = torch.ops.aten, torch.ops.aten.mul.Tensor
 _MOST_ROUNDING = 4 * torch.finfo(torch.float32).eps  # Between a factor and its reciprocal.
 
-_ELEMENTWISE = aten("relu leaky_relu clone contiguous alias detach dropout feature_dropout")
-_POOLS, _PADS = MAX_POOLS + AVERAGE_POOLS, aten("pad constant_pad_nd")
+_WINDOWS = MAX_POOLS + AVERAGE_POOLS + PADS
 _PICKS, _CASTS = aten("select index_select"), aten("to _to_copy type_as")
 _RESHAPES = aten("view _unsafe_view reshape flatten unflatten squeeze unsqueeze expand slice")
-_MOVES = _ELEMENTWISE + _POOLS + _PADS + _PICKS + _CASTS + _RESHAPES
+_MOVES = HOMOGENEOUS + _WINDOWS + _PICKS + _CASTS + _RESHAPES
 
 # A node, and what it gives way to: an equal node, or its own argument of that name. Or else the
 # constants that some of its arguments have become.
@@ -182,12 +182,10 @@ def _readers_of(node: Node, moves: list[Node]) -> Iterator[Node]:
 def _lets_through(move: Node, axis: int) -> bool:
     """Whether a positive factor for each index of `axis` may as well come after it."""
     op, options, (before, after) = op_of(move), arguments_of(move), example((move.args[0], move))
-    if op in _ELEMENTWISE:
+    if op in HOMOGENEOUS:
         return not options.get("train")
-    if op in _POOLS:
-        return int(op[-2]) < -axis
-    if op in _PADS:
-        return len(options["pad"]) // 2 < -axis and not options["value"]
+    if op in _WINDOWS:
+        return spares_axis(move, axis)
     if before is None or before.dtype != after.dtype:
         return False
     is_picked = op in _PICKS and options["dim"] in (-1, before.dim() - 1)

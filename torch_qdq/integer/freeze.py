@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from torch_qdq.graph import ElementwiseOp, QuantizedGraph
 from torch_qdq.graph.nodes import fixed_nodes
 from torch_qdq.graph.ops import is_apart
-from torch_qdq.graph.program import NAME, Program, erase_unused, evaluate, fetch
+from torch_qdq.graph.program import NAME, SUBPROGRAM, Program, erase_unused, evaluate, fetch
 from torch_qdq.integer.factors import fold_factors
 from torch_qdq.nn import FakeQuantize, FakeQuantizeFloat, QuantizedTensor, Table
 from torch_qdq.nn.mixins import Mixin, mix_in
@@ -64,10 +64,11 @@ def freeze(model: M) -> M:
     """A copy of a float32 model. Layers with no range stay as they are, and raise if called."""
     frozen = copy_of(model, shares_parameters=True)
     for place, placed in placed_weights(frozen).items():
-        is_known = place.summed_axes or not place.alias or isinstance(placed.host, QuantizedGraph)
+        axes = place.read_along[0] if place.alias and place.read_along else None
+        is_known = axes or not place.alias or isinstance(placed.host, QuantizedGraph)
         if _has_ranges(place) and is_known:
             weight, bias = placed.floats()
-            weight = as_rows(weight, place.summed_axes) if place.summed_axes else weight
+            weight = as_rows(weight, axes) if axes else weight
             codes, bias_codes = place.integers(weight, bias)
             if codes is not None:
                 _, bias, _ = place.refined(weight, bias)
@@ -77,10 +78,8 @@ def freeze(model: M) -> M:
     for graph in modules_of(frozen, QuantizedGraph).values():
         _freeze_graph(graph.eval())
     for place in modules_of(frozen, Place).values():
-        parts = place.refinement.parts() if place.refinement else ()
-        if isinstance(place, StoredParameters) and {"input_factors", "output_factors"}.isdisjoint(
-            parts
-        ):
+        has_factors = {"input_factors", "output_factors"} & {*place.refined_parts()}
+        if isinstance(place, StoredParameters) and not has_factors:
             place.refinement = None  # Each buffer would cost an exporter as much as a node.
     for table in filter(_has_ranges, modules_of(frozen, Table).values()):
         table.register_buffer("stored_entries", table.entries())
@@ -100,6 +99,11 @@ def freeze(model: M) -> M:
 def _freeze_graph(model: QuantizedGraph) -> None:
     """Works out what the graph computes from parameters alone, and takes that out of it."""
     graph = model.eval_trace.program.graph()
+    for node in graph.find_nodes(op="get_attr"):
+        if SUBPROGRAM not in node.meta and not isinstance(
+            mode := fetch(model, node.target), Tensor
+        ):
+            _replace_with_value(node, mode)  # That of a dropout's module.
     for node in graph.find_nodes(op="call_module"):
         op, operands = fetch(model, node.target), node.all_input_nodes
         if isinstance(op, StoredParameters):
@@ -121,6 +125,13 @@ def _freeze_graph(model: QuantizedGraph) -> None:
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
     model.eval_trace = model.train_trace = replace(model.eval_trace, program=Program(graph))
+
+
+def _replace_with_value(node: fx.Node, value: Any) -> None:
+    for user in list(node.users):
+        arguments: Any = fx.map_arg((user.args, user.kwargs), lambda n: value if n is node else n)
+        user.args, user.kwargs = arguments
+    node.graph.erase_node(node)
 
 
 def _inline(call: fx.Node, function: Program) -> None:

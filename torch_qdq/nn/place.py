@@ -30,7 +30,6 @@ class Place(nn.Module):
         takes_factors: Whether its product is known to be a plain linear or convolution.
         reads_fixed_codes: Whether its input arrives as codes, which no factors can come before.
         read_along: The axes of the weight that a reader's products have summed over so far.
-        summed_axes: Those of a module's own weight, which an export finds on its copy of the model.
         prepared_with: Its settings. None if it was placed by hand.
         refinement: What `refine` has found, for a quantized weight.
     """
@@ -44,7 +43,6 @@ class Place(nn.Module):
     activation_axis: int | None = None
     is_transposed = is_whole_layer = takes_factors = reads_fixed_codes = False
     read_along: tuple[tuple[int, ...], ...] = ()
-    summed_axes: tuple[int, ...] | None = None
     prepared_with: Settings | None = None
 
     def __init__(self, alias: str | None = None) -> None:
@@ -66,6 +64,10 @@ class Place(nn.Module):
         """By tensor: "input", "input2" and so on, "weight" and "output"."""
         found = {role: getattr(self, f"{role}_quantizer") for role in self.roles}
         return {role: each for role, each in found.items() if isinstance(each, Quantizer)}
+
+    def refined_parts(self) -> tuple[str, ...]:
+        """The names of what `refine` has found for it."""
+        return () if self.refinement is None else self.refinement.parts()
 
     @property
     def input_factors(self) -> Tensor | None:
@@ -97,18 +99,19 @@ class Place(nn.Module):
     def simulated(self, weight: Tensor, bias: Tensor | None) -> Parameters:
         """The weight and the bias, on their grids."""
         refinement, quantizers = self.refinement, (self.weight_quantizer, self.input_quantizer)
-        # A listener is shown the weight times its factors, which the kernel never holds whole.
-        if (
-            refinement is not None
-            and not (is_traced() or has_listeners())
-            and (factors := refinement.kernel_factors(weight, self.is_transposed))
-            and parameters.fits_one_pass(
-                weight, quantizers[0], rounding := refinement.rounding(weight)
-            )
-        ):
-            bias = refinement.shifted_bias(refinement.scaled_bias(bias))
-            return parameters.in_one_pass(weight, bias, *quantizers, rounding, factors)
-        weight, bias, rounding = self.refined(weight, bias)
+        rounding = NEAREST
+        if refinement is not None and refinement.parts():
+            # A listener is shown the weight times its factors, which the kernel never holds whole.
+            if (
+                not (is_traced() or has_listeners())
+                and (factors := refinement.kernel_factors(weight, self.is_transposed))
+                and parameters.fits_one_pass(
+                    weight, quantizers[0], rounding := refinement.rounding(weight)
+                )
+            ):
+                bias = refinement.shifted_bias(refinement.scaled_bias(bias))
+                return parameters.in_one_pass(weight, bias, *quantizers, rounding, factors)
+            weight, bias, rounding = self.refined(weight, bias)
         if refinement is not None:
             refinement.check_in_graph()
         result = parameters.simulated(weight, bias, *quantizers, rounding)

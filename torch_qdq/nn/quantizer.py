@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch_qdq._checks import check_flags, check_integer
 from torch_qdq._compat import assert_on_device, is_func_transform_active, is_traced, state_metadata
 from torch_qdq._float64 import back_to, in_float64
+from torch_qdq._groups import divided
 from torch_qdq.nn.gradients import with_gradient_of
 from torch_qdq.ops.affine.dynamic import LEAST_SCALE
 from torch_qdq.ops.arguments import Reals, as_reals
@@ -152,11 +153,6 @@ class Quantizer(nn.Module):
 
     def fit_grid(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         """The scale and zero point of the finest grid that covers `low <= 0 <= high`."""
-
-        def divided(value: Tensor, number: float) -> Tensor:
-            # On CUDA, torch would multiply by the reciprocal of a plain number.
-            return value / value.new_full((), float(number))
-
         if self.symmetric:
             scale = divided(high, max(self.quant_max, 1))
             if self.quant_min < 0:
@@ -213,7 +209,10 @@ class Quantizer(nn.Module):
     def _checked(self, name: str, value: Reals) -> Tensor:
         if self.per_call:
             raise ValueError(f"{self.label} has per_call=True, so it stores no range")
-        values = as_reals(name, value).detach().to(self.calibrated.device)
+        values = as_reals(name, value).detach()
+        values = (values.float() if values.is_floating_point() else values).to(
+            self.calibrated.device
+        )
         if values.numel() != 1 and values.shape != self.range_shape:
             raise ValueError(
                 f"{name} must be one value or have the shape {list(self.range_shape)}, "

@@ -124,9 +124,7 @@ class Refinement(nn.Module):
         rows, columns = self._rows_and_columns()
         if rows is None and columns is None:
             return weight, bias
-        matrix = weight_factors(rows, columns, weight.T.shape if is_transposed else weight.shape)
-        weight = times(weight, matrix.T if is_transposed else matrix)
-        return weight, self.scaled_bias(bias)
+        return with_factors(weight, rows, columns, is_transposed), self.scaled_bias(bias)
 
     def kernel_factors(self, weight: Tensor, is_transposed: bool) -> KernelFactors | None:
         """Those that `applied_to` gives the weight. None if it has none that the kernel takes."""
@@ -304,6 +302,15 @@ class Refinement(nn.Module):
 
 def times(tensor: Tensor, factors: Tensor) -> Tensor:
     return (tensor * factors).to(tensor.dtype)
+
+
+def with_factors(
+    weight: Tensor, rows: Tensor | None, columns: Tensor | None, is_transposed: bool
+) -> Tensor:
+    if rows is None and columns is None:
+        return weight
+    matrix = weight_factors(rows, columns, weight.T.shape if is_transposed else weight.shape)
+    return times(weight, matrix.T if is_transposed else matrix)
 
 
 def weight_factors(rows: Tensor | None, columns: Tensor | None, shape: torch.Size) -> Tensor:

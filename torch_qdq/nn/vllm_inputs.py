@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_qdq._groups import spread
+from torch_qdq._groups import divided, spread
 from torch_qdq.nn.fake_quantize import FakeQuantize, ScaleAndZero
 from torch_qdq.nn.gradients import is_recording, with_gradient_of
 from torch_qdq.nn.small_floats import FakeQuantizeFloat, FakeQuantizeMicroscaled
@@ -43,10 +43,10 @@ class VllmIntegerInputs(_InSteps, FakeQuantize):
             return super().grid(input)
         steps = self.quant_max - self.quant_min
         if self.symmetric:
-            return _never_zero(_divided(_reach(input), steps / 2)), None
+            return _never_zero(divided(_reach(input), steps / 2)), None
         low, high = input.detach().aminmax(dim=-1, keepdim=True)
         low, high = low.clamp(max=0), high.clamp(min=0)
-        scale = _divided(high - low, steps)
+        scale = divided(high - low, steps)
         return _never_zero(scale), self.nearest(self.quant_min - low / scale).nan_to_num(0).int()
 
 
@@ -54,7 +54,7 @@ class VllmFloatInputs(_InSteps, FakeQuantizeFloat):
     def grid(self, input: Tensor | None = None) -> ScaleAndZero:
         if input is None or not self.per_call:
             return super().grid(input)
-        return _never_zero(_divided(_reach(input), self.quant_max)), None
+        return _never_zero(divided(_reach(input), self.quant_max)), None
 
 
 class VllmMicroscaledInputs(_InSteps, FakeQuantizeMicroscaled):
@@ -75,17 +75,12 @@ class VllmMicroscaledInputs(_InSteps, FakeQuantizeMicroscaled):
             power = power.where(reach < 1.75 * power, 2 * power)
             scale = (power / 4).clamp(min=2.0**-127).to(input.dtype)
             return scale.where(scale != 0, 1).float(), None
-        scale = fake_quantize_float(_divided(reach, 6).float() / tensor_scale, 1.0, format="e4m3")
+        scale = fake_quantize_float(divided(reach, 6).float() / tensor_scale, 1.0, format="e4m3")
         return scale.where(scale != 0, _NVFP4_SCALE_FOR_ZERO) * tensor_scale, None
 
 
 def _reach(input: Tensor) -> Tensor:
     return input.detach().abs().amax(-1, keepdim=True)
-
-
-def _divided(values: Tensor, number: float) -> Tensor:
-    # On CUDA, torch would multiply by the reciprocal of a plain number.
-    return values / values.new_full((), number)
 
 
 def _never_zero(scale: Tensor) -> Tensor:

@@ -25,12 +25,13 @@ def zeros_where_needed(ctx: Any, tensors: Gradients, first_position: int) -> Gra
 
 
 def derivative_of_backward(
-    backward_op: OpOverload, transposed: Callable[..., Tensor], parameters: int = 2
+    backward_op: OpOverload, transposed: Callable[..., Tensor] | None = None, parameters: int = 2
 ) -> Derivative:
     """For `backward_op(grad, input, *that many parameters, *other arguments)`.
 
     A straight-through gradient is linear in `grad` and flat in all else, so its own gradient is
     the forward op's tangent, which `transposed(ctx, saved, *gradients of the outputs)` gives.
+    By default that is `backward_op` itself, as for a mask.
     """
 
     def save(ctx: Any, output: Any, grad: Tensor, *args: Any) -> Gradients:
@@ -39,7 +40,11 @@ def derivative_of_backward(
 
     def backward(ctx: Any, *grads: Tangent) -> Gradients:
         saved = ctx.saved_tensors  # Activation checkpointing lets them be read only once.
-        return transposed(ctx, saved, *grads), *zeros_where_needed(ctx, saved, 1)
+        if transposed is None:
+            of_grad = backward_op(*grads, *saved, *ctx.other_arguments)
+        else:
+            of_grad = transposed(ctx, saved, *grads)
+        return of_grad, *zeros_where_needed(ctx, saved, 1)
 
     def tangent(ctx: Any, saved: Any, of_grad: Tangent, *others: Tangent) -> Any:
         of_grad = torch.zeros_like(saved[0], dtype=ctx.grad_dtype) if of_grad is None else of_grad

@@ -113,10 +113,6 @@ def _tangent(ctx: Any, saved: Any, tangent: Tangent, *others: Any) -> Tensor:
     return _masked(ctx, tangent, saved) if ctx.clamps else tangent.clone()
 
 
-def _double_backward(ctx: Any, saved: Any, grad: Tensor) -> Tensor:
-    return _BACKWARD(grad, *saved, *ctx.other_arguments)
-
-
 def _fused(
     fusion: Fusion, input: Buffer, input_min: Buffer, input_max: Buffer, **options: Any
 ) -> Buffer:
@@ -199,7 +195,7 @@ _call_backward = register(
         data=("grad", "input"),
         parameters=_RANGE,
         fake=lambda grad, input, *args: torch.empty_like(input),
-        derivative=derivative_of_backward(_BACKWARD, _double_backward),
+        derivative=derivative_of_backward(_BACKWARD),
     )
 )
 register_grid_op(_OPS._range_grid.default, fields=4)

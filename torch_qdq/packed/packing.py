@@ -11,7 +11,7 @@ from torch_qdq.nn import QuantizedLayer, model_tree
 from torch_qdq.nn.host import PlacedWeight, unfollow_ties
 from torch_qdq.nn.mixins import mix_in, mix_out
 from torch_qdq.nn.place import Place
-from torch_qdq.nn.refinement import times, weight_factors
+from torch_qdq.nn.refinement import with_factors
 from torch_qdq.packed.layers import (
     FACTOR_BUFFERS,
     WAS_SIMULATED,
@@ -63,7 +63,7 @@ def pack_in_place(model: nn.Module, weights: SummedAxes, source: Source = _as_si
 
 def _replace(placed: PlacedWeight, weight: PackedWeight, bias: Tensor | None) -> PackedPlace:
     place: Any = placed.place
-    parts = place.refinement.parts() if place.refinement else ()
+    parts = place.refined_parts()
     factors = {
         buffer: getattr(place, name) if name in parts else None
         for buffer, name in zip(FACTOR_BUFFERS, ("input_factors", "output_factors"), strict=True)
@@ -104,9 +104,7 @@ def unpack_in_place(layer: Any) -> None:
     columns, rows = (
         f if f is None else f.flatten() for f in (layer.input_factors, layer.output_factors)
     )
-    if rows is not None or columns is not None:
-        factors = weight_factors(rows, columns, (weight.T if layer.is_transposed else weight).shape)
-        weight = times(weight, factors.T if layer.is_transposed else factors)
+    weight = with_factors(weight, rows, columns, layer.is_transposed)
     if rows is not None and bias is not None:
         bias.mul_(rows)
     for name in ("packed_weight", "input_quantizer", "output_quantizer", *FACTOR_BUFFERS):

@@ -1,7 +1,6 @@
 """Folds BatchNorm into the convolution before it, as the runtimes' converters do."""
 
 import collections
-import contextlib
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +16,7 @@ from torch_qdq.nn.layer_types import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, regi
 from torch_qdq.preparation import eligibility
 from torch_qdq.run import models
 from torch_qdq.run.batches import Forward, checked_forward
-from torch_qdq.run.dataflow import Flow, TorchCall, watching
+from torch_qdq.run.dataflow import Flow, TorchCall, hooked, watching
 from torch_qdq.run.modes import inspecting
 from torch_qdq.run.state import Snapshot, copied
 
@@ -115,15 +114,17 @@ def _exclusive_pairs(model: nn.Module, forward: Forward, batch: Any) -> dict[Any
         for flow in outputs, own_tensors:
             flow.see(call, *inside[-1:])
 
-    with contextlib.ExitStack() as hooks:
-        for layer in *convolutions, *norms:
-            own_tensors.tags.update(dict.fromkeys((*layer.parameters(), *layer.buffers()), layer))
-            hooks.enter_context(layer.register_forward_pre_hook(enter))
-            hooks.enter_context(layer.register_forward_hook(leave, prepend=True))
-        with watching(model, see) as returned:
-            returned.append(forward(model, batch))
-            see(TorchCall("return", tuple(returned), {}, None))
-            outputs.end()
+    layers = *convolutions, *norms
+    for layer in layers:
+        own_tensors.tags.update(dict.fromkeys((*layer.parameters(), *layer.buffers()), layer))
+    with (
+        hooked(layers, enter, before=True),
+        hooked(layers, leave, prepend=True),
+        watching(model, see) as returned,
+    ):
+        returned.append(forward(model, batch))
+        see(TorchCall("return", tuple(returned), {}, None))
+        outputs.end()
     return {
         source: norm
         for norm in norms

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from torch_qdq._temporary import temporarily
 from torch_qdq.graph import QuantizedGraph
 from torch_qdq.graph.nodes import op_of
 from torch_qdq.graph.program import Program, fetch
@@ -17,11 +18,9 @@ from torch_qdq.targets.families import CONVOLUTIONS
 @contextlib.contextmanager
 def in_blocks(model: nn.Module) -> Iterator[list[nn.Module]]:
     """Any cut is right, as a replay checks what it assumes. A good one saves more time."""
-    with contextlib.ExitStack() as stack:
-        for graph in [each for each in model.modules() if isinstance(each, QuantizedGraph)]:
-            stack.callback(setattr, graph, "eval_trace", graph.eval_trace)
-            program: Any = _Segmented(graph, graph.eval_trace.program)
-            graph.eval_trace = replace(graph.eval_trace, program=program)
+    graphs: Any = [each for each in model.modules() if isinstance(each, QuantizedGraph)]
+    cut: Any = {graph: _Segmented(graph, graph.eval_trace.program) for graph in graphs}
+    with temporarily((g, "eval_trace", replace(g.eval_trace, program=cut[g])) for g in graphs):
         yield list(dict.fromkeys(_blocks_of(model, _count_places(model))))
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable
-from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from torch_qdq.nn import Quantizer
 from torch_qdq.nn.place import Place
-from torch_qdq.run.dataflow import Flow, TorchCall, watching
+from torch_qdq.run.dataflow import Flow, TorchCall, hooked, watching
 
 Limits = tuple[float, float]  # Values beyond these have the same effect as these.
 UNLIMITED = -math.inf, math.inf
@@ -45,16 +44,13 @@ def watch_outputs(
     flow = Flow(_clipped)
     found: dict[Quantizer, list[Limits]] = {}
 
-    def note(quantizer: Quantizer, layer: nn.Module, args: Any, output: Any) -> None:
-        found[quantizer] = []
+    def note(layer: Any, args: Any, output: Any) -> None:
+        found[quantizer := outputs[layer]] = []
         if isinstance(output, Tensor):
             flow.tags[output] = quantizer, UNLIMITED
 
-    with contextlib.ExitStack() as stack:
-        for layer, quantizer in outputs.items():
-            stack.enter_context(layer.register_forward_hook(partial(note, quantizer), prepend=True))
-        if outputs:
-            stack.enter_context(watching(model, flow.see))
+    watcher = watching(model, flow.see) if outputs else contextlib.nullcontext()
+    with hooked(outputs, note, prepend=True), watcher:
         result = run()
         flow.end()
     for quantizer, limits in flow.readers:

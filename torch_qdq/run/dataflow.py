@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from torch_qdq._compat import tree_leaves
+from torch_qdq.readers.mode import name_of
 
 Tag = TypeVar("Tag", bound=Hashable)
 
@@ -79,7 +80,7 @@ class _Watcher(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         reads_only_metadata = isinstance(result, int | torch.Size | torch.dtype | torch.device)
         if not reads_only_metadata:
-            self.on_call(TorchCall(name_of(func), args, kwargs or {}, result, func))
+            self.on_call(TorchCall(name_of(func).strip("_"), args, kwargs or {}, result, func))
         return result
 
 
@@ -101,10 +102,6 @@ def hooked(
             register: Any = each.register_forward_pre_hook if before else each.register_forward_hook
             hooks.enter_context(register(hook, **options))
         yield
-
-
-def name_of(function: Any) -> str:
-    return getattr(function, "__name__", "").partition(".")[0].strip("_")
 
 
 def tensors_in(*trees: Any) -> list[Tensor]:

@@ -7,6 +7,7 @@ other op spoils the channels that it reads.
 
 import collections
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from torch_qdq._temporary import temporarily
 from torch_qdq.integrations import offloading
 from torch_qdq.nn.place import Place
 from torch_qdq.readers.parts import CASTS, RESHAPES, VIEWS
@@ -177,6 +179,12 @@ def _may_be_norm(module: nn.Module) -> bool:
     return weight is not None and weight.dim() == 1 and not any(module.children())
 
 
+def _scaled_data(norm: Any, offset: int, factors: Tensor) -> Iterator[tuple[Tensor, str, Tensor]]:
+    for name, value in scaled_norm(norm, offset, factors).items():
+        parameter = getattr(norm, name)
+        yield parameter, "data", value.to(parameter.dtype)
+
+
 def _offset_of(norm: Any, args: Any, kwargs: Any, output: Tensor) -> int | None:
     """The one with which `scaled_norm` does what it says, if any."""
     if output.shape[-1:] != norm.weight.shape:
@@ -184,11 +192,7 @@ def _offset_of(norm: Any, args: Any, kwargs: Any, output: Tensor) -> int | None:
     factors = 2.0 ** (torch.arange(output.size(-1), device=output.device) % 3 - 1)
     expected = (output * factors).nan_to_num(0)
     for offset in 0, 1:
-        with offloading.loaded(norm), contextlib.ExitStack() as stack:
-            for name, value in scaled_norm(norm, offset, factors).items():
-                parameter = getattr(norm, name)
-                stack.callback(setattr, parameter, "data", parameter.data)
-                parameter.data = value.to(parameter.dtype)
+        with offloading.loaded(norm), temporarily(_scaled_data(norm, offset, factors)):
             found = type(norm).forward(norm, *args, **kwargs)
         if (found.nan_to_num(0) - expected).norm() < _TOLERANCE * expected.norm():
             return offset

@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from torch_qdq._compat import tree_map_only
 from torch_qdq.integrations import transformers
-from torch_qdq.run.dataflow import hooked, name_of, tensors_in
+from torch_qdq.readers.mode import name_of
+from torch_qdq.run.dataflow import hooked, tensors_in
 
 MaskOf = Callable[[Any], Tensor | None]
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_qdq._compat import has_hooks
+from torch_qdq._temporary import temporarily
 from torch_qdq.graph import QuantizedGraph
 from torch_qdq.integrations import transformers
 from torch_qdq.nn import Quantizer, model_tree
@@ -164,14 +165,8 @@ class Runner:
             self._stateless.add(batch)
         return output
 
-    @contextlib.contextmanager
-    def unrefined(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for each in self._refinements:
-                if each.parts():
-                    stack.callback(setattr, each, "enabled", True)
-                    each.enabled = False
-            yield
+    def unrefined(self) -> contextlib.AbstractContextManager[None]:
+        return temporarily((each, "enabled", False) for each in self._refinements if each.parts())
 
     def expected(self, batch: Batch, *, keeps: bool = False) -> Any:
         """The float model's output. It is kept in the batch on request, while there is room."""
@@ -274,17 +269,13 @@ def _check_repeats(first: Any, second: Any) -> None:
                 )
 
 
-@contextlib.contextmanager
-def _at_widths(trial: Trial) -> Iterator[None]:
+def _at_widths(trial: Trial) -> contextlib.AbstractContextManager[None]:
     """As if the quantizers had been prepared with them."""
-    quantizer: Any
-    with contextlib.ExitStack() as stack:
-        for quantizer, width in trial.items():
-            if width is not None:
-                low, high = quantizer.quant_min, quantizer.quant_max
-                low, high = code_range(width, low < 0, low == -high)
-                changes = {"num_bits": width, "quant_min": low, "quant_max": high, "log_gain": None}
-                for name, value in changes.items():
-                    stack.callback(setattr, quantizer, name, getattr(quantizer, name))
-                    setattr(quantizer, name, value)
-        yield
+    changes: list[tuple[object, str, Any]] = []
+    for quantizer, width in trial.items():
+        if width is not None:
+            low, high = quantizer.quant_min, quantizer.quant_max
+            low, high = code_range(width, low < 0, low == -high)
+            values = {"num_bits": width, "quant_min": low, "quant_max": high, "log_gain": None}
+            changes += [(quantizer, *each) for each in values.items()]
+    return temporarily(changes)

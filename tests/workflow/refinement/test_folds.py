@@ -9,6 +9,7 @@ from models import Forward
 from refinable import refinements
 from torch_qdq.algorithms.refinement.judging import Outcome
 from torch_qdq.export.checkpoint import Checkpoint
+from torch_qdq.readers.parts import from_rows
 from torch_qdq.run.folds import folds_in
 from torch_qdq.run.runner import Runner
 
@@ -72,6 +73,7 @@ def written_over(m, x):
         (lambda m, x: m.b(m.a(x) + 1), []),
         (lambda m, x: m.b((y := m.a(x)) * y), []),
         (lambda m, x: m.b(m.a(x).mT), []),
+        (lambda m, x: m.b(m.a(x).mT.mT), ["a"]),
         (lambda m, x: m.b(m.a(x).transpose(1, 2)), []),
         (lambda m, x: m.b(m.a(x) @ x), []),
         (lambda m, x: m.b(m.a(x)) + m.b(x), []),
@@ -91,7 +93,9 @@ def as_deployed(quantized, kind):
     for name in checkpoint.names:
         weight = name in checkpoint.places and checkpoint.quantized(name)
         state[name] = (
-            weight.as_weight(weight.rows.dequantize()) if weight else checkpoint.floats(name)
+            from_rows(weight.rows.dequantize(), torch.empty(weight.shape), weight.axes)
+            if weight
+            else checkpoint.floats(name)
         )
     model = language_model(kind)
     model.load_state_dict(state)

@@ -12,22 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_qdq.algorithms.refinement.method import Change, Method
+from torch_qdq.algorithms.refinement.method import Change, Method, Statistic
 from torch_qdq.nn import FakeQuantize
 from torch_qdq.ops.affine import dequantize_affine
 from torch_qdq.run.products import Geometry, Product
 from torch_qdq.run.runner import Batch, Runner
 
 
-class Means:
+class Means(Statistic):
     def __init__(self, geometry: Geometry, like: Tensor) -> None:
         self.geometry, self.count = geometry, 0
         self.sums = like.new_zeros(geometry.groups, geometry.inputs, dtype=torch.float32)
         self.errors = torch.zeros_like(self.sums)  # Those of rounding the input.
-
-    @staticmethod
-    def size(geometry: Geometry) -> int:
-        return 0
 
     def add(self, product: Product) -> None:
         sums, count = _sums_of(product)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq._groups import finite_range
-from torch_qdq.algorithms.refinement.method import Change
+from torch_qdq.algorithms.refinement.method import Change, Statistic
 from torch_qdq.graph.sole_readers import SoleReader
 from torch_qdq.run.products import Geometry, Product
 
@@ -16,7 +16,7 @@ _MOST_IN_FLOAT16 = 65504 / 8  # Other data may have larger values.
 Readers = dict[Any, SoleReader]
 
 
-class Channels:
+class Channels(Statistic):
     """How far each channel of a place's input goes under and over zero.
 
     Attributes:
@@ -27,10 +27,6 @@ class Channels:
     def __init__(self, geometry: Geometry, like: Tensor) -> None:
         self.geometry, self.count, self.is_read = geometry, 0, False
         self.inputs = self.squares = like.new_zeros((), dtype=torch.float32)
-
-    @staticmethod
-    def size(geometry: Geometry) -> int:
-        return 0
 
     def add(self, product: Product) -> None:
         if product.call is None:

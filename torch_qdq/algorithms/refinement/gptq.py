@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_qdq._float64 import for_float64
-from torch_qdq.algorithms.refinement.method import MOST_COARSE_BITS, Change, Method
+from torch_qdq.algorithms.refinement.method import MOST_COARSE_BITS, Change, Method, Statistic
 from torch_qdq.algorithms.refinement.scale_search import may_clip
 from torch_qdq.nn.nonuniform import NonUniformQuantizer
 from torch_qdq.nn.parameters import grids
@@ -39,7 +39,7 @@ _MOST_VALUES = 1 << 24
 _MOST_VALUES_PER_WEIGHT = 16
 
 
-class Moments:
+class Moments(Statistic):
     """Of the inputs of one place, for each chunk of each group."""
 
     def __init__(self, geometry: Geometry, like: Tensor) -> None:

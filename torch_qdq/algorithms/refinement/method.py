@@ -1,7 +1,7 @@
 """What a method of `refine` is: it names some places, asks for statistics, and proposes changes."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -17,16 +17,19 @@ Change = Callable[[], Any]
 MOST_COARSE_BITS = 6  # With more, a search for scales or for a damping gains too little.
 
 
-class Statistic(Protocol):
+class Statistic:
     """Of one place. It is made for the first of its products, and then given each."""
 
-    def __init__(self, geometry: Geometry, like: Tensor) -> None: ...
+    def __init__(self, geometry: Geometry, like: Tensor) -> None:
+        raise NotImplementedError
 
     @staticmethod
     def size(geometry: Geometry) -> int:
         """How many values it holds. Those of size 0 reach a method all together."""
+        return 0
 
-    def add(self, product: Product) -> None: ...
+    def add(self, product: Product) -> None:
+        raise NotImplementedError
 
 
 class Method:

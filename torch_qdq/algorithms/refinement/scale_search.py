@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_qdq.algorithms.refinement.method import MOST_COARSE_BITS, Change, Method
+from torch_qdq.algorithms.refinement.method import MOST_COARSE_BITS, Change, Method, Statistic
 from torch_qdq.nn.nonuniform import NonUniformQuantizer
 from torch_qdq.run.products import Geometry, Product
 from torch_qdq.run.runner import Batch, Runner
@@ -25,16 +25,12 @@ _LEAST_POWER = 0.05  # Of the median. Other data may wake a channel that these l
 _MOST_WEIGHTS = 1 << 17  # Searched at one time, so that they stay in the cache.
 
 
-class Powers:
+class Powers(Statistic):
     """The sum of the squares of each input of each group."""
 
     def __init__(self, geometry: Geometry, like: Tensor) -> None:
         self.geometry = geometry
         self.sums = like.new_zeros(geometry.groups, geometry.inputs, dtype=torch.float32)
-
-    @staticmethod
-    def size(geometry: Geometry) -> int:
-        return 0
 
     def add(self, product: Product) -> None:
         for groups, samples in product.samples():

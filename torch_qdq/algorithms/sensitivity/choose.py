@@ -70,7 +70,7 @@ def choose_precision(
     model_tree.refuse_small_floats(model, "choose_precision")
     if any(each.scale_dtype is not None for each in runner.quantizers):
         raise ValueError("model has formats whose widths are fixed; choose with report instead")
-    if any(each.refinement and each.refinement.parts() for each in runner.places.values()):
+    if any(each.refined_parts() for each in runner.places.values()):
         raise ValueError("model is refined for its present widths; choose first, and then refine")
 
     with runner:

@@ -16,6 +16,7 @@ from torch_qdq.nn.place import Place
 from torch_qdq.nn.refinement import NEAREST
 from torch_qdq.nn.uses import Use, listening
 from torch_qdq.run.clipping import Limits
+from torch_qdq.run.dataflow import hooked
 from torch_qdq.run.padding import Padding
 
 # In steps. Rounding alone gives 0.5, and a little more with float32's error on 16-bit codes.
@@ -68,14 +69,11 @@ class PlaceErrors:
     def attached(self, padding: Padding, limits: dict[Quantizer, Limits]) -> Iterator[None]:
         """What a ReLU or a clamp removes beyond `limits` is no error."""
         self._padding, self._limits, place = padding, limits, self.place
-        with contextlib.ExitStack() as hooks, listening(self._see_weight):
-            if isinstance(place, Table):
-                hooks.enter_context(
-                    place.register_forward_pre_hook(self._see_table, with_kwargs=True)
-                )
-            else:
-                for each in self._roles.keys() - {place.weight_quantizer}:
-                    hooks.enter_context(each.register_forward_pre_hook(self._see, with_kwargs=True))
+        modules: Any = self._roles.keys() - {place.weight_quantizer}
+        modules, see = (
+            ([place], self._see_table) if isinstance(place, Table) else (modules, self._see)
+        )
+        with listening(self._see_weight), hooked(modules, see, before=True, with_kwargs=True):
             yield
 
     def results(self) -> dict[str, TensorError]:

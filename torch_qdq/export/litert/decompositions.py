@@ -3,10 +3,9 @@
 torch's own decompositions stop at its core ops, so those of them that LiteRT lacks are here.
 """
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_qdq._compat import schema_of, tree_leaves, tree_map_only
+from torch_qdq._temporary import temporarily
 from torch_qdq.graph.nodes import is_torch_op
 
 
@@ -28,7 +28,8 @@ def decomposed(op: str, target: Any, args: Any, kwargs: Any) -> fx.GraphModule:
         return target(*new_args, **new_kwargs) if result is NotImplemented else result
 
     inputs = [each.detach() for each in tensors]  # One that is passed twice would be one input.
-    with _without_onednn():
+    # An LSTM would become one op of oneDNN.
+    with temporarily([(torch.backends.mkldnn, "enabled", False)]):
         module = make_fx(call, _torchs())(*inputs)
     if any(map(is_in_place, module.graph.nodes)):
         module = make_fx(torch.func.functionalize(module), _torchs())(*inputs)
@@ -37,17 +38,6 @@ def decomposed(op: str, target: Any, args: Any, kwargs: Any) -> fx.GraphModule:
 
 def is_in_place(node: Any) -> bool:
     return is_torch_op(node) and schema_of(node.target).is_mutable
-
-
-@contextlib.contextmanager
-def _without_onednn() -> Iterator[None]:
-    """An LSTM would become one op of oneDNN."""
-    backend: Any = torch.backends.mkldnn
-    before, backend.enabled = backend.enabled, False
-    try:
-        yield
-    finally:
-        backend.enabled = before
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from torch_qdq.export.litert.graph import DTYPES, Graph, Unsupported, Value
 from torch_qdq.export.litert.lowering import Recorder, Result
 from torch_qdq.export.litert.micro_ops import for_micro
 from torch_qdq.graph import structure
-from torch_qdq.graph.nodes import op_of
+from torch_qdq.graph.nodes import op_of, value_readers
 from torch_qdq.integer.freeze import FACTORS
 from torch_qdq.integer.grid import Grid
 from torch_qdq.integer.model import IntegerModel
@@ -79,9 +79,8 @@ def graph_of(
 
 def _only_grid(model: IntegerModel, name: str, placeholder: Any) -> Grid:
     steps = [
-        model.get_submodule(user.target) if user.op == "call_module" else None
-        for user in placeholder.users
-        if op_of(user) != "aten.sym_size"
+        model.get_submodule(str(user.target)) if user.op == "call_module" else None
+        for user in value_readers(placeholder)
     ]
     if _is_smoothed(placeholder):
         raise ValueError(

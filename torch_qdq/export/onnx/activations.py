@@ -29,8 +29,14 @@ _COMMUTING = {
     "Unsqueeze",
 }
 _SELECTIONS = {"Gather", "GatherElements", "GatherND", "ReduceMax", "ReduceMin", "Slice", "Split"}
-MOVES = _COMMUTING | _SELECTIONS | {"Expand", "Tile"}
+_MOVES = _COMMUTING | _SELECTIONS | {"Expand", "Tile"}
 _SIDES_OF_CLAMPS = {"Clip": (0, 1), "Max": (0,), "Min": (1,)}
+
+
+def is_move(node: Any) -> bool:
+    if node.op_type == "Resize":
+        return node.attributes.get_string("mode") in (None, "nearest")
+    return node.op_type in _MOVES
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,7 @@ class Activations:
         self.codes[new] = codes
 
     def _inputs_as_codes(self, node: Any, codes: Codes) -> list[Any] | None:
-        others, mode = list(node.inputs[1:]), node.attributes.get_string("mode")
+        others = list(node.inputs[1:])
         if node.op_type == "Concat":
             parts = [self.codes.get(each) for each in node.inputs]
             is_tied = all(each is not None and each.grid == codes.grid for each in parts)
@@ -89,8 +95,7 @@ class Activations:
             return [codes.value, pads, parameters_of(codes.grid)[1], *axes] if is_zero else None
         if node.op_type == "MaxPool" and any(each.uses() for each in node.outputs[1:]):
             return None
-        is_move = node.op_type in MOVES or (node.op_type == "Resize" and mode in (None, "nearest"))
-        return [codes.value, *others] if is_move else None
+        return [codes.value, *others] if is_move(node) else None
 
     def _quantized(self, value: Any, grid: Grid) -> ir.Value:
         add, node, known = self._add, value.producer(), self.codes.get(value)

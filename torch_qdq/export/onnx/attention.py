@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torch_qdq.run.dataflow import name_of
+from torch_qdq.readers.mode import name_of
 
 
 class ZeroingBlindQueries(TorchFunctionMode):

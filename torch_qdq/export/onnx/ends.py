@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,13 +27,15 @@ def name_sizes(
         are_shared: Whether sizes of one name are known to be equal, even if their symbols differ.
     """
     new_names: dict[str, str] = {}
+    uses: Counter[str] = Counter()
     for value in model.graph.inputs:
         for dim, name in names.get(feeds[value.name], {}).items():
             symbol = getattr(value.shape[dim], "value", None)
             # Inputs need not have one batch, and a runtime may trust equal names.
             if symbol and symbol.isidentifier() and symbol not in new_names:
-                count = sum(each.partition("_")[0] == name for each in new_names.values())
-                new_names[symbol] = f"{name}_{count + 1}" if count and not are_shared else name
+                uses[name] += 1
+                is_taken = uses[name] > 1 and not are_shared
+                new_names[symbol] = f"{name}_{uses[name]}" if is_taken else name
 
     def renamed(size: Any) -> Any:
         text = getattr(size, "value", None)

@@ -6,7 +6,7 @@ import torch
 from onnxscript import ir
 
 from torch_qdq.export.onnx import dynamic
-from torch_qdq.export.onnx.activations import MOVES, parameters_of
+from torch_qdq.export.onnx.activations import is_move, parameters_of
 from torch_qdq.export.onnx.builder import Builder, constant_of
 from torch_qdq.export.onnx.placeholders import suits_kernels
 from torch_qdq.integer.grid import Grid
@@ -48,8 +48,4 @@ def lower(model: ir.Model, add: Builder) -> None:
 def _keeps_the_grid(node: Any) -> bool:
     if node.op_type == "Pad":
         return all(each is None or constant_of(each) == 0 for each in node.inputs[2:3])
-    is_nearest = node.op_type == "Resize" and node.attributes.get_string("mode") in (
-        None,
-        "nearest",
-    )
-    return node.op_type in (*MOVES, "Relu") or is_nearest
+    return node.op_type == "Relu" or is_move(node)

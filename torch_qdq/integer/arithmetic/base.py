@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torch_qdq._groups import divided
 from torch_qdq.integer.grid import Grid
 from torch_qdq.ops.affine import quantize_affine
 from torch_qdq.ops.requantize import requantize
@@ -90,5 +91,4 @@ def to_even(values: Tensor, output: Grid) -> Tensor:
 def ratio_of(a: float, b: Scale, output: float, dtype: torch.dtype) -> Tensor:
     """`a * b / output`, rounded to `dtype` at each step."""
     b = b.to(dtype) if isinstance(b, Tensor) else torch.tensor(b, dtype=dtype, device="cpu")
-    # On CUDA, torch would multiply by the reciprocal of a plain number.
-    return b * a / b.new_full((), output)
+    return divided(b * a, output)

@@ -6,6 +6,7 @@ import torch
 from numpy import float32
 from torch import Tensor
 
+from torch_qdq._groups import divided
 from torch_qdq.integer.arithmetic.base import Arithmetic, Scale, ratio_of, scaled, to_even
 from torch_qdq.integer.arithmetic.floats import fused, ratios_of
 from torch_qdq.integer.grid import Grid
@@ -75,7 +76,7 @@ class OnnxRuntime(Arithmetic):
 
     def rounded(self, values: Tensor, output: Grid) -> Tensor:
         """Within a kernel that computes in float, which adds the zero point first."""
-        return to_even(values / values.new_full((), output.scale) + output.zero_point, output)
+        return to_even(divided(values, output.scale) + output.zero_point, output)
 
 
 def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:

@@ -62,10 +62,6 @@ def _tangent(ctx: Any, saved: Any, of_input: Tangent, of_scale: Tangent) -> Tens
     return of_input.clone() if scale is None else _BACKWARD(of_input, input, scale, **ctx.options)
 
 
-def _double_backward(ctx: Any, saved: Any, grad: Tensor) -> Tensor:
-    return _BACKWARD(grad, *saved, *ctx.other_arguments)
-
-
 _call = register(
     OpDefinition(
         _OPS.fake_quantize_float.default,
@@ -82,6 +78,6 @@ _call_backward = register(
         data=("grad", "input"),
         parameters=("scale",),
         fake=lambda grad, input, *args: torch.empty_like(input),
-        derivative=derivative_of_backward(_BACKWARD, _double_backward, parameters=1),
+        derivative=derivative_of_backward(_BACKWARD, parameters=1),
     )
 )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_qdq._checks import check_choice
+from torch_qdq._groups import divided
 from torch_qdq.ops.small_floats.formats import FLOAT_FORMATS, MICROSCALED_FORMATS, FloatFormat
 
 SCALE_ROUNDINGS = "FLOOR", "RCEIL"
@@ -20,7 +21,7 @@ _MANTISSA_MASK = 0x007FFFFF
 def observed_scale(reach: Tensor, format: str) -> Tensor:
     """The float32 scale that `fake_quantize_float` gives a group when none is passed."""
     check_choice("format", format, FLOAT_FORMATS)
-    return _divided(reach.float(), FLOAT_FORMATS[format].top).clamp(min=LEAST_SCALE)
+    return divided(reach.float(), FLOAT_FORMATS[format].top).clamp(min=LEAST_SCALE)
 
 
 def block_scale(
@@ -34,15 +35,15 @@ def block_scale(
     if blocks.scales is not None:
         scales = FLOAT_FORMATS[blocks.scales]
         if tensor_scale is None:
-            return _nearest_normal(_divided(reach, top), scales)
+            return _nearest_normal(divided(reach, top), scales)
         factor = tensor_scale.to(reach).reshape(())
-        return factor * _nearest_normal(_divided(reach, top) / factor, scales)
+        return factor * _nearest_normal(divided(reach, top) / factor, scales)
     if tensor_scale is not None:
         raise ValueError(f"tensor_scale must be None for format {format!r}")
     if scale_rounding == "FLOOR":
         power = power_of_two_below(reach) * 2.0 ** -math.floor(math.log2(top))
     else:
-        power = power_of_two_above(_divided(reach, top))
+        power = power_of_two_above(divided(reach, top))
     return power.clamp(min=LEAST_SCALE)
 
 
@@ -52,11 +53,6 @@ def nearest_block_scale(scale: Tensor, format: str, tensor_scale: Tensor | None 
         return power_of_two_below(scale * math.sqrt(2)).clamp(LEAST_SCALE, 2.0**127)
     factor = scale.new_ones(()) if tensor_scale is None else tensor_scale.to(scale).reshape(())
     return factor * _nearest_normal(scale / factor, FLOAT_FORMATS[scales])
-
-
-def _divided(values: Tensor, divisor: float) -> Tensor:
-    # On CUDA, torch would multiply by the inverse of a plain number.
-    return values / torch.full_like(values, divisor)
 
 
 def power_of_two_below(values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from torch_qdq.graph import ElementwiseOp
-from torch_qdq.graph.channels import ChannelGroup
+from torch_qdq.graph.channels import HOMOGENEOUS, PADS, ChannelGroup, spares_axis
 from torch_qdq.graph.functions import GATED
 from torch_qdq.graph.nodes import arguments_of, example, is_volatile, op_of
 from torch_qdq.graph.program import fetch
@@ -17,7 +17,6 @@ from torch_qdq.nn.place import Place
 from torch_qdq.targets import families
 from torch_qdq.targets.families import aten
 
-_HOMOGENEOUS = aten("relu leaky_relu clone contiguous alias detach dropout feature_dropout")
 _WINDOWS = (
     families.MAX_POOLS
     + families.AVERAGE_POOLS
@@ -139,13 +138,10 @@ def _axis_after(node: Node, axis: int) -> int | None:
     op, before, after = op_of(node), _example_of(node.args[0]), example(node)
     if not (isinstance(after, Tensor) and isinstance(before, Tensor)):
         return None
-    if op in _HOMOGENEOUS:
+    if op in HOMOGENEOUS:
         return axis
-    if op in _WINDOWS:
-        return axis if int(op[-2]) < -axis else None
-    if op in aten("pad constant_pad_nd"):
-        options = arguments_of(node)
-        return axis if len(options["pad"]) // 2 < -axis and not options["value"] else None
+    if op in _WINDOWS + PADS:
+        return axis if spares_axis(node, axis) else None
     if op in aten("mean amax"):
         options = arguments_of(node)
         reduced = {each % before.dim() - before.dim() for each in options.get("dim") or [axis]}

@@ -119,8 +119,7 @@ def _norm_of_rows(linear: Node, fixed: set[Node]) -> Node | None:
     """A BatchNorm1d for which the tokens of its output are made rows."""
     readers = [
         each
-        for each in linear.users
-        if op_of(each) != "aten.sym_size"
+        for each in nodes.value_readers(linear)
         if op_of(each) not in aten("reshape_as view_as") or each.args[0] is linear
     ]
     if len(readers) != 1 or op_of(readers[0]) not in aten("flatten reshape view"):
