@@ -8,7 +8,7 @@ import torch_qdq as qdq
 from models import calibrate, perceptron, quantized, quantized_graph
 from networks import NETWORKS
 from onnx_support import onnx, op_types
-from torch_qdq.export.onnx.activations import MOVES
+from torch_qdq.export.onnx.activations import _MOVES
 
 pytestmark = pytest.mark.long
 
@@ -27,7 +27,7 @@ def test_each_op_reads_dequantized_floats(name, own_op, path):
     assert own_op in op_types(path)
     sources = {name: node.op_type for node in graph.node for name in node.output}
     for node in graph.node:
-        if node.op_type in (*MOVES, "Conv", "Gemm", "HardSwish", "HardSigmoid", "ReduceMean"):
+        if node.op_type in (*_MOVES, "Conv", "Gemm", "HardSwish", "HardSigmoid", "ReduceMean"):
             assert sources[node.input[0]] == "DequantizeLinear", node.op_type
         if "QuantizeLinear" in map(sources.get, node.input):
             assert node.op_type == "DequantizeLinear"

@@ -63,7 +63,7 @@ def convert_on_cpu(model: nn.Module, cpu: str | None = None) -> IntegerModel:
     model_tree.refuse_small_floats(model, "convert")
     _check_quantizers(model)
     with plain_settings():
-        frozen = freeze(models.float32_copy_on_cpu(model))
+        frozen = freeze(model)
         graph = frozen.eval_trace.program.graph()
         rewriter = (MicroRewriter if isinstance(arithmetic, Micro) else IntegerRewriter)(
             frozen, graph, arithmetic

@@ -19,7 +19,7 @@ from torch_qdq.nn.mixins import Mixin, mix_in
 from torch_qdq.nn.model_tree import modules_of, placed_weights
 from torch_qdq.nn.place import Parameters, Place
 from torch_qdq.readers.parts import as_rows
-from torch_qdq.run.models import copy_of
+from torch_qdq.run.models import float32_copy_on_cpu
 
 M = TypeVar("M", bound=nn.Module)
 FACTORS = "factors"  # The buffer of a frozen graph's quantizer that has its input's factors.
@@ -61,8 +61,8 @@ class FrozenTable(Mixin, Table):
 
 @torch.no_grad()
 def freeze(model: M) -> M:
-    """A copy of a float32 model. Layers with no range stay as they are, and raise if called."""
-    frozen = copy_of(model, shares_parameters=True)
+    """A copy on the CPU. Layers with no range stay as they are, and raise if called."""
+    frozen = float32_copy_on_cpu(model)
     for place, placed in placed_weights(frozen).items():
         axes = place.read_along[0] if place.alias and place.read_along else None
         is_known = axes or not place.alias or isinstance(placed.host, QuantizedGraph)
@@ -76,7 +76,7 @@ def freeze(model: M) -> M:
                 stored.stored_weight = codes
                 stored.stored_bias = bias_codes or (bias if bias is None else bias.detach())
     for graph in modules_of(frozen, QuantizedGraph).values():
-        _freeze_graph(graph.eval())
+        _freeze_graph(graph)
     for place in modules_of(frozen, Place).values():
         has_factors = {"input_factors", "output_factors"} & {*place.refined_parts()}
         if isinstance(place, StoredParameters) and not has_factors:

@@ -4,7 +4,6 @@ import contextlib
 import warnings
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
 from torch_qdq.graph import QuantizedGraph
@@ -16,10 +15,10 @@ from torch_qdq.nn.host import PlacedWeight
 from torch_qdq.nn.place import Place
 from torch_qdq.packed.layers import refuse_packed
 from torch_qdq.packed.packing import SummedAxes, pack_in_place
-from torch_qdq.packed.reads import layers_without_readers, noting_reads
 from torch_qdq.readers.modules import WeightReader
 from torch_qdq.run import models
 from torch_qdq.run.modes import plain_settings
+from torch_qdq.run.reads import layers_without_readers, noting_reads
 from torch_qdq.run.runner import Batch, Runner
 
 M = TypeVar("M", bound=nn.Module)
@@ -38,7 +37,7 @@ def convert_layers(model: M, inplace: bool) -> M:
     for name, parameter in model.named_parameters():
         models.check_in_memory(name, parameter)
 
-    with plain_settings(), torch.inference_mode(False):
+    with plain_settings():
         result = model if inplace else models.copy_of(model, shares_parameters=True)
         _see_own_weights(result)
         read, unwatched = _read_in_float(result)
@@ -62,15 +61,15 @@ def _see_own_weights(model: nn.Module) -> None:
         advice += "; calibrate does that"
     if (inputs := dummy_inputs_of(model)) is None:
         raise ValueError(advice)
-    modes = {module: module.training for module in model.modules()}
     try:
-        with torch.no_grad():
-            model.eval()(**inputs)
+        _run(model, inputs)
     except Exception as error:
         raise ValueError(advice) from error
-    finally:
-        for module, is_training in modes.items():
-            module.training = is_training
+
+
+def _run(model: nn.Module, inputs: Any) -> None:
+    with Runner(model, [], forward=None) as runner:
+        runner.run(Batch(inputs, None))
 
 
 def _read_in_float(model: nn.Module) -> tuple[set[Place], list[Any]]:
@@ -81,8 +80,8 @@ def _read_in_float(model: nn.Module) -> tuple[set[Place], list[Any]]:
         # A model for images or sound has dummy inputs too, but they are tokens.
         with contextlib.suppress(Exception):
             if inputs := dummy_inputs_of(model):
-                with Runner(model, [], forward=None) as runner, noting_reads(model, found):
-                    runner.run(Batch(inputs, None))
+                with noting_reads(model, found):
+                    _run(model, inputs)
                 return found, []
     return found, [each for each in layers if each.is_read_in_float is None]
 

@@ -16,9 +16,8 @@ from torch_qdq._compat import (
     tree_map_only,
 )
 from torch_qdq.packed.matrix import FLOAT_INPUT, PackedMatrix
-from torch_qdq.packed.reads import read_by
 from torch_qdq.packed.weight import RowLayout
-from torch_qdq.readers.mode import name_of, simulated_input, simulated_output
+from torch_qdq.readers.mode import name_of, read_by, simulated_input, simulated_output
 from torch_qdq.readers.parts import CASTS, MOVES, RESHAPES, VIEWS, Move, moved_like
 from torch_qdq.readers.products import PRODUCTS, Role, operands_of
 

@@ -163,6 +163,17 @@ def name_of(function: Any) -> str:
     return function.__self__.__name__ if name == "__get__" else name.partition(".")[0]
 
 
+def read_by(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Without those that only lend their shape, dtype or device."""
+    if name.partition("_")[0] == "new" or name.endswith("_like"):
+        return arguments[1:]
+    return (
+        arguments[:1]
+        if name in ("to", "type_as", "view_as", "reshape_as", "expand_as")
+        else arguments
+    )
+
+
 def simulated_input(layer: Any, role: Role, input: Tensor) -> Tensor:
     if role.is_convolution and layer.is_whole_layer:
         return layer.simulated_input(input)  # Its quantizer was made for a convolution.

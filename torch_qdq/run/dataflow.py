@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from torch_qdq._compat import tree_leaves
-from torch_qdq.readers.mode import name_of
+from torch_qdq.readers.mode import name_of, read_by
 
 Tag = TypeVar("Tag", bound=Hashable)
 
@@ -34,6 +34,11 @@ class TorchCall:
     @property
     def tensors(self) -> list[Tensor]:
         return tensors_in(self.args, self.kwargs)
+
+    @property
+    def read(self) -> tuple[Any, ...]:
+        """The arguments whose values it reads."""
+        return read_by(self.name, (*self.args, *self.kwargs.values()))
 
     def arguments(self, *names: str) -> dict[str, Any]:
         return dict(zip(names, self.args, strict=False)) | self.kwargs
@@ -71,7 +76,7 @@ class Flow(Generic[Tag]):
         self.tags.clear()
 
 
-class _Watcher(TorchFunctionMode):
+class Watcher(TorchFunctionMode):
     def __init__(self, on_call: Callable[[TorchCall], None]) -> None:
         super().__init__()
         self.on_call = on_call
@@ -88,7 +93,7 @@ class _Watcher(TorchFunctionMode):
 def watching(model: nn.Module, on_call: Callable[[TorchCall], None]) -> Iterator[list[Any]]:
     """Yields the model's outputs, which so stay alive, in whatever container they are."""
     outputs: list[Any] = []
-    with model.register_forward_hook(lambda *call: outputs.append(call[-1])), _Watcher(on_call):
+    with model.register_forward_hook(lambda *call: outputs.append(call[-1])), Watcher(on_call):
         yield outputs
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -102,6 +102,10 @@ def plain_settings() -> Iterator[None]:
         _FULL_PRECISION,
     ):
         yield
+
+
+def accelerators_of(tensors: Iterable[Tensor]) -> set[torch.device]:
+    return {each.device for each in tensors if not (each.is_cpu or each.is_meta)}
 
 
 def random_state(devices: Collection[torch.device]) -> list[Tensor]:

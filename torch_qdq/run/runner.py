@@ -102,8 +102,7 @@ class Runner:
             self._state = Snapshot(self.model)
             stack.callback(self._state.restore)
             self._masks = GivenMasks(self.model, can_stop=not self.is_sharded)
-            devices = {each.device for each in self.model.parameters()}
-            self._devices = {each for each in devices if each.type not in ("cpu", "meta")}
+            self._devices = modes.accelerators_of(self.model.parameters())
             self._unused_random = modes.random_state(self._devices)
             self._trial: Trial = self.as_given
             self._stack = stack.pop_all()

@@ -16,10 +16,10 @@ from torch_qdq.graph.model import channel_groups
 from torch_qdq.nn import Quantizer
 from torch_qdq.nn.place import Place
 from torch_qdq.nn.uses import listening
-from torch_qdq.packed.reads import layers_without_readers, noting_reads
 from torch_qdq.run.clipping import hull, static_outputs, watch_outputs
 from torch_qdq.run.dataflow import hooked
 from torch_qdq.run.ranks import Ranks
+from torch_qdq.run.reads import layers_without_readers, noting_reads
 from torch_qdq.run.runner import Runner
 
 _NOT_REACHED = math.inf, -math.inf  # Its hull with any limits is those.

@@ -5,34 +5,29 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from torch_qdq._compat import MODULE_INTERNALS, tree_leaves
 from torch_qdq.graph import structure
 from torch_qdq.nn.model_tree import joined
-from torch_qdq.packed.reads import read_by
-from torch_qdq.readers.mode import name_of
 from torch_qdq.run import models, modes
+from torch_qdq.run.dataflow import TorchCall, Watcher
 
 Tensors = dict[int, Tensor]  # By identity. Holding them keeps that theirs.
 
 
-class _Following(TorchFunctionMode):
+class _Following:
     """`read` has each tensor that an op has computed with, and `varying` those of the inputs."""
 
     def __init__(self, inputs: list[Tensor]) -> None:
-        super().__init__()
         self.read: Tensors = {}
         self.varying = _by_identity(inputs)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), name_of(func)
-        if results := _by_identity(args[:1] if name == "__setitem__" else tree_leaves(result)):
-            operands = _by_identity(tree_leaves(read_by(name, (*args, *(kwargs or {}).values()))))
-            self.read |= operands
+    def see(self, call: TorchCall) -> None:
+        written = call.args[:1] if call.name == "setitem" else tree_leaves(call.result)
+        if results := _by_identity(written):
+            self.read |= (operands := _by_identity(tree_leaves(call.read)))
             if not self.varying.keys().isdisjoint(operands):
                 self.varying |= results
-        return result
 
 
 def refuse_carried_state(model: nn.Module, arguments: Any, inputs: list[Tensor]) -> None:
@@ -45,9 +40,9 @@ def refuse_carried_state(model: nn.Module, arguments: Any, inputs: list[Tensor])
     def call() -> _Following:
         tensors = [each.detach().clone() for each in inputs]
         args, kwargs = structure.filled(arguments, iter(tensors))
-        devices = {each.device for each in tensors if each.is_cuda}
+        following, devices = _Following(tensors), modes.accelerators_of(tensors)
         random = modes.drawing_from(modes.random_state(devices), devices)
-        with torch.no_grad(), random, _Following(tensors) as following:
+        with torch.no_grad(), random, Watcher(following.see):
             model.forward(*args, **kwargs)
         return following
 

@@ -5,38 +5,13 @@ The simulation quantizes no such read, so a packed weight would give it other va
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from torch_qdq.nn import QuantizedLayer, model_tree
-from torch_qdq.readers.mode import name_of
-
-_LIKE_ANOTHER = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
-
-
-class _Watcher(TorchFunctionMode):
-    def __init__(self, see: Callable[[Any], None]) -> None:
-        super().__init__()
-        self.see = see
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor | tuple | list) and not isinstance(result, torch.Size):
-            for each in read_by(name_of(func), (*args, *(kwargs or {}).values())):
-                for leaf in each if isinstance(each, tuple | list) else (each,):
-                    self.see(leaf)
-        return result
-
-
-def read_by(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Without those that only lend their shape, dtype or device."""
-    if name.partition("_")[0] == "new" or name.endswith("_like"):
-        return arguments[1:]
-    return arguments[:1] if name in _LIKE_ANOTHER else arguments
+from torch_qdq.run.dataflow import TorchCall, Watcher
 
 
 def layers_without_readers(model: nn.Module) -> list[QuantizedLayer]:
@@ -60,9 +35,11 @@ def noting_reads(model: nn.Module, found: set[Any]) -> Iterator[None]:
                 holders[key].add(module)
     running: set[nn.Module] = set()
 
-    def see(value: Any) -> None:
-        if id(value) in layers and running.isdisjoint(holders[id(value)]):
-            found.update(layers[id(value)])
+    def see(call: TorchCall) -> None:
+        for each in call.read if isinstance(call.result, Tensor | tuple | list) else ():
+            for value in each if isinstance(each, tuple | list) else (each,):
+                if id(value) in layers and running.isdisjoint(holders[id(value)]):
+                    found.update(layers[id(value)])
 
     with contextlib.ExitStack() as stack:
         for module in set().union(*holders.values()):
@@ -70,5 +47,5 @@ def noting_reads(model: nn.Module, found: set[Any]) -> Iterator[None]:
             stack.enter_context(enter(lambda each, _: running.add(each), prepend=True))
             stack.enter_context(leave(lambda each, *_: running.discard(each), always_call=True))
         if layers:
-            stack.enter_context(_Watcher(see))
+            stack.enter_context(Watcher(see))
         yield
