@@ -15,6 +15,8 @@ import torch
 
 import torch_qdq
 from support import ROOT, run_python
+from torch_qdq import _extension
+from torch_qdq.__main__ import main
 
 USE_IT = "import torch, torch_qdq as q; print(q.quantize_affine(torch.ones(1), 0.5), q.__file__)"
 
@@ -49,6 +51,32 @@ def test_main_says_what_was_built():
         assert fact in report
 
 
+@pytest.mark.parametrize(
+    ("has_cuda", "stamp", "expected"),
+    [
+        (False, "2.14.1\nit rained; wait", "it rained; wait."),
+        (False, "2.14.1", "the build left them out; rebuild with TORCH_QDQ_CUDA=1."),
+        (True, "2.14.1", None),
+    ],
+)
+def test_main_says_why_there_is_no_cuda(has_cuda, stamp, expected, tmp_path, monkeypatch, capsys):
+    (tmp_path / "stamp").write_text(stamp)
+    monkeypatch.setattr(_extension, "_STAMP", tmp_path / "stamp")
+    monkeypatch.setattr(_extension.native, "has_cuda", has_cuda)
+    expected = expected and f"torch_qdq has no CUDA kernels because {expected}"
+    assert _extension.why_no_cuda() == expected
+    main()
+    assert capsys.readouterr().out.splitlines()[-1].startswith(expected or "CUDA kernels")
+
+
+@pytest.mark.parametrize("cuda", [None, "12.8", "13.0"])
+def test_a_rebuild_gets_the_compiler_that_the_first_build_fetched(cuda, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    has_compiler = f"'cuda-toolkit[nvcc,cccl]=={cuda}.*'" in _extension.rebuild_instructions()
+    assert has_compiler == (cuda == "13.0")
+
+
 def run(*command, cwd):
     # The CUDA kernels would only add minutes.
     environment = os.environ | {"TORCH_QDQ_CUDA": "0"}
@@ -78,7 +106,9 @@ def test_sdist_builds_a_wheel_for_the_users_torch(tmp_path):
     run(python, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", sdist, cwd=tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert archive.read("torch_qdq/_built_for.txt").decode() == str(torch.__version__)
+        version, reason = archive.read("torch_qdq/_built_for.txt").decode().splitlines()
+        assert version == str(torch.__version__)
+        assert reason.startswith("TORCH_QDQ_CUDA was 0")
         assert all(name.startswith("torch_qdq") for name in archive.namelist())
 
     run(python, "-m", "pip", "install", "--no-deps", wheel, cwd=tmp_path)

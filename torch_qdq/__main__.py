@@ -5,7 +5,7 @@ import platform
 import torch
 
 import torch_qdq
-from torch_qdq._extension import native
+from torch_qdq._extension import native, why_no_cuda
 
 
 def _describe_cuda() -> str:
@@ -27,6 +27,8 @@ def main() -> None:
     }
     for name, value in facts.items():
         print(f"{name:<14}{value}")
+    if reason := why_no_cuda():
+        print(f"\n{reason}")
 
 
 if __name__ == "__main__":
