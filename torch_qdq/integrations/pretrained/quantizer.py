@@ -44,12 +44,15 @@ class QdqQuantizer(HfQuantizer):
     def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
         self.files = kwargs.get("checkpoint_files") or []
         self.ignored_keys = model._keys_to_ignore_on_load_unexpected
-        model._keys_to_ignore_on_load_unexpected = {*(self.ignored_keys or ()), keys.PATTERN}
+        patterns = [*(self.ignored_keys or ()), keys.PATTERN]
         self.description, self.withheld = self.description or description_beside(self.files), None
         if self.description and self.description.is_packed:
             self.description = with_tied_heads(model, self.description, self.files)
             self.withheld = withhold_packed_weights(model, self.description)
-            model._keys_to_ignore_on_load_unexpected.update(self.withheld.key_patterns())
+            patterns += self.withheld.key_patterns()
+        # Early releases of version 5 add a list to it, and later ones a set.
+        kind = set if isinstance(self.ignored_keys, set) else list
+        model._keys_to_ignore_on_load_unexpected = kind(patterns)
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         # With these, transformers would take the weights for packed ones: Trainer would refuse
