@@ -14,6 +14,14 @@ BUILT := $(VENV)/built
 PYTEST_IN_TWO := OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest --numprocesses 2
 # The tests of the exports that `make test-emulated` repeats with the runtimes' Arm builds.
 AS_ARM_HOST := chains cpus litert_exact onnx_exact
+# What `make test-oldest` repeats with the oldest transformers, peft and accelerate.
+WITH_OLDEST_TRANSFORMERS := \
+	$(addprefix tests/pretrained/test_round_trip.py::test_,ties_and_bfloat16 all_weights trainer) \
+	tests/packed/test_packed_folders.py::test_a_new_head_shares_the_embedding_that_it_is_tied_to \
+	$(addprefix tests/workflow/prepare/test_lora.py::test_,merging_keeps_every_bit offloaded_adapters)
+
+# The packages of the extras that match a pattern, pinned to their lower bounds.
+lower_bounds = $(shell sed -nE '/^($(1)) = /{s/.* = //; s/[][",]//g; s/>=/==/g; p}' pyproject.toml)
 
 IN_VENV := build demo test test-quick test-oldest test-peers test-sanitized test-arm \
 	test-emulated test-exhaustive bench bench-models bench-packed bench-gguf bench-vision \
@@ -37,10 +45,12 @@ test: build
 test-quick: build
 	$(PYTEST_IN_TWO) --quick $(ARGS)
 
-test-oldest: build $(VENV)/oldest
+test-oldest: build $(VENV)/oldest $(VENV)/oldest-transformers
 	PYTHONPATH=$(VENV)/oldest $(VENV)/bin/python -m pytest tests/export \
 		tests/integration/test_onnx_ops.py tests/workflow/sensitivity \
 		--ignore-glob '*litert*' $(ARGS)
+	PYTHONPATH=$(VENV)/oldest-transformers $(VENV)/bin/python -m pytest -p no:huggingface_hub \
+		$(WITH_OLDEST_TRANSFORMERS)
 
 test-peers: build $(VENV)/peers llama-cpp
 	$(VENV)/bin/python -m pytest --peers -m peers $(ARGS)
@@ -155,8 +165,16 @@ $(VENV)/arm64/ready: tests/arm_root.sh pyproject.toml | $(BUILT)
 # The onnx and plot extras at their lower bounds, in a folder that hides the newer ones.
 $(VENV)/oldest: pyproject.toml | $(BUILT)
 	rm -rf $@
-	$(PIP_INSTALL) --no-deps --target $@ \
-		$$(sed -nE '/^(onnx|plot) = /{s/.* = //; s/[][",]//g; s/>=/==/g; p}' pyproject.toml)
+	$(PIP_INSTALL) --no-deps --target $@ $(call lower_bounds,onnx|plot)
+
+# transformers insists on dependencies of its own time, whereas the others' would include torch.
+# They would also use the newer kernels and torchao if they saw them, and fail.
+$(VENV)/oldest-transformers: BOUNDS = $(call lower_bounds,transformers)
+$(VENV)/oldest-transformers: pyproject.toml | $(BUILT)
+	rm -rf $@
+	$(PIP_INSTALL) --no-compile --no-warn-conflicts --target $@ $(filter transformers%,$(BOUNDS))
+	$(PIP_INSTALL) --no-compile --no-deps --target $@ $(filter-out transformers%,$(BOUNDS))
+	echo 'import sys; sys.modules.update(kernels=None, torchao=None)' > $@/sitecustomize.py
 
 # Missing or newer if something else has removed or replaced the build.
 torch_qdq/_built_for.txt:

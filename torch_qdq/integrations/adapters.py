@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch_qdq._integration.deferred import when_imported
 from torch_qdq.integrations.lora import QuantizedLora, variant_of
 from torch_qdq.integrations.offloading import is_offloaded
+from torch_qdq.integrations.versions import require
 from torch_qdq.nn.layer_types import qualified_name
 from torch_qdq.nn.model_tree import modules_of
 from torch_qdq.packed.layers import PackedPlace
@@ -54,6 +55,8 @@ def check_merges_exactly(
     model: nn.Module, adapters: dict[str, Any], layers: set[nn.Module]
 ) -> None:
     """`layers` are those that can become a `QuantizedLayer`."""
+    if adapters:
+        require("peft", "Quantizing a model with adapters")
     owners = collections.Counter(
         each for module in model.modules() for each in module.parameters(recurse=False)
     )

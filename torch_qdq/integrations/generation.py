@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torch_qdq.integrations.versions import require
+
 Past = dict[str, Tensor]  # By "0.key", "0.value" and so on, each [batch, heads, tokens, channels].
 
 _PLAIN_LAYERS = "DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"
@@ -21,6 +23,7 @@ def is_cache(value: object) -> bool:
 
 def check_cache(name: str, cache: Any, model: nn.Module) -> None:
     """An empty cache may not show what the model will put into it, but the config does."""
+    require("transformers", "Exporting a model with its cache")
     from transformers import DynamicCache, PreTrainedConfig
 
     def refuse(reason: str) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_qdq.integrations.versions import require
+
 
 def has_replaced_forward(module: nn.Module) -> bool:
     """Whether anything but accelerate's hook stands in place of its class's `forward`."""
@@ -42,6 +44,7 @@ def stores_of(model: nn.Module) -> list[Any]:
 def loaded(module: nn.Module) -> contextlib.AbstractContextManager[Any]:
     if not (is_offloaded(module) and any(each.is_meta for each in module.parameters())):
         return contextlib.nullcontext()
+    require("accelerate", "Reading an offloaded weight")
     from accelerate.utils import align_module_device
 
     return align_module_device(module)

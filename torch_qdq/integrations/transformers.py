@@ -79,7 +79,11 @@ def model_type_of(model: Any) -> str | None:
 
 def rope_parameters_of(model: Any) -> list[dict[str, Any]]:
     """Those of its rotary embedding, for each kind of layer."""
-    found = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    config = model.config.get_text_config()
+    found = getattr(config, "rope_parameters", None) or {}
+    if not found and hasattr(config, "rope_theta"):  # Before version 5.
+        found = getattr(config, "rope_scaling", None) or {}
+        found = {"rope_type": found.get("type", "default"), "rope_theta": config.rope_theta} | found
     return [found] if "rope_theta" in found else [*filter(None, found.values())]
 
 

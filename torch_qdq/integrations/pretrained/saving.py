@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_qdq.integrations import versions
 from torch_qdq.integrations.pretrained import description, keys
 from torch_qdq.nn import Quantizer, model_tree
 from torch_qdq.nn.layer_types import qualified_name
@@ -104,6 +105,9 @@ def _quantization_config(model: Any) -> Any:
     if present is not None:
         reason: str | None = "its config has another method's quantization_config"
     elif not (reason := description.obstacle(model)):
+        # No error, which would end a training run at its first checkpoint.
+        if problem := versions.shortfall("transformers", "Loading what save_pretrained writes"):
+            warnings.warn(problem, stacklevel=3)
         return description.describe(model)
     if model_tree.modules_of(model, PackedPlace):  # It has no float weights to fall back on.
         raise ValueError(f"from_pretrained could not load this converted model, as {reason}")
