@@ -18,6 +18,7 @@ AS_ARM_HOST := chains cpus litert_exact onnx_exact
 WITH_OLDEST_TRANSFORMERS := \
 	$(addprefix tests/pretrained/test_round_trip.py::test_,ties_and_bfloat16 all_weights trainer) \
 	tests/packed/test_packed_folders.py::test_a_new_head_shares_the_embedding_that_it_is_tied_to \
+	tests/workflow/test_vllm.py::test_experts_are_refined_saved_and_converted \
 	$(addprefix tests/workflow/prepare/test_lora.py::test_,merging_keeps_every_bit offloaded_adapters)
 
 # The packages of the extras that match a pattern, pinned to their lower bounds.

@@ -43,14 +43,15 @@ class StoredNames:
         """
         *sizes, width = self._own[name].shape
         rows = torch.arange(sizes[0] * sizes[1], device="cpu").view(*sizes, 1)
-        parts = self._converted({name: rows})
+        # Two columns, as early releases of version 5 squeeze a single one away.
+        parts = self._converted({name: rows.repeat(1, 1, 2)})
         are_linear = all(
             key.endswith(".weight")
             and key in self._stored
-            and (each.shape, self._stored[key].shape) == ((len(each), 1), (len(each), width))
+            and (each.shape, self._stored[key].shape) == ((len(each), 2), (len(each), width))
             for key, each in parts.items()
         )
-        return {k.removesuffix(".weight"): v.flatten() for k, v in parts.items() if are_linear}
+        return {k.removesuffix(".weight"): v[:, 0] for k, v in parts.items() if are_linear}
 
     @functools.cached_property
     def _stored(self) -> dict[str, Tensor]:
