@@ -66,7 +66,8 @@ def test_main_says_why_there_is_no_cuda(has_cuda, stamp, expected, tmp_path, mon
     expected = expected and f"torch_qdq has no CUDA kernels because {expected}"
     assert _extension.why_no_cuda() == expected
     main()
-    assert capsys.readouterr().out.splitlines()[-1].startswith(expected or "CUDA kernels")
+    lines = capsys.readouterr().out.splitlines()
+    assert [each for each in lines if "because" in each] == ([expected] if expected else [])
 
 
 @pytest.mark.parametrize("cuda", [None, "12.8", "13.0"])

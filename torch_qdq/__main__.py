@@ -5,7 +5,7 @@ import platform
 import torch
 
 import torch_qdq
-from torch_qdq._extension import native, why_no_cuda
+from torch_qdq._extension import native, rebuild_instructions, why_no_cuda
 
 
 def _describe_cuda() -> str:
@@ -29,6 +29,8 @@ def main() -> None:
         print(f"{name:<14}{value}")
     if reason := why_no_cuda():
         print(f"\n{reason}")
+        if torch.version.cuda:  # A plain pip install would keep or reuse this build.
+            print(rebuild_instructions())
 
 
 if __name__ == "__main__":
