@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_qdq._extension import native
+from torch_qdq._extension import native, why_no_cuda
 from torch_qdq._integration.definition import OpDefinition
 
 _OTHER_DEVICES = "MPS", "XPU", "HPU", "MTIA", "XLA", "PrivateUse1"
@@ -44,6 +44,7 @@ def _through_cpu(definition: OpDefinition, /, *args: Any, **options: Any) -> Any
 def _warn_once(device: str) -> None:
     warnings.warn(
         f"torch_qdq has no kernels for {device}, so its ops copy their tensors to the CPU and "
-        "back. The results are the same, but it is slow.",
+        "back. The results are the same, but it is slow."
+        + (f" {why_no_cuda()}" if device == "cuda" else ""),
         stacklevel=1,
     )
