@@ -162,16 +162,17 @@ struct Conversion<To, From> {
 };
 
 // A shuffle reads 16 entries, and gives zero for a negative index. Taking 16
-// off the index each time lets rows 0..k through for a byte in row k. Each
-// row is stored XORed with the one before, so all but row k cancel.
+// off the index each time lets rows 0..k of a quarter through for a byte in row
+// k. Each row is stored XORed with the one before, so all but row k cancel. The
+// byte's top two bits then choose the quarter.
 struct ShuffledByteTable {
   static constexpr int kWidth = 32;
-  __m256i rows[2][8];
+  __m256i rows[4][4];
 
   QDQ_INLINE explicit ShuffledByteTable(const uint8_t* entries) {
-    for (auto& half : rows) {
+    for (auto& quarter : rows) {
       __m256i previous = _mm256_setzero_si256();
-      for (__m256i& row : half) {
+      for (__m256i& row : quarter) {
         const __m256i plain = _mm256_broadcastsi128_si256(
             _mm_loadu_si128(reinterpret_cast<const __m128i*>(entries)));
         row = plain ^ previous;
@@ -184,17 +185,19 @@ struct ShuffledByteTable {
   QDQ_INLINE void look_up(const uint8_t* from, uint8_t* to) const {
     const __m256i bytes =
         _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
-    __m256i index = bytes & _mm256_set1_epi8(0x7f);
-    __m256i low = _mm256_setzero_si256();
-    __m256i high = low;
-    for (int row = 0; row < 8; ++row) {
-      low ^= _mm256_shuffle_epi8(rows[0][row], index);
-      high ^= _mm256_shuffle_epi8(rows[1][row], index);
-      index = _mm256_subs_epi8(index, _mm256_set1_epi8(16));
-      asm(""
-          : "+x"(low),
-            "+x"(high)); // Or GCC shuffles all rows first, and spills.
+    __m256i index = bytes & _mm256_set1_epi8(63);
+    __m256i found[4] = {};
+    for (int row = 0; row < 4; ++row) {
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        found[quarter] ^= _mm256_shuffle_epi8(rows[quarter][row], index);
+        // Or GCC shuffles all rows first, and spills.
+        asm volatile("" : "+x"(found[quarter]));
+      }
+      index = _mm256_sub_epi8(index, _mm256_set1_epi8(16));
     }
+    const __m256i second_bit = _mm256_add_epi8(bytes, bytes);
+    const __m256i low = _mm256_blendv_epi8(found[0], found[1], second_bit);
+    const __m256i high = _mm256_blendv_epi8(found[2], found[3], second_bit);
     _mm256_storeu_si256(
         reinterpret_cast<__m256i*>(to), _mm256_blendv_epi8(low, high, bytes));
   }
