@@ -12,6 +12,18 @@
 namespace qdq {
 namespace {
 
+// Values that are not stored as T are converted into `room`.
+template <class T>
+const T* values_of(
+    const Parameter& parameter, int64_t first_group, int64_t count, T* room) {
+  constexpr DType kDType = kIsSingle<T> ? DType::Float32 : DType::Float64;
+  if (parameter.data && parameter.dtype == kDType) {
+    return static_cast<const T*>(parameter.data) + first_group;
+  }
+  cpu::read_parameter(parameter, first_group, count, room);
+  return room;
+}
+
 // The values of the first group for which is_valid does not hold.
 template <class T, class Rule>
 std::optional<std::array<T, 2>> first_invalid(
@@ -19,17 +31,16 @@ std::optional<std::array<T, 2>> first_invalid(
   constexpr int64_t kBatch = 512;
   const int64_t groups = c10::multiply_integers(
       first.values.per_group ? first.shape : second.shape);
-  T a[kBatch];
-  T b[kBatch];
+  T room[2][kBatch];
   for (int64_t group = 0; group < groups; group += kBatch) {
     const int64_t count = std::min(kBatch, groups - group);
-    cpu::read_parameter(first.values, group, count, a);
-    cpu::read_parameter(second.values, group, count, b);
+    const T* a = values_of(first.values, group, count, room[0]);
+    const T* b = values_of(second.values, group, count, room[1]);
     int any_invalid = 0; // With no early exit, the loop vectorises.
     for (int64_t i = 0; i < count; ++i) {
       any_invalid |= !is_valid(a[i], b[i]);
     }
-    for (int64_t i = 0; any_invalid; ++i) {
+    for (int64_t i = 0; any_invalid && i < count; ++i) {
       if (!is_valid(a[i], b[i])) {
         return std::array{a[i], b[i]};
       }

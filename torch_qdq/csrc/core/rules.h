@@ -9,7 +9,7 @@ namespace qdq {
 // Ranges and scales are judged after conversion to the working type T.
 template <class T>
 QDQ_INLINE bool is_valid_range(T lo, T hi) {
-  return is_finite(lo) & is_finite(hi) & (lo <= hi);
+  return (-largest<T>() <= lo) & (lo <= hi) & (hi <= largest<T>());
 }
 
 template <class T>
