@@ -105,6 +105,42 @@ def test_rounding_around_ties_of_every_size(round_mode, dtype, device):
     assert_same_bits(codes, reference.ROUND[round_mode](x).int())
 
 
+@pytest.mark.parametrize("reciprocal", [False, True])
+@pytest.mark.parametrize("round_mode", reference.ROUND)
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"), [(torch.int8, -128, 127), (torch.uint8, 0, 255), (torch.int8, -7, 7)]
+)
+def test_lone_value_near_a_tie(dtype, low, high, round_mode, reciprocal, device):
+    """The CPU estimates byte codes. A row has one doubtful value, as another could hide a miss."""
+    rows = 20_000
+    # From the least denormal to the largest float32.
+    scale = torch.randint(1, 0x7F800000, (rows,), dtype=torch.int32).view(torch.float32)
+    zero_point = torch.randint(low, high + 1, (rows,))
+    zero_point[::3], zero_point[1::3] = low, high  # These leave the most steps to err in.
+    tie = (torch.randint(low - 2, high + 2, (rows,)) - zero_point + 0.5) * scale
+    value = (tie.view(torch.int32) + torch.randint(-6, 7, (rows,)).int()).view(torch.float32)
+    far = torch.tensor([torch.nan, torch.inf, 300, 2**15 - 200, 2**15, 2**16 + 3, 2**31, 1e30])
+    value[:1600] = torch.cat([far, -far]).repeat(100) * scale[:1600]
+
+    options = {"axis": 0, "round_mode": round_mode, "reciprocal": reciprocal}
+    options |= {"quant_min": low, "quant_max": high}
+    column = torch.randint(131, (rows, 1))
+    x = torch.zeros(rows, 131).scatter_(1, column, value[:, None])
+    code = reference.quantize_affine(value[:, None], scale, zero_point, dtype, **options)
+    expected = zero_point[:, None].to(dtype).repeat(1, 131).scatter_(1, column, code)
+    arguments = [each.to(device) for each in (x, scale, zero_point)]
+    assert_same_bits(qdq.quantize_affine(*arguments, dtype, **options), expected)
+
+
+@pytest.mark.parametrize("share", [0.001, 0.01, 1])
+def test_ties_among_other_values(share, device):
+    for length in 255, 256, 257, 100_003:
+        x = torch.randn(length) * 20
+        x = torch.where(torch.rand(length) < share, x.floor() + 0.5, x) * 0.3
+        expected = reference.quantize_affine(x, torch.tensor(0.3), torch.tensor(5))
+        assert_same_bits(qdq.quantize_affine(x.to(device), 0.3, 5), expected)
+
+
 @pytest.mark.parametrize("layout", ["litert", "tosa"])
 @pytest.mark.parametrize(("dtype", "size"), [(torch.int8, 256), (torch.int16, 513)])
 def test_table_on_every_code(dtype, size, layout, device):

@@ -46,6 +46,9 @@ struct Formula {
   static constexpr bool kTakesRatio = false;
   // The first parameter is a scale that may be any finite number.
   static constexpr bool kTakesSignedScale = false;
+  // apply gives the one of `codes` that is nearest to line(group, unit), but
+  // for ties and two rounding errors. A loop may therefore estimate it.
+  static constexpr bool kRoundsLine = false;
 
   // Where this holds, a loop may run a copy of itself in which the compiler
   // knows the options, and so does not test them for each vector.
@@ -64,6 +67,15 @@ template <class V>
 struct Fitted {
   V first;
   V second;
+};
+
+// x * slope + offset, in which a code counts as `unit`, a power of two. The
+// slope may have one rounding error, and the offset is exactly one of the
+// codes.
+template <class V>
+struct Line {
+  V slope;
+  V offset;
 };
 
 // Arithmetic rounds to Working. Values travel as Carrier, which is wider only

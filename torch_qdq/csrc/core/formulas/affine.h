@@ -69,6 +69,15 @@ struct AffineGrid : Formula {
 };
 
 struct QuantizeAffine : AffineGrid {
+  static constexpr bool kRoundsLine = true;
+
+  template <class V>
+  QDQ_INLINE Line<V> line(const Group<V>& group, V unit) const {
+    return {
+        reciprocal ? unit * group.inverse : unit / group.scale,
+        unit * group.zero_point};
+  }
+
   template <class T, class V>
   QDQ_INLINE V apply(const Group<V>& group, V x) const {
     const V steps = clamp(steps_to<T>(group, x), group.lowest, group.highest);

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/simd/bundles.h"
+#include "cpu/simd/estimate.h"
 #include "cpu/simd/walk.h"
 
 namespace qdq::cpu {
@@ -206,6 +207,8 @@ struct Elementwise {
   using Input = typename S::Input;
   using Other = typename S::Other;
   using Output = typename S::Output;
+  using B = Bundle<Isa, V, Input, Output>;
+  static constexpr int kBundle = kIsPresent<Other> ? 0 : B::kElements;
 
   F formula;
   const Input* source; // Before any factors.
@@ -272,33 +275,58 @@ struct Elementwise {
     step.write(output, v);
   }
 
+  template <class Packed>
+  QDQ_INLINE void write_bundle(int64_t element, Packed packed) const {
+    if constexpr (Isa::kCanStream) {
+      if (streams) {
+        __builtin_prefetch(input + element + ahead);
+        __builtin_prefetch(input + element + ahead + kBundle / 2);
+        // A run is aligned only to half a bundle.
+        const auto halves = reinterpret<Halves<BitsOf<V>>>(packed);
+        Isa::stream(output + element, halves.low);
+        Isa::stream(output + element + kBundle / 2, halves.high);
+        return;
+      }
+    }
+    memcpy(output + element, &packed, sizeof packed);
+  }
+
+  QDQ_INLINE void apply_bundle(const Group& group, int64_t element) const {
+    const auto apply = [&](V x) QDQ_INLINE_LAMBDA {
+      return formula.template apply<typename S::Working>(group, x);
+    };
+    write_bundle(element, B::map(input + element, apply));
+  }
+
   // Does as much of a run as whole bundles cover, and returns how much that is.
   QDQ_INLINE int64_t
   bundles(const Group& group, int64_t start, int64_t count) const {
-    using B = Bundle<Isa, V, Input, Output>;
-    int64_t done = 0;
-    if constexpr (B::kElements > 0 && !kIsPresent<Other>) {
-      for (; done + B::kElements <= count; done += B::kElements) {
-        const Input* from = input + start + done;
-        Output* to = output + start + done;
-        const auto packed = B::map(from, [&](V x) QDQ_INLINE_LAMBDA {
-          return formula.template apply<typename S::Working>(group, x);
-        });
-        if constexpr (Isa::kCanStream) {
-          if (streams) {
-            __builtin_prefetch(from + ahead);
-            __builtin_prefetch(from + ahead + B::kElements / 2);
-            // A run is aligned only to half a bundle.
-            const auto halves = reinterpret<Halves<BitsOf<V>>>(packed);
-            Isa::stream(to, halves.low);
-            Isa::stream(to + B::kElements / 2, halves.high);
-            continue;
+    const int64_t last = start + count - kBundle;
+    int64_t element = start;
+    const auto apply_up_to = [&](int64_t limit) QDQ_INLINE_LAMBDA {
+      for (; element <= limit; element += kBundle) {
+        apply_bundle(group, element);
+      }
+    };
+    if constexpr (F::kRoundsLine) {
+      // One bundle would not repay the division in the slope.
+      if (count >= 2 * kBundle) {
+        const Estimate<Isa, V, Output> estimate(formula, group);
+        while (element <= last) {
+          BitsOf<V> packed;
+          if (estimate.find(input + element, packed)) [[likely]] {
+            write_bundle(element, packed);
+            element += kBundle;
+          } else {
+            // Data on a coarse grid is full of ties, so it stops trying for a
+            // while.
+            apply_up_to(at_most(element + 7 * kBundle, last));
           }
         }
-        memcpy(to, &packed, sizeof packed);
       }
     }
-    return done;
+    apply_up_to(last);
+    return element - start;
   }
 
   template <class Step>
@@ -323,6 +351,7 @@ QDQ_INLINE void walk_tile(
     Slots<Scalar<V>>& slots) {
   using Group = typename F::template Group<V>;
   constexpr std::make_index_sequence<sizeof(Group) / sizeof(V)> kFields;
+  constexpr int kBundle = Elementwise<Isa, V, F, S>::kBundle;
   if (tile.stride > 1) {
     walk_columns<V>(tile, [&](int64_t slot, auto step) QDQ_INLINE_LAMBDA {
       const Group group = column_group<Group, V>(slots, slot, kFields);
@@ -333,7 +362,7 @@ QDQ_INLINE void walk_tile(
       const Group group = run_group<Group, V>(slots, slot, kFields);
       // The same partial sums for any vector width give the same total.
       alignas(64) double sums[kMostLanes] = {};
-      if constexpr (kIsCommon && !decltype(walk)::kIsShort) {
+      if constexpr (kIsCommon && kBundle > 0 && !decltype(walk)::kIsShort) {
         walk.skip(apply.bundles(group, walk.start, walk.count));
       }
       walk([&](auto step) QDQ_INLINE_LAMBDA {

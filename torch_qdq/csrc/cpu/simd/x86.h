@@ -207,6 +207,25 @@ struct X86 {
   using ByteTable = ShuffledByteTable;
   static constexpr bool kCanStream = true;
 
+  // NaN and overflow give INT32_MIN, where a cast would be undefined.
+  template <class V>
+  static QDQ_INLINE BitsOf<V> truncate(V v) {
+    BitsOf<V> whole;
+    asm("vcvttps2dq %1, %0" : "=v"(whole) : "v"(v));
+    return whole;
+  }
+
+  // Of int32 lanes that are not negative.
+  template <class V>
+  static QDQ_INLINE bool has_zero(V v) {
+    if constexpr (sizeof v > 32) {
+      const auto halves = reinterpret<Halves<V>>(v);
+      return has_zero(at_most(halves.low, halves.high));
+    } else {
+      return _mm256_movemask_ps(__m256(v == 0));
+    }
+  }
+
   // Streaming has measured faster on AMD's CPUs, and no faster on Intel's.
   static QDQ_INLINE bool streams(int64_t bytes) {
     return bytes >= cpu::kStreamingBytes && __builtin_cpu_is("amd");
