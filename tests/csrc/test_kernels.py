@@ -6,7 +6,7 @@ import torch
 import reference
 import torch_qdq as qdq
 from layout_table import LARGE, SMALL, each_layout, samples_in
-from op_table import DIFFERENTIABLE_OPS, each_op, each_op_and_dtype, random_data
+from op_table import DIFFERENTIABLE_OPS, OPS, each_op, each_op_and_dtype, random_data
 from support import assert_gradients_match, assert_same_bits, gradients, thread_counts
 
 
@@ -71,6 +71,14 @@ def test_backward_in_large_layouts(op, dtype, layout, device):
 def test_every_tail_length(op, dtype, device):
     for length in range(1, 35):
         sample = next(op.samples(dtype, (3, length), **({"axis": 0} if op.grouping else {})))
+        assert_same_bits(sample.to(device)(op.function), sample(op.reference), sample)
+
+
+@each_op([op for op in OPS if op.grouping])
+def test_every_length_of_short_rows(op, dtype, device):
+    """More rows than lanes, as the last few take another loop."""
+    for length in range(2, 66):
+        sample = next(op.samples(dtype, (19, length), axis=0))
         assert_same_bits(sample.to(device)(op.function), sample(op.reference), sample)
 
 

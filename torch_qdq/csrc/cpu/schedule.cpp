@@ -6,8 +6,7 @@ namespace {
 // A batch's parameters stay in the L1 cache.
 constexpr int64_t kBatchSlots = 512;
 
-// Below these lengths, partly filled vectors are a large part of the work.
-constexpr int64_t kShortRun = 32;
+// As kShortRun, for columns.
 constexpr int64_t kNarrowRow = 64;
 
 // Copying parameters to more slots pays once each copy is used this often.

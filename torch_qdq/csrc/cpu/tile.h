@@ -8,6 +8,9 @@ namespace qdq::cpu {
 // set runs, so that sums are taken in the same order on all of them.
 constexpr int64_t kMostLanes = 16;
 
+// Below this length, partly filled vectors are a large part of the work.
+constexpr int64_t kShortRun = 32;
+
 // Wider rows are cut into strips. Strips much narrower than this would defeat
 // the hardware's prefetching.
 constexpr int64_t kMostSlots = 4096;

@@ -107,7 +107,9 @@ void observe_tile(
   const Tile tile = shared_tile;
   const auto* input = static_cast<const Input*>(operands.input);
   const auto take_in = [&](auto step, V& lo, V& hi) QDQ_INLINE_LAMBDA {
-    step.prefetch(input, kPrefetchBytes / sizeof(Input));
+    if (step.kIsWhole || step.offset == 0) {
+      step.prefetch(input, kPrefetchBytes / sizeof(Input));
+    }
     const V x = step.zero_unused(step.read(input));
     if constexpr (kOnlyReach) {
       static_assert(!kSkipsInfinity);
@@ -131,30 +133,29 @@ void observe_tile(
   // Merging the lanes of as many runs as there are lanes is far cheaper.
   V lows[kLanes<V>], highs[kLanes<V>];
   const auto observe_run = [&](int64_t slot, auto walk) QDQ_INLINE_LAMBDA {
-    V lo{}, hi{};
+    V lo = splat<V>(slots.first[slot]), hi = splat<V>(slots.second[slot]);
     walk([&](auto step) QDQ_INLINE_LAMBDA { take_in(step, lo, hi); });
-    Scalar<V>* const first = slots.first + slot;
-    Scalar<V>* const second = slots.second + slot;
-    if (slot >= (tile.bands & -kLanes<V>)) {
-      *first = at_most(*first, merge_lanes(lo, Lower{}));
-      *second = at_least(*second, merge_lanes(hi, Higher{}));
-      return;
-    }
     const int64_t lane = slot & (kLanes<V> - 1);
-    lows[lane] = lo;
+    if constexpr (!kOnlyReach) {
+      lows[lane] = lo;
+    }
     highs[lane] = hi;
     if (lane == kLanes<V> - 1) {
       if constexpr (!kOnlyReach) {
-        store(
-            first - lane,
-            at_most(load<V>(first - lane), merge_each(lows, Lower{})));
+        store(slots.first + slot - lane, merge_each(lows, Lower{}));
       }
-      store(
-          second - lane,
-          at_least(load<V>(second - lane), merge_each(highs, Higher{})));
+      store(slots.second + slot - lane, merge_each(highs, Higher{}));
     }
   };
-  walk_runs<V, !kSkipsInfinity, !kSkipsInfinity>(tile, observe_run);
+  walk_runs<V, kSkipsInfinity ? 0 : kShortRun, !kSkipsInfinity>(
+      tile, true, observe_run);
+  const int64_t merged = tile.bands & -kLanes<V>;
+  for (int64_t lane = 0; merged + lane < tile.bands; ++lane) {
+    if constexpr (!kOnlyReach) {
+      slots.first[merged + lane] = merge_lanes(lows[lane], Lower{});
+    }
+    slots.second[merged + lane] = merge_lanes(highs[lane], Higher{});
+  }
 }
 
 // Indexed as the input is.
@@ -373,7 +374,13 @@ QDQ_INLINE void walk_tile(
             merge_lanes(load<Vec<double, kMostLanes>>(sums), Plus{});
       }
     };
-    walk_runs<V, kIsCommon, kIsCommon && F::kObservesRange>(tile, apply_run);
+    // A short run's last vector is a tail even if it is full. Tails are never
+    // streamed, and are slow in place.
+    const bool may_be_short =
+        !apply.streams && !(apply.is_in_place && tile.band % kLanes<V> == 0);
+    constexpr int kShortBelow = !kIsCommon ? 0 : kBundle ? kBundle : kShortRun;
+    walk_runs<V, kShortBelow, kIsCommon && F::kObservesRange>(
+        tile, may_be_short, apply_run);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "core/layout.h"
 #include "core/storage.h"
 #include "cpu/tile.h"
 
@@ -129,7 +130,8 @@ QDQ_INLINE void walk_bands(const Tile& tile, Visitor visit) {
   }
 }
 
-// A Short run is less than a vector, and a Whole one a multiple of kMostLanes.
+// A Short run is a few vectors, of which even the last is all in the tile. A
+// Whole one is a multiple of kMostLanes.
 enum class Run { Any, Short, Whole };
 
 // Calling it visits each vector of a run.
@@ -149,7 +151,12 @@ struct RunWalk {
   template <class Visitor>
   QDQ_INLINE void operator()(Visitor visit) const {
     if constexpr (kIsShort) {
-      visit(Step<V, true>{start, 0, count, start + kLanes<V> > limit});
+      const int64_t used = (count - 1) % kLanes<V> + 1;
+      int64_t offset = 0;
+      for (; offset + kLanes<V> < count; offset += kLanes<V>) {
+        visit(Step<V, false>{start + offset, offset, kLanes<V>, false});
+      }
+      visit(Step<V, true>{start + offset, offset, used, false});
     } else if constexpr (kRun == Run::Whole) {
       for (int64_t done = 0; done < count; done += kMostLanes) {
 #pragma GCC unroll 8
@@ -166,27 +173,34 @@ struct RunWalk {
 
 // Calls visit(slot, RunWalk) for each run of a tile. The general loop costs
 // more than the work of a short run or block, so those may have simpler ones.
-template <class V, bool kHasShortLoop, bool kHasWholeLoop, class Visitor>
-QDQ_INLINE void walk_runs(const Tile& tile, Visitor visit) {
-  const auto walk_equal_runs = [&]<Run kRun>() QDQ_INLINE_LAMBDA {
-    for (int64_t slot = 0; slot < tile.bands; ++slot) {
+template <class V, int kShortBelow, bool kHasWholeLoop, class Visitor>
+QDQ_INLINE void walk_runs(const Tile& tile, bool may_be_short, Visitor visit) {
+  Tile rest = tile;
+  const auto walk_equal_runs = [&]<Run kRun>(int64_t runs) QDQ_INLINE_LAMBDA {
+    for (int64_t slot = 0; slot < runs; ++slot) {
       const int64_t start = tile.start + slot * tile.band;
       visit(slot, RunWalk<V, kRun>{start, tile.band, tile.end});
     }
+    rest.start += runs * tile.band;
+    rest.bands -= runs;
   };
-  if constexpr (kHasShortLoop) {
-    if (tile.band < kLanes<V> && tile.depth == tile.band) {
-      return walk_equal_runs.template operator()<Run::Short>();
-    }
-  }
   if constexpr (kHasWholeLoop) {
     if (tile.band % kMostLanes == 0 && tile.depth % tile.band == 0) {
-      return walk_equal_runs.template operator()<Run::Whole>();
+      return walk_equal_runs.template operator()<Run::Whole>(tile.bands);
     }
   }
+  if constexpr (kShortBelow > 0) {
+    if (may_be_short && tile.band < kShortBelow &&
+        tile.depth % tile.band == 0) {
+      const int64_t near_edge = ceil_div(kLanes<V>, tile.band);
+      walk_equal_runs.template operator()<Run::Short>(
+          at_least<int64_t>(tile.bands - near_edge, 0));
+    }
+  }
+  const int64_t done = tile.bands - rest.bands;
   walk_bands(
-      tile, [&](int64_t slot, int64_t start, int64_t count) QDQ_INLINE_LAMBDA {
-        visit(slot, RunWalk<V, Run::Any>{start, count, tile.end});
+      rest, [&](int64_t band, int64_t start, int64_t count) QDQ_INLINE_LAMBDA {
+        visit(done + band, RunWalk<V, Run::Any>{start, count, tile.end});
       });
 }
 
