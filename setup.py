@@ -19,6 +19,7 @@ COMPILE_FLAGS = [
     "-O3",
     "-g0",
     "-ffp-contract=off",  # A fused multiply-add would change the bits.
+    "-falign-loops=64",  # A short loop across two cache lines can take a third longer.
     "-fvisibility=hidden",
     "-Wno-psabi",  # About passing wide vectors between functions that are always inlined.
     # Without OpenMP, at::parallel_for is a serial loop. The runtime is torch's own.
