@@ -40,7 +40,7 @@ def test_tensors_go_straight_to_the_cpu_and_stay_tied():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_exports_take_no_memory_on_the_gpu(path, tflite):
+def test_exports_take_no_cuda_memory(path, tflite):
     for package in "onnxscript", "ai_edge_litert":
         pytest.importorskip(package)
     x = torch.randn(4, 1024, device="cuda")

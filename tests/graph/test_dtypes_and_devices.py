@@ -9,7 +9,7 @@ from torch import nn
 import torch_qdq as qdq
 from models import Forward, quantized_graph, switched_off
 from torch_qdq.graph.folding import folded
-from torch_qdq.run import models
+from torch_qdq.integer import freeze
 
 UPCASTS = {
     "to": lambda x: x.to(torch.float32),
@@ -108,5 +108,5 @@ def test_convert_takes_no_device_from_a_constant(monkeypatch):
     on_cpu = quantized_graph(model, x)
     elsewhere = copy.deepcopy(on_cpu)
     elsewhere.first.to("meta"), elsewhere.last.to("meta")
-    monkeypatch.setattr(models, "float32_copy_on_cpu", lambda _: on_cpu)  # Meta has no data.
+    monkeypatch.setattr(freeze, "float32_copy_on_cpu", lambda _: on_cpu)  # Meta has no data.
     assert all(each.is_meta for each in qdq.convert(elsewhere).buffers())

@@ -52,3 +52,11 @@ def test_a_range_that_calibrate_narrows_is_judged_as_it_ends():
     x = torch.randn(64, 4) * torch.tensor([1e4, 1, 1, 1])
     quantized = quantized_graph(nn.Tanh(), x, target="litert-micro")
     torch.testing.assert_close(quantized(x), x.tanh(), atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "litert-micro"])
+def test_one_outlier_makes_no_channel_unlike(target):
+    x = torch.randn(4096, 4)
+    x[0, 0] = 600
+    quantized = qdq.calibrate(qdq.prepare_graph(nn.Tanh(), x, target=target), [x])
+    assert quantized.tanh.input_quantizer.is_ready

@@ -22,7 +22,7 @@ from torch_qdq.targets.families import REARRANGEMENTS, SELECTIONS
 _LEAST_STEPS = 8  # A channel with fewer is starved, if it also has under that share of the grid:
 _LEAST_SHARE = 1 / 16
 _MOST_ERROR = 0.1  # Of an output's spread, from rounding the starved channels alone.
-_LEAST_OUTPUT_VALUES = 8  # The spread of fewer can be small by chance.
+_LEAST_VALUES = 8  # The spread of fewer can be small by chance.
 _MOST_CALLS, _MOST_VALUES = 32, 1 << 22  # That are kept.
 _MOVES = *REARRANGEMENTS, *SELECTIONS, "getitem"
 
@@ -75,7 +75,7 @@ class InputSample:
         errors = [0.0]
         for ours, theirs in zip(self._outputs([read], rounded), exact, strict=True):
             ours, theirs = (each[theirs.isfinite()] for each in (ours, theirs))
-            if len(theirs) >= _LEAST_OUTPUT_VALUES and (spread := theirs.std()) > 0:
+            if len(theirs) >= _LEAST_VALUES and (spread := theirs.std()) > 0:
                 errors.append(float((ours - theirs).square().mean().sqrt() / spread))
         return max(errors)
 
@@ -134,7 +134,11 @@ def _starved(calls: Sequence[Tensor], least: Any) -> dict[int, Tensor]:
     for axis in range(int(calls[0].dim() > 1), calls[0].dim()):
         if len({each.size(axis) for each in calls}) == 1:
             rows = torch.cat([each[None].transpose(0, axis + 1).flatten(1) for each in calls], 1)
-            if rows.numel() and (flags := rows.amax(1) - rows.amin(1) < least).any():
+            if not len(rows) or rows.size(1) < _LEAST_VALUES:
+                continue
+            # A rare outlier starves them too, but that is a matter of the calibration's method.
+            has_loud_one = rows.abs().median(1).values.max() >= least
+            if has_loud_one and (flags := rows.amax(1) - rows.amin(1) < least).any():
                 found[axis] = flags
     return found
 
