@@ -133,8 +133,12 @@ def _fused(
     if input.get_dtype() != torch.float32:
         return None
 
+    codes = options["quant_min"], options["quant_max"]
+
     def apply(x: Element, *grid: Element) -> Element:
         scale, inverse, _, lowest, highest = grid
+        if zero_point is None:  # Constants cost no loads.
+            lowest, highest = map(fusion.constant, codes)
         ir, zero = fusion.ops, fusion.constant(0)
         ratio = x * inverse if options["reciprocal"] else ir.truediv(x, scale)
         steps = fusion.roundings[options["round_mode"]](ratio)
@@ -143,7 +147,6 @@ def _fused(
         # NaN passes the clamp. Adding zero takes the sign from -0.
         return (fusion.clamp(steps, lowest, highest) + zero) * scale
 
-    codes = options["quant_min"], options["quant_max"]
     grid = fused_grid(fusion, input, (scale, zero_point), codes, options)
     return grid and fusion.elementwise(apply, input, grid, options["axis"])
 
