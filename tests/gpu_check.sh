@@ -17,7 +17,7 @@ failed=()
 # Takes a limit in seconds, a name and a command. PATIENCE multiplies them.
 stage() {
   echo "== $2, at ${SECONDS}s"
-  timeout --signal INT --kill-after 10 $(($1 * ${PATIENCE:-1})) "${@:3}"
+  timeout --foreground --signal INT --kill-after 10 $(($1 * ${PATIENCE:-1})) "${@:3}"
   case $? in
     0) ;;
     124 | 137) failed+=("$2 (out of time)") ;;
@@ -31,7 +31,7 @@ if "$python" -c "import xdist" 2>/dev/null; then
   workers=(--numprocesses 8)
 fi
 # Only the files that have tests for a device, as others need packages that may not be there.
-mapfile -t files < <(grep -rlE 'def test_.*\bdevice\b|needs a GPU' tests --include 'test_*.py' |
+mapfile -t files < <(grep -rlE 'def \w+\(.*\bdevice\b|needs a GPU' tests --include 'test_*.py' |
   grep -vE 'test_(devices|other_devices).py')
 export OMP_NUM_THREADS=2
 stage 150 ops "${pytest[@]}" "${workers[@]}" --quick -k cuda "${files[@]}"

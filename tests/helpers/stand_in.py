@@ -19,8 +19,13 @@ def load(folder):
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     source = str(Path(__file__).with_suffix(".cpp"))
     cpp_extension.load(NAME, [source], build_directory=str(folder), is_python_module=False)
+    _ATEN.impl("take", _refuse, "PrivateUse1")
     _ATEN.impl("convolution_overrideable", _on_cpu(torch.convolution), "PrivateUse1")
     _ATEN.impl("convolution_backward_overrideable", _on_cpu(_convolution_backward), "PrivateUse1")
+
+
+def _refuse(*args):
+    raise NotImplementedError("Apple's GPUs lack this op")
 
 
 def _on_cpu(function):

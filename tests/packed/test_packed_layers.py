@@ -349,6 +349,10 @@ def test_reads_that_the_simulation_had_no_part_in():
     converted.layer.register_forward_hook(lambda layer, *_: seen.append(layer.weight.sum()))
     later = Forward(lambda m, x: m.inner(x) + m.inner.layer.weight.sum(), inner=converted)
     torch.testing.assert_close(later(x), converted(x) + seen[0])
+    converted.register_forward_hook(lambda m, *_: seen.append(m.layer.weight.sum()))
+    converted(x)
+    converted.apply(lambda m: seen.append(m.layer.weight.sum()) if m is converted else None)
+    assert len(set(map(float, seen))) == 1
 
 
 def test_modules_to_save_become_float_and_train():

@@ -129,6 +129,13 @@ def test_ranges_are_set_by_hand(device):
     assert quantizer.set_range(0, 255.0)(x.to(device)).tolist() == [0, 9]
 
 
+def test_input_with_quiet_channels_is_checked(device):
+    x = (torch.rand(64, 4) * torch.tensor([1, 1, 1, 0])).to(device)
+    symmetric = qdq.ActivationSpec(symmetric=True)
+    quantized = qdq.prepare_graph(nn.Tanh(), x, activations=symmetric).to(device)
+    assert_follows_the_cpu(qdq.calibrate(quantized, [x], method="mse"), device, x.cpu())
+
+
 def test_batch_norm_is_folded(device):
     model, x = network(), torch.randn(2, 3, 12, 12)
     expected = qdq.fold_batch_norm(model, x).state_dict()

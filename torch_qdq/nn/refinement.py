@@ -345,9 +345,8 @@ def differs(present: Tensor, incoming: Tensor) -> bool:
 
 
 def _spaced(tensor: Tensor, count: int) -> Tensor:
-    return tensor.take(
-        torch.arange(count, device=tensor.device) * (tensor.numel() - 1) // (count - 1)
-    )
+    places = torch.arange(count, device=tensor.device) * (tensor.numel() - 1) // (count - 1)
+    return tensor.reshape(-1)[places]  # Apple's GPUs have no `take`.
 
 
 def _sample_of(weight: Tensor) -> Tensor:

@@ -117,8 +117,11 @@ def _running_module() -> nn.Module | None:
     """The innermost. Hooks that kept track of that would slow every call, for a rare read."""
     frame: Any = inspect.currentframe()
     while frame := frame.f_back:
-        is_lookup = frame.f_globals is globals() or frame.f_code.co_name == "__getattr__"
-        if not is_lookup and isinstance(module := frame.f_locals.get("self"), nn.Module):
+        if frame.f_globals is globals() or frame.f_code.co_name == "__getattr__":
+            continue
+        if frame.f_globals is nn.Module.apply.__globals__:  # It has called a hook, or the like.
+            return None
+        if isinstance(module := frame.f_locals.get("self"), nn.Module):
             return module
     return None
 

@@ -27,6 +27,7 @@ _FACTS = {
     *("device", "get_device", "layout", "element_size", "itemsize", "stride", "storage_offset"),
     *("requires_grad", "grad", "grad_fn", "is_leaf", "is_floating_point", "is_complex"),
     *("is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_quantized", "is_contiguous"),
+    *("is_mps", "is_xpu", "nbytes", "result_type"),
 }
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _OTHER = {-1: -2, -2: -1}  # Of a matrix's two dimensions.

@@ -60,3 +60,35 @@ def test_one_outlier_makes_no_channel_unlike(target):
     x[0, 0] = 600
     quantized = qdq.calibrate(qdq.prepare_graph(nn.Tanh(), x, target=target), [x])
     assert quantized.tanh.input_quantizer.is_ready
+
+
+def updates_a_buffer(m, y):
+    m.total.add_(y.mean(0))
+    return y + m.total
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda m, y: y + torch.randn_like(y),
+        updates_a_buffer,
+        lambda m, y: y[y > 0.2],
+        lambda m, y: y[:, 25:].gather(1, y[:, :25].topk(10).indices),
+    ],
+    ids=["random", "state", "free_size", "ranks"],
+)
+def test_what_else_moves_an_output_is_not_blamed_on_quiet_channels(finish):
+    members = {"linear": nn.Linear(16, 50), "total": nn.Buffer(torch.zeros(50))}
+    model, x = Forward(lambda m, x: finish(m, m.linear(x * 2 - 1)), **members), torch.rand(256, 16)
+    x[:, :4] *= 0.01
+    prepared, random = qdq.prepare_graph(model.eval(), x), torch.get_rng_state()
+    qdq.calibrate(prepared, x.split(64))
+    assert torch.get_rng_state().equal(random)
+    assert not prepared.total.any()
+
+
+def test_the_users_forward_makes_every_run():
+    model, x = sensors()
+    prepared = qdq.prepare_graph(model, x, target="litert-micro")
+    with pytest.raises(ValueError, match="too unlike"):
+        qdq.calibrate(prepared, [x.tolist()], forward=lambda m, rows: m(torch.tensor(rows)))

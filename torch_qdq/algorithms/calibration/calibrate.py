@@ -108,8 +108,7 @@ def calibrate(
             under, over = needed.amax(1).tolist()
             ranges[quantizer] = low.clamp(min=-under), high.clamp(max=over)
     for sample in collectors[-1].inputs:
-        with ranks.failing_together("calibrate"), runner:
-            runner.enable({})
+        with ranks.failing_together("calibrate"):
             sample.refuse_lost_inputs(ranges)
     zeros = settle_zeros(runner.model, ranges)
     _warn_of_gaps(runner, {place for each in collectors for place in each.used}, ranges, zeros)

@@ -41,7 +41,7 @@ class RangeCollector:
             set() if runner.is_sharded else set(layers_without_readers(runner.model))
         )
         self.parts = PartWidths(runner.model)
-        self.inputs = [] if is_training or runner.is_sharded else input_samples(runner.model)
+        self.inputs = [] if is_training or runner.is_sharded else input_samples(runner)
         self._runner, self._is_training = runner, is_training
         self._outputs = static_outputs(runner.places.values())
         self._limits = dict.fromkeys(self._outputs.values(), _NOT_REACHED)
@@ -74,7 +74,7 @@ class RangeCollector:
             contextlib.ExitStack() as stack,
         ):
             for each in self.inputs:
-                stack.enter_context(each.watching())
+                stack.enter_context(each.watching(batch))
             _, limits = watch_outputs(runner.model, self._outputs, run)
         for quantizer, ends in limits.items():
             self._limits[quantizer] = hull(self._limits[quantizer], ends)

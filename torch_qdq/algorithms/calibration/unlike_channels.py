@@ -3,6 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from torch_qdq.graph import QuantizedGraph, structure
 from torch_qdq.graph.nodes import op_of
 from torch_qdq.graph.program import fetch
 from torch_qdq.nn import FakeQuantize, Quantizer, model_tree
+from torch_qdq.run.dataflow import hooked
 from torch_qdq.run.outputs import named_outputs
+from torch_qdq.run.runner import Batch, Runner
 from torch_qdq.run.state import copied
 from torch_qdq.targets import TARGETS
 from torch_qdq.targets.families import REARRANGEMENTS, SELECTIONS
@@ -22,85 +25,111 @@ from torch_qdq.targets.families import REARRANGEMENTS, SELECTIONS
 _LEAST_STEPS = 8  # A channel with fewer is starved, if it also has under that share of the grid:
 _LEAST_SHARE = 1 / 16
 _MOST_ERROR = 0.1  # Of an output's spread, from rounding the starved channels alone.
+_LEAST_LEAD = 3  # Of that error, over the one from rounding all the other channels.
 _LEAST_VALUES = 8  # The spread of fewer can be small by chance.
-_MOST_CALLS, _MOST_VALUES = 32, 1 << 22  # That are kept.
+_MOST_BATCHES, _MOST_VALUES = 32, 1 << 22  # That are kept.
 _MOVES = *REARRANGEMENTS, *SELECTIONS, "getitem"
 
 Read = tuple[Any, int]  # A quantizer, and which of its calls.
+See = Callable[[Read, Tensor], Tensor | None]  # It may return other values for the read.
 
 
 class InputSample:
-    """Keeps calls of a graph from all parts of the data, which can be read only once."""
+    """Keeps batches from all parts of the data, which can be read only once."""
 
-    def __init__(self, host: QuantizedGraph) -> None:
-        self._host, self._calls, self._count, self._stride = host, list[Any](), 0, 1
+    def __init__(self, runner: Runner, host: QuantizedGraph) -> None:
+        self._runner, self._host, self._count, self._stride = runner, host, 0, 1
+        self._kept: list[tuple[Batch, list[tuple[Read, Tensor]]]] = []
         self._has_floats = not getattr(TARGETS.get(host.target_name), "integer_only", False)
         self.reads = dict(_input_reads(host, self._has_floats))
 
-    def watching(self) -> contextlib.AbstractContextManager[Any]:
-        return self._host.register_forward_pre_hook(self._keep, with_kwargs=True)
-
-    def refuse_lost_inputs(self, ranges: Mapping[Quantizer, Range]) -> None:
-        """The quantizers must be off."""
-        reads = [read for read in self.reads if read[0] in ranges]
-        seen = collections.defaultdict[Read, list[Tensor]](list)
-        with self._host.returning_floats():
-            exact = self._outputs(reads, lambda read, values: seen[read].append(values))
-            for read, values in seen.items():
-                (quantizer, _), (low, high) = read, ranges[read[0]]
-                step = float(quantizer.fit_grid(low, high)[0])
-                starved = _starved(values, min(_LEAST_STEPS * step, _LEAST_SHARE * (high - low)))
-                if starved and (error := self._error(exact, read, starved, step)) > _MOST_ERROR:
-                    raise ValueError(
-                        _message(self.reads[read], quantizer, step, error, self._has_floats)
-                    )
-
-    def _keep(self, host: nn.Module, *arguments: Any) -> None:
+    @contextlib.contextmanager
+    def watching(self, batch: Batch) -> Iterator[None]:
+        seen: list[tuple[Read, Tensor]] = []
+        with self._hooked(lambda read, values: seen.append((read, values.clone()))):
+            yield
         if self._count % self._stride == 0:
-            self._calls.append(copied(arguments))
-            size = sum(each.numel() for each in named_outputs(self._calls).values())
-            if self._calls[1:] and (len(self._calls) > _MOST_CALLS or size > _MOST_VALUES):
-                self._calls, self._stride = self._calls[::2], 2 * self._stride
+            data = copied(batch.data, self._runner.model)
+            self._kept.append((Batch(data, None, random=batch.random), seen))
+            size = sum(values.numel() for _, each in self._kept for _, values in each)
+            if self._kept[1:] and (len(self._kept) > _MOST_BATCHES or size > _MOST_VALUES):
+                self._kept, self._stride = self._kept[::2], 2 * self._stride
         self._count += 1
 
-    def _error(
-        self, exact: list[Tensor], read: Read, starved: dict[int, Tensor], step: float
-    ) -> float:
-        def rounded(_: Read, values: Tensor) -> Tensor:
-            for axis, flags in starved.items():
-                flags = flags.view(-1, *[1] * (values.dim() - 1 - axis))
-                values = ((values / step).round() * step).where(flags, values)
-            return values
+    def refuse_lost_inputs(self, ranges: Mapping[Quantizer, Range]) -> None:
+        for read, name in self.reads.items():
+            calls = [values for _, seen in self._kept for each, values in seen if each == read]
+            if not calls or (quantizer := read[0]) not in ranges:
+                continue
+            low, high = ranges[quantizer]
+            step = float(quantizer.fit_grid(low, high)[0])
+            least = min(_LEAST_STEPS * step, _LEAST_SHARE * float(high - low))
+            if starved := _starved(calls, least):
+                with self._runner:
+                    error = self._error_from(read, starved, step)
+                if error > _MOST_ERROR:
+                    raise ValueError(_message(name, quantizer, step, error, self._has_floats))
 
-        errors = [0.0]
-        for ours, theirs in zip(self._outputs([read], rounded), exact, strict=True):
-            ours, theirs = (each[theirs.isfinite()] for each in (ours, theirs))
-            if len(theirs) >= _LEAST_VALUES and (spread := theirs.std()) > 0:
-                errors.append(float((ours - theirs).square().mean().sqrt() / spread))
-        return max(errors)
+    def _error_from(self, read: Read, starved: dict[int, Tensor], step: float) -> float:
+        """0 if the others do as much, as for an output that any rounding upsets, such as a rank."""
 
-    def _outputs(self, reads: list[Read], see: Callable[[Read, Tensor], Any]) -> list[Tensor]:
-        """Each of all calls. `see` may return other values for a read."""
-        counts, results = collections.Counter[Any](), []
+        def rounding(is_starved: bool, each: Read, values: Tensor) -> Tensor | None:
+            flags = values.new_zeros((), dtype=torch.bool)
+            for axis, slices in starved.items():
+                flags = flags | slices.view(-1, *[1] * (values.dim() - 1 - axis))
+            rounded = (values / step).round() * step
+            return rounded.where(flags == is_starved, values) if each == read else None
+
+        exact = self._outputs(lambda *_: None)
+        error = _distance(self._outputs(partial(rounding, True)), exact)
+        if error <= _MOST_ERROR:
+            return error
+        of_others = _distance(self._outputs(partial(rounding, False)), exact)
+        return error if error > _LEAST_LEAD * of_others else 0
+
+    def _outputs(self, see: See) -> list[Tensor]:
+        """Each float output of the graph, for all the batches."""
+        results = collections.defaultdict[str, list[Tensor]](list)
+
+        def note(host: nn.Module, args: Any, output: Any) -> None:
+            for name, each in named_outputs(output).items():
+                results[name] += [each.flatten().float().clone()] * each.is_floating_point()
+
+        with hooked([self._host], note), self._hooked(see):
+            for batch, _ in self._kept:
+                self._runner.run(batch)
+        return [torch.cat(each) for each in results.values() if each]
+
+    @contextlib.contextmanager
+    def _hooked(self, see: See) -> Iterator[None]:
+        counts = collections.Counter[Any]()
 
         def hook(quantizer: Any, args: Any, values: Tensor) -> Any:
             read = quantizer, counts[quantizer]
             counts[quantizer] += 1
-            return see(read, values) if read in reads else None
+            return see(read, values) if read in self.reads else None
 
-        with contextlib.ExitStack() as stack:
-            for quantizer in {each for each, _ in reads}:
-                stack.enter_context(quantizer.register_forward_hook(hook))
-            for args, kwargs in map(copied, self._calls):
-                counts.clear()
-                found = named_outputs(self._host.forward(*args, **kwargs)).values()
-                results.append([t.flatten().float() for t in found if t.is_floating_point()])
-        return [torch.cat(each) for each in zip(*results, strict=True)]
+        with (
+            hooked([self._host], lambda *_: counts.clear(), before=True),
+            hooked({quantizer for quantizer, _ in self.reads}, hook),
+        ):
+            yield
 
 
-def input_samples(model: nn.Module) -> list[InputSample]:
-    samples = map(InputSample, model_tree.modules_of(model, QuantizedGraph).values())
-    return [each for each in samples if each.reads]
+def input_samples(runner: Runner) -> list[InputSample]:
+    hosts = model_tree.modules_of(runner.model, QuantizedGraph).values()
+    return [sample for host in hosts if (sample := InputSample(runner, host)).reads]
+
+
+def _distance(actual: list[Tensor], exact: list[Tensor]) -> float:
+    """Of the worst output, over its spread. One whose size depends on the data does not count."""
+    errors = [0.0]
+    for ours, theirs in zip(actual, exact, strict=True):
+        if ours.shape == theirs.shape:
+            ours, theirs = (each[theirs.isfinite()] for each in (ours, theirs))
+            if len(theirs) >= _LEAST_VALUES and (spread := theirs.std()) > 0:
+                errors.append(float((ours - theirs).square().mean().sqrt() / spread))
+    return max(errors)
 
 
 def _input_reads(host: QuantizedGraph, has_floats: bool) -> Iterator[tuple[Read, str]]:
@@ -128,7 +157,7 @@ def _is_layer(host: QuantizedGraph, place: Any) -> bool:
     return any(each.place is place and each.sources for each in host.placed_weights())
 
 
-def _starved(calls: Sequence[Tensor], least: Any) -> dict[int, Tensor]:
+def _starved(calls: Sequence[Tensor], least: float) -> dict[int, Tensor]:
     """By axis, which slices vary by less than that. Any but the batch's may have the channels."""
     found = {}
     for axis in range(int(calls[0].dim() > 1), calls[0].dim()):

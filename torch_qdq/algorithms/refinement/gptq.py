@@ -110,7 +110,10 @@ class Moments(Statistic):
                 # An expert with fewer tokens than inputs would fit them at the cost of all others.
                 factor[counts[:, 0] < self.width] = 0
             factor.diagonal(dim1=1, dim2=2).fill_(1 + damping)
-            torch.linalg.cholesky_ex(factor.mT, out=(factor.mT, failures))  # In place.
+            # In place, and on the CPU for the devices that lack float64, whose LAPACK is thin too.
+            work, failures = for_float64(factor), for_float64(failures)
+            torch.linalg.cholesky_ex(work.mT, out=(work.mT, failures))
+            factor = work.to(products.device)
             damping *= 10
         factor.mul_(sizes[:, None])
         return order, factor.div_(factor.diagonal(dim1=1, dim2=2).clone()[..., None])
