@@ -353,6 +353,7 @@ def test_reads_that_the_simulation_had_no_part_in():
     converted(x)
     converted.apply(lambda m: seen.append(m.layer.weight.sum()) if m is converted else None)
     assert len(set(map(float, seen))) == 1
+    assert converted.layer.weight.type() == "torch.FloatTensor"
 
 
 def test_modules_to_save_become_float_and_train():

@@ -187,6 +187,8 @@ def _moved(lazy: LazyWeight, move: Move) -> Any:
             return _standing_for(replace(part, moves=(*part.moves, move), chosen=chosen))
     if move.name in CASTS and move.name != "clone":
         probe = move.applied_to(part.matrix.codes.new_empty([0] * lazy.dim(), dtype=lazy.dtype))
+        if isinstance(probe, str):  # From `type()`.
+            return probe
         if (probe.dtype, probe.device) == (lazy.dtype, lazy.device):
             return lazy
 
