@@ -14,7 +14,7 @@ PATH=$PATH:$(dirname "$(command -v "$python")"):${CUDA_HOME:-/usr/local/cuda}/bi
 TORCH_QDQ_CUDA=1 "$python" setup.py --quiet build_ext --inplace || exit 1
 
 failed=()
-# Takes a limit in seconds, a name and a command. PATIENCE multiplies them.
+# Takes a limit in seconds, a name and a command. PATIENCE multiplies the limit.
 stage() {
   echo "== $2, at ${SECONDS}s"
   timeout --foreground --signal INT --kill-after 10 $(($1 * ${PATIENCE:-1})) "${@:3}"

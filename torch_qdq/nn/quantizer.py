@@ -210,9 +210,9 @@ class Quantizer(nn.Module):
         if self.per_call:
             raise ValueError(f"{self.label} has per_call=True, so it stores no range")
         values = as_reals(name, value).detach()
-        values = (values.float() if values.is_floating_point() else values).to(
-            self.calibrated.device
-        )
+        if values.is_floating_point():
+            values = values.float()  # Numbers are float64, which the device may lack.
+        values = values.to(self.calibrated.device)
         if values.numel() != 1 and values.shape != self.range_shape:
             raise ValueError(
                 f"{name} must be one value or have the shape {list(self.range_shape)}, "

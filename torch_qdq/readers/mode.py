@@ -167,11 +167,8 @@ def read_by(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Without those that only lend their shape, dtype or device."""
     if name.partition("_")[0] == "new" or name.endswith("_like"):
         return arguments[1:]
-    return (
-        arguments[:1]
-        if name in ("to", "type_as", "view_as", "reshape_as", "expand_as")
-        else arguments
-    )
+    is_like_another = name in ("to", "type_as", "view_as", "reshape_as", "expand_as")
+    return arguments[:1] if is_like_another else arguments
 
 
 def simulated_input(layer: Any, role: Role, input: Tensor) -> Tensor:

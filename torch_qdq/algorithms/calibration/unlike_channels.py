@@ -45,16 +45,19 @@ class InputSample:
 
     @contextlib.contextmanager
     def watching(self, batch: Batch) -> Iterator[None]:
+        is_kept = self._count % self._stride == 0
+        self._count += 1
+        if not is_kept:
+            yield
+            return
         seen: list[tuple[Read, Tensor]] = []
         with self._hooked(lambda read, values: seen.append((read, values.clone()))):
             yield
-        if self._count % self._stride == 0:
-            data = copied(batch.data, self._runner.model)
-            self._kept.append((Batch(data, None, random=batch.random), seen))
-            size = sum(values.numel() for _, each in self._kept for _, values in each)
-            if self._kept[1:] and (len(self._kept) > _MOST_BATCHES or size > _MOST_VALUES):
-                self._kept, self._stride = self._kept[::2], 2 * self._stride
-        self._count += 1
+        data = copied(batch.data, self._runner.model)
+        self._kept.append((Batch(data, None, random=batch.random), seen))
+        size = sum(values.numel() for _, each in self._kept for _, values in each)
+        if self._kept[1:] and (len(self._kept) > _MOST_BATCHES or size > _MOST_VALUES):
+            self._kept, self._stride = self._kept[::2], 2 * self._stride
 
     def refuse_lost_inputs(self, ranges: Mapping[Quantizer, Range]) -> None:
         for read, name in self.reads.items():

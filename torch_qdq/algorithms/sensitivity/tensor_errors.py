@@ -69,10 +69,11 @@ class PlaceErrors:
     def attached(self, padding: Padding, limits: dict[Quantizer, Limits]) -> Iterator[None]:
         """What a ReLU or a clamp removes beyond `limits` is no error."""
         self._padding, self._limits, place = padding, limits, self.place
-        modules: Any = self._roles.keys() - {place.weight_quantizer}
-        modules, see = (
-            ([place], self._see_table) if isinstance(place, Table) else (modules, self._see)
-        )
+        if isinstance(place, Table):
+            modules: Any = [place]
+            see: Any = self._see_table
+        else:
+            modules, see = self._roles.keys() - {place.weight_quantizer}, self._see
         with listening(self._see_weight), hooked(modules, see, before=True, with_kwargs=True):
             yield
 
