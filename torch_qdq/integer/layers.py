@@ -40,11 +40,9 @@ def convert_layers(model: M, inplace: bool) -> M:
     with plain_settings():
         result = model if inplace else models.copy_of(model, shares_parameters=True)
         _see_own_weights(result)
-        read, unwatched = _read_in_float(result)
+        read = _read_in_float(result)
         weights, stated_ties = _weights_to_pack(result, read), ties.stated_in(result)
         pack_in_place(result, weights)
-        for layer in unwatched:
-            layer.is_unwatched = True
         for quantizer in (each for layer in read for each in layer.quantizers().values()):
             quantizer.freeze()
         ties.keep_those_of_floats(stated_ties)
@@ -72,8 +70,8 @@ def _run(model: nn.Module, inputs: Any) -> None:
         runner.run(Batch(inputs, None))
 
 
-def _read_in_float(model: nn.Module) -> tuple[set[Place], list[Any]]:
-    """As `calibrate` or a run on the model's own dummy inputs shows, and those that neither saw."""
+def _read_in_float(model: nn.Module) -> set[Place]:
+    """As `calibrate` or a run on the model's own dummy inputs shows."""
     layers = layers_without_readers(model)
     found: set[Place] = {each for each in layers if each.is_read_in_float}
     if layers:
@@ -82,8 +80,7 @@ def _read_in_float(model: nn.Module) -> tuple[set[Place], list[Any]]:
             if inputs := dummy_inputs_of(model):
                 with noting_reads(model, found):
                     _run(model, inputs)
-                return found, []
-    return found, [each for each in layers if each.is_read_in_float is None]
+    return found
 
 
 def _weights_to_pack(model: nn.Module, read: set[Place]) -> SummedAxes:

@@ -27,7 +27,7 @@ class QuantizedLayer(Host, Place):
     layer_type: LayerType
     input_name: str
     has_reader = False
-    is_read_in_float: bool | None = None  # Whether `calibrate` saw a use outside its own call.
+    is_read_in_float = False  # Whether `calibrate` saw a use outside its own call.
     keeps_forward = False  # For an embedding that does more than look up, as Gemma's does.
     weight: Tensor
 

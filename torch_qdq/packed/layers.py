@@ -1,7 +1,6 @@
 """Layers, and the places of modules' own weights, that compute with a `PackedWeight`."""
 
 import copy
-import inspect
 from typing import Any
 
 import torch
@@ -16,15 +15,10 @@ from torch_qdq.nn.quantizer import keeping_dtype
 from torch_qdq.nn.refinement import times
 from torch_qdq.packed.lazy import LazyWeight, lazy_weight
 from torch_qdq.packed.matrix import FLOAT_INPUT, InputOptions, options_for
+from torch_qdq.packed.outside_reads import WeightInGraph, refusal_of_read
 from torch_qdq.packed.weight import PackedWeight
 
 FACTOR_BUFFERS = "packed_input_factors", "packed_output_factors"
-WAS_SIMULATED = "was_simulated"  # Marks the modules that a model had when it was packed.
-_UNSIMULATED_READ = (
-    "{} computes with the packed weight of a layer without calling it, where the simulation gave "
-    "it the float weight. To keep that, call torch_qdq.calibrate(model, batches) before convert, "
-    "with batches that reach it. To simulate the packed one, prepare with all_weights=True"
-)
 
 
 class PackedPlace(Place):
@@ -32,7 +26,6 @@ class PackedPlace(Place):
 
     Attributes:
         has_reader: Whether the simulation quantized products that other modules made with it.
-        is_unwatched: Whether no run has shown if other modules read it.
         is_tied: Whether an earlier place has the same `packed_weight`.
     """
 
@@ -40,7 +33,7 @@ class PackedPlace(Place):
     packed_input_factors: Tensor | None
     packed_output_factors: Tensor | None
     has_reader = True
-    is_tied = is_unwatched = keeps_forward = False
+    is_tied = keeps_forward = False
 
     @property
     def input_factors(self) -> Tensor | None:
@@ -80,10 +73,11 @@ class PackedPlace(Place):
             return _lazy_weight_of(self, place)
         # Dequantizing every expert or entry on each step would cost more than a break in the graph.
         is_stack = self.alias is not None and len(weight.layout.shape) == 3
-        is_cheap = torch.compiler.is_exporting() or not (is_stack or self.keeps_forward)
-        if is_cheap and not (acts or self.is_unwatched):
-            return weight.dequantize()
-        return _lazy_weight_after_break(self, place)
+        is_exporting = torch.compiler.is_exporting()
+        if acts or (not self.has_reader if is_exporting else is_stack or self.keeps_forward):
+            return _lazy_weight_after_break(self, place)
+        floats = weight.dequantize()
+        return floats if self.has_reader else floats.as_subclass(WeightInGraph)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         factors = {name: getattr(self, name) for name in FACTOR_BUFFERS}
@@ -107,23 +101,8 @@ class PackedPlace(Place):
 
 
 def _lazy_weight_of(owner: PackedPlace, place: PackedPlace | None) -> Tensor:
-    weight, reader = owner.packed_weight, None if owner.has_reader else _running_module()
-    is_refused = reader is not None and reader is not owner and WAS_SIMULATED in vars(reader)
-    refusal = _UNSIMULATED_READ.format(type(reader).__name__) if is_refused else None
+    weight, refusal = owner.packed_weight, None if owner.has_reader else refusal_of_read(owner)
     return lazy_weight(weight.matrix(), weight.layout, weight.anchor.dtype, place, refusal)
-
-
-def _running_module() -> nn.Module | None:
-    """The innermost. Hooks that kept track of that would slow every call, for a rare read."""
-    frame: Any = inspect.currentframe()
-    while frame := frame.f_back:
-        if frame.f_globals is globals() or frame.f_code.co_name == "__getattr__":
-            continue
-        if frame.f_globals is nn.Module.apply.__globals__:  # It has called a hook, or the like.
-            return None
-        if isinstance(module := frame.f_locals.get("self"), nn.Module):
-            return module
-    return None
 
 
 @outside_graphs

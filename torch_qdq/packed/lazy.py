@@ -22,7 +22,7 @@ from torch_qdq.readers.parts import CASTS, MOVES, RESHAPES, VIEWS, Move, moved_l
 from torch_qdq.readers.products import PRODUCTS, Role, operands_of
 
 # Questions that need no values.
-_FACTS = {
+FACTS = {
     *("shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "__hash__", "dtype"),
     *("device", "get_device", "layout", "element_size", "itemsize", "stride", "storage_offset"),
     *("requires_grad", "grad", "grad_fn", "is_leaf", "is_floating_point", "is_complex"),
@@ -95,7 +95,7 @@ class LazyWeight(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
-        if name in _FACTS:
+        if name in FACTS:
             return super().__torch_function__(func, types, args, kwargs)
         if name == "data_ptr":  # Callers check its alignment, or whether two weights overlap.
             return 0
@@ -105,8 +105,7 @@ class LazyWeight(Tensor):
             return rows
         if name in PRODUCTS:
             return _multiply(name, func, *operands_of(name, args, kwargs))
-        read = tree_leaves(read_by(name, (*args, *kwargs.values())))
-        if not any(isinstance(each, LazyWeight) for each in read):
+        if not is_read(LazyWeight, name, args, kwargs):
             args, kwargs = tree_map_only(LazyWeight, lambda each: _blank(each.part), (args, kwargs))
             return func(*args, **kwargs)
         first = args[0] if args else next(iter(kwargs.values()))
@@ -139,6 +138,12 @@ class LazyWeight(Tensor):
 
 
 never_compile_alone(LazyWeight.__torch_function__)
+
+
+def is_read(cls: type, name: str, args: Any, kwargs: Any) -> bool:
+    """Whether the call needs the values of a tensor of that class."""
+    read = tree_leaves(read_by(name, (*args, *kwargs.values())))
+    return any(isinstance(each, cls) for each in read)
 
 
 def lazy_weight(

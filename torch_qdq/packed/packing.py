@@ -14,11 +14,11 @@ from torch_qdq.nn.place import Place
 from torch_qdq.nn.refinement import with_factors
 from torch_qdq.packed.layers import (
     FACTOR_BUFFERS,
-    WAS_SIMULATED,
     PackedHolder,
     PackedLayer,
     PackedPlace,
 )
+from torch_qdq.packed.outside_reads import WAS_SIMULATED
 from torch_qdq.packed.weight import PackedWeight, RowLayout, layout_of, pack
 from torch_qdq.readers.modules import WeightReader
 
