@@ -40,6 +40,18 @@ def test_the_advice_helps(target, advice, overrides):
     torch.testing.assert_close(quantized(x), model(x), atol=0.1, rtol=0)
 
 
+@pytest.mark.parametrize("shape", [(64, 4), (16, 4, 5)])
+def test_a_layer_is_refused_only_what_no_factors_can_save(shape):
+    layer = nn.Linear(4, 8) if len(shape) == 2 else nn.Conv1d(4, 8, 1)
+    mean, spread = (each.view(4, *[1] * (len(shape) - 2)) for each in (MEAN, SPREAD))
+    layer.weight.data /= spread
+    x = torch.randn(shape) * spread
+    quantized_graph(layer, x)
+    layer.bias.data -= (layer.weight.data * mean).flatten(1).sum(1)
+    with pytest.raises(ValueError, match="too unlike"):
+        quantized_graph(layer, x + mean)
+
+
 def test_ordinary_inputs_pass():
     x = torch.randn(64, 8)
     prepared = qdq.prepare_graph(nn.Linear(8, 4), x, target="litert-micro")

@@ -31,6 +31,7 @@ _MOST_BATCHES, _MOST_VALUES = 32, 1 << 22  # That are kept.
 _MOVES = *REARRANGEMENTS, *SELECTIONS, "getitem"
 
 Read = tuple[Any, int]  # A quantizer, and which of its calls.
+Input = tuple[str, int | None]  # Its name, and the axis along which `refine` can scale it.
 See = Callable[[Read, Tensor], Tensor | None]  # It may return other values for the read.
 
 
@@ -60,28 +61,33 @@ class InputSample:
             self._kept, self._stride = self._kept[::2], 2 * self._stride
 
     def refuse_lost_inputs(self, ranges: Mapping[Quantizer, Range]) -> None:
-        for read, name in self.reads.items():
+        for read, (name, axis) in self.reads.items():
             calls = [values for _, seen in self._kept for each, values in seen if each == read]
             if not calls or (quantizer := read[0]) not in ranges:
                 continue
             low, high = ranges[quantizer]
             step = float(quantizer.fit_grid(low, high)[0])
             least = min(_LEAST_STEPS * step, _LEAST_SHARE * float(high - low))
-            if starved := _starved(calls, least):
+            if axis is None:
+                starved, steps = _starved(calls, least), calls[0].new_tensor(step)
+            else:
+                starved, steps = _starved_if_scaled(calls, axis, quantizer.num_bits)
+            if starved:
                 with self._runner:
-                    error = self._error_from(read, starved, step)
+                    error = self._error_from(read, starved, steps)
                 if error > _MOST_ERROR:
                     raise ValueError(_message(name, quantizer, step, error, self._has_floats))
 
-    def _error_from(self, read: Read, starved: dict[int, Tensor], step: float) -> float:
+    def _error_from(self, read: Read, starved: dict[int, Tensor], steps: Tensor) -> float:
         """0 if the others do as much, as for an output that any rounding upsets, such as a rank."""
 
         def rounding(is_starved: bool, each: Read, values: Tensor) -> Tensor | None:
+            if each != read:
+                return None
             flags = values.new_zeros((), dtype=torch.bool)
             for axis, slices in starved.items():
-                flags = flags | slices.view(-1, *[1] * (values.dim() - 1 - axis))
-            rounded = (values / step).round() * step
-            return rounded.where(flags == is_starved, values) if each == read else None
+                flags = flags | slices.view(-1, *[1] * (values.dim() - 1 - axis % values.dim()))
+            return ((values / steps).round() * steps).where(flags == is_starved, values)
 
         exact = self._outputs(lambda *_: None)
         error = _distance(self._outputs(partial(rounding, True)), exact)
@@ -135,8 +141,8 @@ def _distance(actual: list[Tensor], exact: list[Tensor]) -> float:
     return max(errors)
 
 
-def _input_reads(host: QuantizedGraph, has_floats: bool) -> Iterator[tuple[Read, str]]:
-    """Those of the quantizers on its inputs, each with that input's name.
+def _input_reads(host: QuantizedGraph, has_floats: bool) -> Iterator[tuple[Read, Input]]:
+    """Those of the quantizers on its inputs.
 
     Where a target has floats, `refine` can scale the channels for a layer, and `calibrate` keeps
     those of a `JoinedGrid` apart. Fewer than 8 bits are coarse by the user's choice.
@@ -151,8 +157,8 @@ def _input_reads(host: QuantizedGraph, has_floats: bool) -> Iterator[tuple[Read,
             inputs[node] = name
         elif name and type(module) is FakeQuantize and module.num_bits >= 8:
             place = fetch(host, node.target.rpartition(".")[0])
-            if not (has_floats and _is_layer(host, place)):
-                yield (module, counts[module]), name
+            axis = place.activation_axis if has_floats and _is_layer(host, place) else None
+            yield (module, counts[module]), (name, axis)
         counts[module] += 1
 
 
@@ -175,10 +181,24 @@ def _starved(calls: Sequence[Tensor], least: float) -> dict[int, Tensor]:
     return found
 
 
+def _starved_if_scaled(
+    calls: Sequence[Tensor], axis: int, num_bits: int
+) -> tuple[dict[int, Tensor], Tensor]:
+    """Those that lie too far from zero even for grids of their own, and those grids' steps."""
+    rows = torch.cat([each.movedim(axis, 0).unsqueeze(-1).flatten(1) for each in calls], 1)
+    if rows.size(1) < _LEAST_VALUES:
+        return {}, rows
+    low, high = rows.aminmax(dim=1)
+    steps = (high.clamp(min=0) - low.clamp(max=0)) / (2**num_bits - 1)
+    flags = (low < high) & (high - low < _LEAST_STEPS * steps)
+    steps = steps.where(steps > 0, 1).view(-1, *[1] * (-1 - axis))
+    return {axis: flags} if flags.any() else {}, steps
+
+
 def _message(name: str, quantizer: Any, step: float, error: float, has_floats: bool) -> str:
     other = "give the layer 16 bits with overrides, or " * (quantizer.num_bits <= 8)
     if has_floats:
-        other = "leave the ops before the first linear or convolution in float with overrides, or "
+        other = "leave the ops up to the first linear or convolution in float with overrides, or "
     return (
         f"model's input {name!r} has channels that are too unlike for one grid. {quantizer.label} "
         f"would have steps of {step:.3g}, and on the channels that vary by only a few of those, "
