@@ -68,6 +68,14 @@ def after_a_linear(function):
     return Forward(lambda m, x: function(m.linear(x) * 2), linear=nn.Linear(16, 16))
 
 
+def two_masks(between):
+    def shares(x):
+        scores = between(x[..., :10].masked_fill(EARLIER, -1e9))
+        return scores.masked_fill(~EARLIER[-2], -1e9).softmax(-1)
+
+    return after_a_linear(shares)
+
+
 def encoder(**options):
     return nn.TransformerEncoderLayer(16, 2, 32, **options)
 
@@ -95,14 +103,8 @@ FORMS = {
         lambda: Forward(filled_scores, qkv=nn.Linear(16, 48), allowed=nn.Buffer(EARLIER.clone())),
         TOKENS,
     ),
-    "two_masks": (
-        lambda: after_a_linear(
-            lambda x: (
-                x[..., :10].masked_fill(EARLIER, -1e9).masked_fill(~EARLIER[-2], -1e9).softmax(-1)
-            )
-        ),
-        TOKENS,
-    ),
+    "two_masks": (lambda: two_masks(lambda x: x), TOKENS),
+    "masks_apart": (lambda: two_masks(lambda x: x.mul(0.5).unflatten(1, (1, 10)) * 2), TOKENS),
     "multihead": (
         lambda: Forward(with_a_mask, attention=nn.MultiheadAttention(16, 2, batch_first=True)),
         TOKENS,

@@ -18,7 +18,7 @@ NAME = "name"  # What the user calls it.
 ROLE = "role"  # "kernel" if the target runs it on codes, and "move" if it keeps their grid.
 LAST_FLOATS = "last floats"  # Whether outputs that are no floats are made of it.
 VOLATILE = "volatile"  # Whether something writes to its tensor in place.
-ROW_LENGTH = "row length"  # Of a softmax for a target without floats, if it is fixed.
+ROW_LENGTH = "row length"  # Of a softmax for a target without floats.
 _NOTES = NAME, ROLE, VOLATILE, LAST_FLOATS, ROW_LENGTH
 
 

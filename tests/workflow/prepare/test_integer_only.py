@@ -66,6 +66,14 @@ def test_settings_that_need_floats_are_refused(options, message):
         prepared(perceptron(), torch.randn(2, 8), **options)
 
 
+def test_the_rows_of_a_softmax_have_a_fixed_length():
+    model, x = nn.Softmax(0), torch.randn(300, 2)
+    x[0] += 30
+    assert not qdq.convert(calibrated(model, x))(x)[1:].any()
+    with pytest.raises(ValueError, match="rows need a fixed length"):
+        prepared(model, x, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+
+
 @pytest.mark.parametrize("function", [nn.GELU(), pytest.param(nn.SiLU(), marks=slow)])
 def test_the_simulation_rounds_a_gate_as_the_file_does(function):
     x = torch.linspace(-6, 0.5, 1000)[None]

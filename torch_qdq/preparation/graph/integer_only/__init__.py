@@ -27,12 +27,14 @@ __all__ = [
 
 
 def has_free_length(graph: fx.Graph) -> bool:
-    """Whether the size that may vary is that of a sequence, which has to be unrolled or masked."""
+    """Whether the size that may vary is that of a sequence, which has to be unrolled or summed."""
     for node in graph.nodes:
         if op_of(node) in RECURRENT:
             axis = int(arguments_of(node).get("batch_first", False))
         elif op_of(node) == "aten.scaled_dot_product_attention":
             axis = -2
+        elif op_of(node) == "aten.softmax" and example(node).dim():
+            axis = arguments_of(node)["dim"]
         else:
             continue
         if type(example(node.args[0]).size(axis)) is not int:

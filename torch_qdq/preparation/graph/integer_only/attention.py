@@ -16,7 +16,8 @@ from torch_qdq.targets.families import aten
 _MARGIN = 16.0  # A softmax gives no step to what lies that far under its row's greatest.
 _DEEP = 1000.0  # What a mask lowers by as much, it is meant to shut out.
 _ABSORBING = 2.0**25  # A float32 of that size keeps next to nothing of a score that is added to it.
-_KEEPING_ROWS = aten("view reshape flatten unflatten contiguous to type_as add masked_fill")
+_RESHAPES = aten("view reshape flatten unflatten")
+_KEEPING_ROWS = _RESHAPES + aten("contiguous to type_as add masked_fill")
 _PARTS = "parts"  # In the meta of masked scores: those without the mask, and the mask.
 _CHANGING = {"alpha", "rounding_mode"}
 
@@ -113,9 +114,8 @@ def _bound_fill(gain: float, ops: Ops, given: dict[str, Any]) -> Node | None:
 
 
 def _masked(gain: float, ops: Ops, scores: Node, mask: Node) -> Node:
-    if _PARTS in scores.meta:  # Only both masks together show which rows are all masked.
-        scores, earlier = scores.meta[_PARTS]
-        mask = ops.add(earlier, mask)
+    if earlier := _parts_of(ops, scores):  # Only both masks show which rows are all masked.
+        scores, mask = earlier[0], ops.add(earlier[1], mask)
     parts = scores, mask
     # Such a row has lost its scores, and so gets equal shares.
     if MARGIN not in scores.meta:  # Or they have infinities already.
@@ -126,6 +126,31 @@ def _masked(gain: float, ops: Ops, scores: Node, mask: Node) -> Node:
     mask = ops.threshold(mask, -_DEEP / gain, -math.inf)
     ops.notes = lambda: {WIDE: True, MARGIN: _MARGIN / gain, _PARTS: parts}
     return ops.add(scores, mask)
+
+
+def _parts_of(ops: Ops, scores: Node) -> tuple[Node, Node] | None:
+    """Masked scores without their mask, and that mask, each through the ops that came after it."""
+    steps = []
+    while _PARTS not in scores.meta:
+        if MARGIN not in scores.meta or op_of(scores) == "aten.masked_fill":
+            return None
+        steps.append(scores)
+        scores = next(each for each in scores.all_input_nodes if MARGIN in each.meta)
+    bare, mask = scores.meta[_PARTS]
+    if steps and (known := ops.known(mask)) is not None and known.min() > -_DEEP:
+        return None  # A bias, which takes less flash by itself.
+    for step in reversed(steps):
+        before, bare = bare, ops.again(step, scores, bare)
+        if op_of(step) in _RESHAPES:
+            mask = ops.reshape(ops.expand(mask, _sizes(ops, before)), _sizes(ops, bare))
+        elif op_of(step) in aten("mul div"):
+            mask = ops.again(step, scores, mask)
+        scores = step
+    return bare, mask
+
+
+def _sizes(ops: Ops, x: Node) -> list[Any]:
+    return [n if type(n) is int else ops.sym_size(x, at) for at, n in enumerate(example(x).shape)]
 
 
 RULES: dict[str, Rule] = {

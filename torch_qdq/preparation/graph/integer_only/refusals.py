@@ -8,6 +8,7 @@ from torch import fx
 from torch.fx import Node
 
 from torch_qdq.graph.nodes import arguments_of, data_nodes, example, is_float, op_of
+from torch_qdq.graph.program import ROW_LENGTH
 from torch_qdq.nn.settings import Settings
 from torch_qdq.preparation.graph.matching import Group, Matching
 from torch_qdq.preparation.graph.naming import OpName
@@ -87,12 +88,11 @@ def _why_unfit(group: Group, settings: Settings, is_wide: bool) -> str | None:
     if activations.num_bits > 8 and not group.kernel.has_int16:
         return "it has no int16 kernel; give it 8 bits with overrides"
     is_wide = is_wide or activations.num_bits > 8
-    if (
-        op_of(node) == "aten.softmax"
-        and not is_wide
-        and refuse_long_rows(example(arguments_of(node)))
-    ):
-        return "a row of 512 values or more needs 16 bits"
+    if op_of(node) == "aten.softmax":
+        if ROW_LENGTH not in node.meta:  # Its ops depend on that.
+            return "its rows need a fixed length; leave that size out of dynamic_shapes"
+        if not is_wide and refuse_long_rows(example(arguments_of(node))):
+            return "a row of 512 values or more needs 16 bits"
     if op_of(node) in (*AVERAGE_POOLS, "aten.mean") and is_wide:
         sizes = (
             math.prod(s for s in x.shape if type(s) is int) for x in example((node.args[0], node))

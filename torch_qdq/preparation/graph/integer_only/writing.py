@@ -56,6 +56,10 @@ class Ops:
         node.meta["val"] = like.new_full(example(shape), value)
         return node
 
+    def again(self, node: Node, old: Node, new: Node) -> Node:
+        """That node's op, on `new` in place of `old`."""
+        return self._call(node.target, *(new if each is old else each for each in node.args))
+
     def apply(self, rule: Rule) -> None:
         result = rule(self, nodes.arguments_of(self.node))
         if result is None:
