@@ -148,6 +148,8 @@ def break_graphs_at(subclass: type[Tensor]) -> None:
     getattr(config, "nontraceable_tensor_subclasses", set[Any]()).add(subclass)
 
 
+COMPILER_OF_FRAMES = "torch._dynamo.convert_frame"  # The module that is on the stack as it traces.
+
 # Earlier compilers do not show `.T` and `.mT` to a function mode.
 COMPILES_FUNCTION_MODES = torch.__version__ >= "2.14"  # Compared as versions.
 

@@ -1,6 +1,7 @@
 """Modules that read a layer's weight and do not call the layer."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -85,7 +86,11 @@ def test_a_compiled_graph_breaks_only_for_the_values(fresh_compiler):
     converted = qdq.convert(qdq.calibrate(qdq.prepare(model, activations=None), [(x, False)]))
     compiled = torch.compile(converted, backend="eager", fullgraph=True)
     assert compiled(x, False).equal(converted(x, False))
+    program = torch.export.export(converted, (x, False), strict=True)
+    assert program.module()(x, False).equal(converted(x, False))
     with pytest.raises(RuntimeError, match="without calling it"):
         torch.compile(converted, backend="eager")(x, True)
+    own = types.MethodType(lambda self: self.weight.norm(), converted.layer)
+    assert torch.compile(own, backend="eager")() == own()
     later = Forward(lambda m, x: x @ m.inner.layer.weight, inner=converted)
     torch.testing.assert_close(torch.compile(later, backend="eager")(x), later(x))

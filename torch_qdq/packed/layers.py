@@ -15,7 +15,7 @@ from torch_qdq.nn.quantizer import keeping_dtype
 from torch_qdq.nn.refinement import times
 from torch_qdq.packed.lazy import LazyWeight, lazy_weight
 from torch_qdq.packed.matrix import FLOAT_INPUT, InputOptions, options_for
-from torch_qdq.packed.outside_reads import WeightInGraph, refusal_of_read
+from torch_qdq.packed.outside_reads import refusal_of_read, weight_in_graph
 from torch_qdq.packed.weight import PackedWeight
 
 FACTOR_BUFFERS = "packed_input_factors", "packed_output_factors"
@@ -73,11 +73,13 @@ class PackedPlace(Place):
             return _lazy_weight_of(self, place)
         # Dequantizing every expert or entry on each step would cost more than a break in the graph.
         is_stack = self.alias is not None and len(weight.layout.shape) == 3
-        is_exporting = torch.compiler.is_exporting()
-        if acts or (not self.has_reader if is_exporting else is_stack or self.keeps_forward):
-            return _lazy_weight_after_break(self, place)
-        floats = weight.dequantize()
-        return floats if self.has_reader else floats.as_subclass(WeightInGraph)
+        is_cheap = torch.compiler.is_exporting() or not (is_stack or self.keeps_forward)
+        if is_cheap and not acts:
+            if self.has_reader:
+                return weight.dequantize()
+            if torch.compiler.is_dynamo_compiling():
+                return weight_in_graph(weight.dequantize(), self)
+        return _lazy_weight_after_break(self, place)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         factors = {name: getattr(self, name) for name in FACTOR_BUFFERS}

@@ -105,7 +105,7 @@ class LazyWeight(Tensor):
             return rows
         if name in PRODUCTS:
             return _multiply(name, func, *operands_of(name, args, kwargs))
-        if not is_read(LazyWeight, name, args, kwargs):
+        if not read_of_class(LazyWeight, name, args, kwargs):
             args, kwargs = tree_map_only(LazyWeight, lambda each: _blank(each.part), (args, kwargs))
             return func(*args, **kwargs)
         first = args[0] if args else next(iter(kwargs.values()))
@@ -140,10 +140,10 @@ class LazyWeight(Tensor):
 never_compile_alone(LazyWeight.__torch_function__)
 
 
-def is_read(cls: type, name: str, args: Any, kwargs: Any) -> bool:
-    """Whether the call needs the values of a tensor of that class."""
+def read_of_class(cls: type, name: str, args: Any, kwargs: Any) -> list[Any]:
+    """The tensors of that class whose values a call needs."""
     read = tree_leaves(read_by(name, (*args, *kwargs.values())))
-    return any(isinstance(each, cls) for each in read)
+    return [each for each in read if isinstance(each, cls)]
 
 
 def lazy_weight(
