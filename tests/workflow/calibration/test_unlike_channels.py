@@ -49,7 +49,15 @@ def test_a_layer_is_refused_only_what_no_factors_can_save(shape):
     quantized_graph(layer, x)
     layer.bias.data -= (layer.weight.data * mean).flatten(1).sum(1)
     with pytest.raises(ValueError, match="too unlike"):
-        quantized_graph(layer, x + mean)
+        calibrate(qdq.prepare_graph(layer, x), torch.cat([x + mean, x[:1] * torch.nan]))
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "litert-micro"])
+def test_all_batches_count_and_not_only_those_that_are_kept(target):
+    batches = [torch.randn(8, 4) * 3 if i % 2 else torch.randn(8, 4) / 100 + 5 for i in range(80)]
+    model, x = nn.Linear(4, 1), torch.cat(batches)
+    quantized = qdq.calibrate(qdq.prepare_graph(model, x, target=target), batches)
+    torch.testing.assert_close(quantized(x), model(x), atol=0.15, rtol=0)
 
 
 def test_ordinary_inputs_pass():

@@ -32,7 +32,34 @@ _MOVES = *REARRANGEMENTS, *SELECTIONS, "getitem"
 
 Read = tuple[Any, int]  # A quantizer, and which of its calls.
 Input = tuple[str, int | None]  # Its name, and the axis along which `refine` can scale it.
+Ends = tuple[Tensor, Tensor]
 See = Callable[[Read, Tensor], Tensor | None]  # It may return other values for the read.
+
+
+class _SliceEnds:
+    """The least and the greatest finite value of each slice, in all the batches."""
+
+    def __init__(self) -> None:
+        self._ends: dict[int, Tensor | None] = {}  # None for an axis whose size varies.
+        self._count = 0
+
+    def observe(self, values: Tensor) -> None:
+        if not values.numel():
+            return
+        self._count += values.numel()
+        highs = torch.stack([-values, values]).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        for axis in range(-values.dim(), 0):
+            new = highs.movedim(axis, 1).reshape(2, values.size(axis), -1).amax(2)
+            old = self._ends.get(axis, new)
+            self._ends[axis] = None if old is None or old.shape != new.shape else old.maximum(new)
+
+    def by_axis(self) -> dict[int, Ends]:
+        """For the axes whose slices have enough values."""
+        return {
+            axis: (-each[0], each[1])
+            for axis, each in self._ends.items()
+            if each is not None and self._count >= _LEAST_VALUES * each.size(1)
+        }
 
 
 class InputSample:
@@ -43,17 +70,23 @@ class InputSample:
         self._kept: list[tuple[Batch, list[tuple[Read, Tensor]]]] = []
         self._has_floats = not getattr(TARGETS.get(host.target_name), "integer_only", False)
         self.reads = dict(_input_reads(host, self._has_floats))
+        self._ends = {read: _SliceEnds() for read in self.reads}
 
     @contextlib.contextmanager
     def watching(self, batch: Batch) -> Iterator[None]:
         is_kept = self._count % self._stride == 0
         self._count += 1
-        if not is_kept:
-            yield
-            return
         seen: list[tuple[Read, Tensor]] = []
-        with self._hooked(lambda read, values: seen.append((read, values.clone()))):
+
+        def see(read: Read, values: Tensor) -> None:
+            self._ends[read].observe(values)
+            if is_kept:
+                seen.append((read, values.clone()))
+
+        with self._hooked(see):
             yield
+        if not is_kept:
+            return
         data = copied(batch.data, self._runner.model)
         self._kept.append((Batch(data, None, random=batch.random), seen))
         size = sum(values.numel() for _, each in self._kept for _, values in each)
@@ -68,10 +101,13 @@ class InputSample:
             low, high = ranges[quantizer]
             step = float(quantizer.fit_grid(low, high)[0])
             least = min(_LEAST_STEPS * step, _LEAST_SHARE * float(high - low))
+            ends = self._ends[read].by_axis()
             if axis is None:
-                starved, steps = _starved(calls, least), calls[0].new_tensor(step)
+                starved, steps = _starved(calls, ends, least), calls[0].new_tensor(step)
+            elif axis in ends:
+                starved, steps = _starved_if_scaled(ends[axis], axis, quantizer.num_bits)
             else:
-                starved, steps = _starved_if_scaled(calls, axis, quantizer.num_bits)
+                continue
             if starved:
                 with self._runner:
                     error = self._error_from(read, starved, steps)
@@ -86,7 +122,7 @@ class InputSample:
                 return None
             flags = values.new_zeros((), dtype=torch.bool)
             for axis, slices in starved.items():
-                flags = flags | slices.view(-1, *[1] * (values.dim() - 1 - axis % values.dim()))
+                flags = flags | slices.view(-1, *[1] * (-1 - axis))
             return ((values / steps).round() * steps).where(flags == is_starved, values)
 
         exact = self._outputs(lambda *_: None)
@@ -166,29 +202,21 @@ def _is_layer(host: QuantizedGraph, place: Any) -> bool:
     return any(each.place is place and each.sources for each in host.placed_weights())
 
 
-def _starved(calls: Sequence[Tensor], least: float) -> dict[int, Tensor]:
+def _starved(calls: Sequence[Tensor], ends: dict[int, Ends], least: float) -> dict[int, Tensor]:
     """By axis, which slices vary by less than that. Any but the batch's may have the channels."""
-    found = {}
-    for axis in range(int(calls[0].dim() > 1), calls[0].dim()):
-        if len({each.size(axis) for each in calls}) == 1:
-            rows = torch.cat([each[None].transpose(0, axis + 1).flatten(1) for each in calls], 1)
-            if not len(rows) or rows.size(1) < _LEAST_VALUES:
-                continue
+    found, calls = {}, [each for each in calls if each.numel()]
+    for axis, (low, high) in ends.items():
+        if calls and (axis == -1 or axis > -calls[0].dim()) and (flags := high - low < least).any():
+            rows = torch.cat([each.movedim(axis, 0).reshape(len(low), -1) for each in calls], 1)
             # A rare outlier starves them too, but that is a matter of the calibration's method.
-            has_loud_one = rows.abs().median(1).values.max() >= least
-            if has_loud_one and (flags := rows.amax(1) - rows.amin(1) < least).any():
+            if (rows.abs().nanmedian(1).values >= least).any():
                 found[axis] = flags
     return found
 
 
-def _starved_if_scaled(
-    calls: Sequence[Tensor], axis: int, num_bits: int
-) -> tuple[dict[int, Tensor], Tensor]:
+def _starved_if_scaled(ends: Ends, axis: int, num_bits: int) -> tuple[dict[int, Tensor], Tensor]:
     """Those that lie too far from zero even for grids of their own, and those grids' steps."""
-    rows = torch.cat([each.movedim(axis, 0).unsqueeze(-1).flatten(1) for each in calls], 1)
-    if rows.size(1) < _LEAST_VALUES:
-        return {}, rows
-    low, high = rows.aminmax(dim=1)
+    low, high = ends
     steps = (high.clamp(min=0) - low.clamp(max=0)) / (2**num_bits - 1)
     flags = (low < high) & (high - low < _LEAST_STEPS * steps)
     steps = steps.where(steps > 0, 1).view(-1, *[1] * (-1 - axis))
@@ -200,9 +228,9 @@ def _message(name: str, quantizer: Any, step: float, error: float, has_floats: b
     if has_floats:
         other = "leave the ops up to the first linear or convolution in float with overrides, or "
     return (
-        f"model's input {name!r} has channels that are too unlike for one grid. {quantizer.label} "
-        f"would have steps of {step:.3g}, and on the channels that vary by only a few of those, "
-        f"that alone gives an error of {error:.0%} of the output's spread. To keep them, {other}"
-        "subtract each channel's mean and divide by its spread before the model, and take that "
-        "step out of the model"
+        f"model's input {name!r} has channels that are too unlike, or too far from zero, for one "
+        f"grid. {quantizer.label} would have steps of {step:.3g}, and on the channels that vary by "
+        f"only a few of those, that alone gives an error of {error:.0%} of the output's spread. To "
+        f"keep them, {other}subtract each channel's mean and divide by its spread before the "
+        "model, and take that step out of the model"
     )
