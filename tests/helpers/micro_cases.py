@@ -68,9 +68,9 @@ def after_a_linear(function):
     return Forward(lambda m, x: function(m.linear(x) * 2), linear=nn.Linear(16, 16))
 
 
-def two_masks(between):
+def two_masks(between, first=-1e9):
     def shares(x):
-        scores = between(x[..., :10].masked_fill(EARLIER, -1e9))
+        scores = between(x[..., :10].masked_fill(EARLIER, first))
         return scores.masked_fill(~EARLIER[-2], -1e9).softmax(-1)
 
     return after_a_linear(shares)
@@ -103,7 +103,7 @@ FORMS = {
         lambda: Forward(filled_scores, qkv=nn.Linear(16, 48), allowed=nn.Buffer(EARLIER.clone())),
         TOKENS,
     ),
-    "two_masks": (lambda: two_masks(lambda x: x), TOKENS),
+    "two_masks": (lambda: two_masks(lambda x: x, -torch.inf), TOKENS),
     "masks_apart": (lambda: two_masks(lambda x: x.mul(0.5).unflatten(1, (1, 10)) * 2), TOKENS),
     "multihead": (
         lambda: Forward(with_a_mask, attention=nn.MultiheadAttention(16, 2, batch_first=True)),

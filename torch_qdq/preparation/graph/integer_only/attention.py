@@ -55,9 +55,9 @@ def _without_rows(ops: Ops, x: Node, mask: Node, level: float) -> Node:
     return ops.mul(x, ops.to(is_kept, example(ops.node).dtype))
 
 
-def _added(ops: Ops, is_masked: Node) -> Node:
+def _added(ops: Ops, is_masked: Node, level: float = -math.inf) -> Node:
     zeros = ops.mul(ops.to(is_masked, example(ops.node).dtype), 0)
-    return ops.masked_fill(zeros, is_masked, -math.inf)
+    return ops.masked_fill(zeros, is_masked, level)
 
 
 def _product_and_sum(ops: Ops, given: dict[str, Any]) -> Node | None:
@@ -103,6 +103,8 @@ def _bound_sum(gain: float, ops: Ops, given: dict[str, Any]) -> Node | None:
     scores, mask = operands if ops.is_data(operands[0]) else operands[::-1]
     if op_of(ops.node) == "aten.sub":
         scores, mask = (scores, ops.neg(mask)) if scores is operands[0] else (ops.neg(scores), mask)
+    if earlier := _parts_of(ops, scores):  # Only both masks show which rows are all masked.
+        scores, mask = earlier[0], ops.add(earlier[1], mask)
     return _masked(gain, ops, scores, mask)
 
 
@@ -110,12 +112,14 @@ def _bound_fill(gain: float, ops: Ops, given: dict[str, Any]) -> Node | None:
     is_deep = isinstance(given["value"], int | float) and given["value"] * gain <= -_DEEP
     if ops.is_data(given["mask"]) or not is_deep:
         return None
-    return _masked(gain, ops, given["self"], _added(ops, given["mask"]))
+    # A fill drops the scores, as a sum does only from that size on.
+    scores, mask = given["self"], _added(ops, given["mask"], min(given["value"], -_ABSORBING))
+    if earlier := _parts_of(ops, scores):
+        scores, mask = earlier[0], ops.where(given["mask"], mask, earlier[1])
+    return _masked(gain, ops, scores, mask)
 
 
 def _masked(gain: float, ops: Ops, scores: Node, mask: Node) -> Node:
-    if earlier := _parts_of(ops, scores):  # Only both masks show which rows are all masked.
-        scores, mask = earlier[0], ops.add(earlier[1], mask)
     parts = scores, mask
     # Such a row has lost its scores, and so gets equal shares.
     if MARGIN not in scores.meta:  # Or they have infinities already.

@@ -22,6 +22,7 @@ _OVERLOADS = {
     "flatten": "using_ints",
     **dict.fromkeys(["masked_fill", "gt"], "Scalar"),
     "mean": "dim",
+    "where": "self",
     "to": "dtype",
 }
 
