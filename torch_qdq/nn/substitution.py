@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_qdq._compat import COMPILES_FUNCTION_MODES, never_compile_alone
+from torch_qdq._compat import COMPILES_FUNCTION_MODES, never_compile_alone, outside_graphs
 
 
 class _Substituting(TorchFunctionMode):
@@ -36,5 +35,5 @@ def _call_with_weight(
 
 
 call_with_weight: Callable[..., Any] = (
-    _call_with_weight if COMPILES_FUNCTION_MODES else torch.compiler.disable(_call_with_weight)
+    _call_with_weight if COMPILES_FUNCTION_MODES else outside_graphs(_call_with_weight)
 )
