@@ -1,5 +1,7 @@
 """An example with transformers' cache, which a file takes and returns as plain tensors."""
 
+import inspect
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -71,11 +73,12 @@ class CachedExample(Example):
             )
         simulation.arguments = (), self._named | {name: past}
 
-    def to_trace(self) -> tuple[Any, Any]:
+    def to_trace(self, frozen: nn.Module) -> tuple[Any, Any]:
         call, free = self._call(_BATCH, _TRACED, self._past), ShapesCollection()
         for tensor, dims in self._size_names(call).items():
             free[tensor] = dict.fromkeys(dims, Dim.DYNAMIC)
-        return ((), call), free.dynamic_shapes(self.simulation.model, (), call)
+        _spell_out_keywords(frozen, call)
+        return ((), call), free.dynamic_shapes(frozen, (), call)
 
     def name_inputs(self, model: Any, names: list[Any]) -> list[Any]:
         call = self.simulation.arguments[1]
@@ -133,6 +136,14 @@ class CachedExample(Example):
             if isinstance(each, Tensor):
                 names[each] = {1: _TOTAL if name == _MASK else _NEW}
         return {each: {0: "batch_size", **dims} for each, dims in names.items()}
+
+
+def _spell_out_keywords(model: nn.Module, names: Iterable[str]) -> None:
+    """Before torch 2.14, export fails on free sizes if an argument goes to `**kwargs`."""
+    forward: Any = partial(model.forward)
+    keywords = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+    forward.__signature__ = inspect.Signature(keywords)
+    model.forward = forward
 
 
 def _take_past(name: str, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -27,7 +27,7 @@ class Example:
         if isinstance(simulation.model, QuantizedLayer):
             mix_in(simulation.model, _NamedArguments)
 
-    def to_trace(self) -> tuple[Any, Any]:
+    def to_trace(self, frozen: nn.Module) -> tuple[Any, Any]:
         """The arguments and `dynamic_shapes`, which by default free what may vary in a graph."""
         simulation, dynamic_shapes = self.simulation, self._dynamic_shapes
         arguments = _widened(simulation, dynamic_shapes)
@@ -36,7 +36,7 @@ class Example:
         free = ShapesCollection()
         for tensor, dims in _free_dims(simulation, None).values():
             free[tensor] = dict.fromkeys(dims, Dim.AUTO)
-        return arguments, free.dynamic_shapes(simulation.model, *simulation.arguments)
+        return arguments, free.dynamic_shapes(frozen, *simulation.arguments)
 
     def name_inputs(self, model: Any, names: list[Any]) -> list[Any]:
         """Takes the exporter's name for each leaf of the arguments, and returns the file's."""

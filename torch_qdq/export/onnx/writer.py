@@ -112,7 +112,7 @@ def export_onnx(
             frozen, has_unsigned_activations=weight_dtype != torch.int8, has_tables=not portable
         )
         with naming_bad_shapes(simulation, dynamic_shapes):
-            draft, choices = _export_with_taps(frozen, *example.to_trace())
+            draft, choices = _export_with_taps(frozen, *example.to_trace(frozen))
         lowering.fold_as_traced(draft.model, draft.exported_program)
         optimizer.optimize_ir(draft.model)
         names = example.name_inputs(draft.model, draft.exported_program.graph_signature.user_inputs)
