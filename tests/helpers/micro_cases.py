@@ -103,7 +103,8 @@ FORMS = {
         lambda: Forward(filled_scores, qkv=nn.Linear(16, 48), allowed=nn.Buffer(EARLIER.clone())),
         TOKENS,
     ),
-    "two_masks": (lambda: two_masks(lambda x: x, -torch.inf), TOKENS),
+    "two_masks": (lambda: two_masks(lambda x: x), TOKENS),
+    "two_depths": (lambda: two_masks(lambda x: x, -torch.inf), TOKENS),
     "masks_apart": (lambda: two_masks(lambda x: x.mul(0.5).unflatten(1, (1, 10)) * 2), TOKENS),
     "multihead": (
         lambda: Forward(with_a_mask, attention=nn.MultiheadAttention(16, 2, batch_first=True)),
